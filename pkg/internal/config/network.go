@@ -1,0 +1,99 @@
+package config
+
+import "net/netip"
+
+// Network holds the settings that all containers of a network share. Records
+// store it, so its JSON form only ever gains fields.
+type Network struct {
+	Name string `json:"name"`
+	// Bridge is empty under a role that makes no link.
+	Bridge string `json:"bridge,omitzero"`
+	// Parts says which of the sections below are set.
+	Parts    Parts    `json:"parts"`
+	Link     Link     `json:"link,omitzero"`
+	Firewall Firewall `json:"firewall,omitzero"`
+	Publish  Publish  `json:"publish,omitzero"`
+}
+
+// Link holds the settings of PartLink.
+type Link struct {
+	// Gateway puts each subnet's gateway address on the bridge.
+	Gateway       bool `json:"gateway,omitzero"`
+	Masquerade    bool `json:"masquerade,omitzero"`
+	Hairpin       bool `json:"hairpin,omitzero"`
+	Promisc       bool `json:"promisc,omitzero"`
+	PortIsolation bool `json:"portIsolation,omitzero"`
+	ForceAddress  bool `json:"forceAddress,omitzero"`
+	// Deliberate says that no default of gangway's decides isGateway, ipMasq
+	// or ingressPolicy, so that the bridge may be the LAN.
+	Deliberate bool `json:"deliberate,omitzero"`
+}
+
+// Firewall holds the settings of PartFirewall.
+type Firewall struct {
+	Backend    Backend `json:"backend,omitzero"`
+	AdminChain string  `json:"adminChain,omitzero"`
+	// NeedsIptables says that the conflist asks for iptables by name, through
+	// backend or iptablesAdminChainName.
+	NeedsIptables bool           `json:"needsIptables,omitzero"`
+	Zone          string         `json:"zone,omitzero"`
+	Policy        Policy         `json:"policy,omitzero"`
+	ClusterCIDRs  []netip.Prefix `json:"clusterCIDRs,omitempty"`
+	// IngressCIDRs is 0.0.0.0/0 and ::/0 where a cluster leaves it out.
+	IngressCIDRs []netip.Prefix `json:"ingressCIDRs,omitempty"`
+	// AcceptFirst accepts egress and its replies at the head of FORWARD, as
+	// the reference firewall plugin does.
+	AcceptFirst bool `json:"acceptFirst,omitzero"`
+}
+
+// Publish holds the settings of PartPorts.
+type Publish struct {
+	SNAT    bool  `json:"snat,omitzero"`
+	MasqAll bool  `json:"masqAll,omitzero"`
+	MarkBit uint8 `json:"markBit,omitzero"`
+}
+
+// Backend says which of the host's firewalls gangway opens.
+type Backend string
+
+// The values of the backend key.
+const (
+	BackendAll       Backend = ""
+	BackendIptables  Backend = "iptables"
+	BackendFirewalld Backend = "firewalld"
+	BackendNone      Backend = "none"
+)
+
+// Allows reports whether b includes the firewall named.
+func (b Backend) Allows(firewall Backend) bool { return b == BackendAll || b == firewall }
+
+// Policy says who may open a connection to a container.
+type Policy string
+
+// The values of ingressPolicy.
+const (
+	PolicyPublished  Policy = "published"
+	PolicyOpen       Policy = "open"
+	PolicySameBridge Policy = "same-bridge"
+	PolicyIsolated   Policy = "isolated"
+)
+
+// Isolated reports whether n's containers are kept from their neighbours.
+func (n Network) Isolated() bool {
+	return n.Link.PortIsolation || n.Firewall.Policy == PolicyIsolated
+}
+
+// Merge returns n with the sections that newer sets replaced by newer's.
+func (n Network) Merge(newer Network) Network {
+	n.Parts |= newer.Parts
+	if newer.Parts.Has(PartLink) {
+		n.Link = newer.Link
+	}
+	if newer.Parts.Has(PartFirewall) {
+		n.Firewall = newer.Firewall
+	}
+	if newer.Parts.Has(PartPorts) {
+		n.Publish = newer.Publish
+	}
+	return n
+}
