@@ -1,0 +1,82 @@
+#!/bin/sh
+# Fetches the programs that `make e2e` needs and PATH lacks, and prints the
+# folder to add to PATH. Running it again fetches nothing.
+#
+# Programs from conda-forge go to a cache folder, GANGWAY_E2E_CACHE (by default
+# ~/.cache/gangway/e2e). Debian packages are installed on this machine.
+#
+# Installing ufw or firewalld can switch it on, so they are installed only with
+# --firewalls or GANGWAY_E2E_FIREWALLS=1.
+set -eu
+
+cache=${GANGWAY_E2E_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/gangway/e2e}
+firewalls=${GANGWAY_E2E_FIREWALLS:-0}
+for arg; do
+	case $arg in
+	--firewalls) firewalls=1 ;;
+	*)
+		echo "usage: $0 [--firewalls]" >&2
+		exit 2
+		;;
+	esac
+done
+
+mkdir -p "$cache/bin"
+cache=$(cd "$cache" && pwd)
+PATH=$PATH:/usr/sbin:/sbin:$cache/bin
+# Standard output carries the folder's name and nothing else.
+exec 3>&1 >&2
+exec 9>"$cache/lock"
+flock 9
+
+have() { command -v "$1" >/dev/null; }
+
+die() {
+	echo "$0: $*"
+	exit 1
+}
+
+# conda PACKAGE VERSION PROGRAM[=NAME]...
+# Provides each program of the package, under NAME if one is given.
+conda() {
+	package=$1 version=$2
+	shift 2
+	prefix=$cache/$package-$version
+	for program; do
+		name=${program#*=} program=${program%=*}
+		have "$name" && continue
+		if [ ! -x "$prefix/bin/$program" ]; then
+			have micromamba || die "$name is not on PATH; put $package $version there under that name, or install micromamba to have it fetched"
+			rm -rf "$prefix"
+			micromamba create --quiet --yes --prefix "$prefix" --override-channels --channel conda-forge "$package=$version"
+		fi
+		ln -sf "$prefix/bin/$program" "$cache/bin/$name"
+	done
+}
+
+# debian PACKAGE PROGRAM
+debian() {
+	have "$2" && return
+	have apt-get || die "$2 is not on PATH; install this system's package for $1"
+	[ "$(id -u)" = 0 ] || die "$2 is not on PATH; run: sudo apt-get install $1"
+	[ -n "${updated:-}" ] || apt-get -qq update
+	updated=1
+	DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=300 install --yes --no-install-recommends "$1"
+}
+
+debian iproute2 ip
+debian iptables iptables
+debian nftables nft
+debian busybox-static busybox
+debian curl curl
+
+conda nomad 1.6.3 nomad=nomad-1.6
+conda nomad 1.11.3 nomad=nomad-1.11
+
+if [ "$firewalls" = 1 ]; then
+	debian dbus dbus-daemon
+	debian firewalld firewalld
+	debian ufw ufw
+fi
+
+echo "$cache/bin" >&3
