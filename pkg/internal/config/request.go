@@ -68,7 +68,8 @@ type Request struct {
 	Network    Network
 	Interface  Interface
 	IPAM       IPAM
-	// Ports holds no duplicates, and no two entries that claim one host port.
+	// Ports holds no duplicates, and no two entries that claim one host port,
+	// except that under RolePortmap one with an address may precede a wildcard.
 	Ports []Port
 	// TakeOverHostPorts publishes a port although a host process listens on it.
 	TakeOverHostPorts bool

@@ -1,0 +1,166 @@
+package config
+
+import (
+	"cmp"
+	"slices"
+	"strings"
+
+	"github.com/containernetworking/cni/pkg/types"
+	"github.com/tidwall/gjson"
+)
+
+// Versions lists the CNI versions that gangway speaks, oldest first.
+var Versions = []string{"0.1.0", "0.2.0", "0.3.0", "0.3.1", "0.4.0", "1.0.0", "1.1.0"}
+
+// Parse checks an ADD. Its error is the first fault found, with its CNI code.
+func Parse(role Role, stdin []byte, cniArgs string) (*Request, error) {
+	p := parser{role: role, limit: 1}
+	return p.parse(stdin, cniArgs)
+}
+
+// ParseStatus is Parse for STATUS, which comes without runtimeConfig: a
+// network that declares the ipRanges capability passes with no ranges.
+func ParseStatus(role Role, stdin []byte) (*Request, error) {
+	p := parser{role: role, limit: 1, offline: true}
+	return p.parse(stdin, "")
+}
+
+// Inspect checks entry, one of the plugins of list, as ParseStatus would once
+// a runtime had given it the list's name and version. For a file of one plugin
+// the two are the same. It returns every fault and ignored key, and as much
+// of the request as was valid.
+func Inspect(role Role, list, entry gjson.Result) (*Request, []Fault) {
+	p := parser{role: role, root: list, limit: maxFaults, offline: true}
+	top := p.top(entry)
+	top["name"], top["cniVersion"] = Member(list, "name"), Member(list, "cniVersion")
+	return p.request(entry, top, ""), p.faults
+}
+
+func (p *parser) parse(stdin []byte, cniArgs string) (*Request, error) {
+	var err error
+	if p.root, err = Decode(stdin); err != nil {
+		return nil, err
+	}
+	req := p.request(p.root, p.top(p.root), cniArgs)
+	if err := p.err(); err != nil {
+		return nil, err
+	}
+	return req, nil
+}
+
+func (p *parser) top(entry gjson.Result) fields {
+	if top := p.object(entry, append(p.role.Keys(), commonKeys...)...); top != nil {
+		return top
+	}
+	return fields{}
+}
+
+// input is the places that a request's settings come from.
+type input struct {
+	entry gjson.Result
+	// top is entry's keys, runtime is runtimeConfig's, and args is args.cni's.
+	top, runtime, args fields
+	env                env
+}
+
+func (p *parser) request(entry gjson.Result, top fields, cniArgs string) *Request {
+	req := &Request{Role: p.role, CNIVersion: p.version(top["cniVersion"])}
+	req.Prev = p.prevResult(top["prevResult"], req.CNIVersion)
+	parts := p.role.Parts()
+	if parts == 0 {
+		return req
+	}
+
+	req.Network = Network{Name: p.networkName(p.root, top["name"]), Parts: parts}
+	in := input{entry: entry, top: top, env: p.env(cniArgs)}
+	in.runtime = p.object(top["runtimeConfig"], capabilityKeys...)
+	p.members(top["capabilities"], capabilityKeys, func(_ string, v gjson.Result) { p.flag(v, false) })
+	req.Workload = in.env.workload()
+	p.unsupported(top)
+	p.flag(top["repairOnCheck"], false)
+
+	if parts.Has(PartAddress) {
+		in.args = p.args(top["args"])
+		req.IPAM = p.ipam(in, req)
+	}
+	if parts.Has(PartLink) {
+		req.Network.Bridge = p.bridgeName(top["bridge"], req.Network.Name)
+		req.Network.Link = p.link(top)
+		req.Interface = p.iface(in, req)
+		req.DNS = p.dns(in)
+	}
+	if parts.Has(PartFirewall) {
+		req.Network.Firewall = p.firewall(top)
+	}
+	if parts.Has(PartPorts) {
+		req.Network.Publish = p.publish(top)
+		req.TakeOverHostPorts = p.flag(top["takeOverHostPorts"], !p.strict())
+		req.Ports = p.ports(in.runtime["portMappings"])
+	}
+	return req
+}
+
+// version returns "" for one that gangway does not speak.
+func (p *parser) version(v gjson.Result) string {
+	if blank(v) {
+		return Versions[0]
+	}
+	if v.Type != gjson.String || !slices.Contains(Versions, v.Str) {
+		p.fail(types.ErrIncompatibleCNIVersion, v, `is not supported; use one of "%s"`, strings.Join(Versions, `", "`))
+		return ""
+	}
+	return v.Str
+}
+
+// unsupported refuses the reference plugins' keys that gangway lacks, unless
+// their value asks for nothing.
+func (p *parser) unsupported(top fields) {
+	for _, key := range []string{"vlan", "vlanTrunk", "conditionsV4", "conditionsV6"} {
+		v := top[key]
+		unset := !v.Exists() || v.Type == gjson.Number && v.Num == 0 || v.IsArray() && len(Elements(v)) == 0
+		if !unset {
+			p.fail(types.ErrUnsupportedField, v, "is not supported by gangway; remove it, or keep this network on the reference plugins")
+		}
+	}
+}
+
+func (p *parser) publish(top fields) Publish {
+	p.text(top["externalSetMarkChain"])
+	publish := Publish{SNAT: p.flag(top["snat"], true), MasqAll: p.flag(top["masqAll"], false), MarkBit: 13}
+	if top.has("markMasqBit") {
+		publish.MarkBit = uint8(p.number(top["markMasqBit"], 0, 31)) //nolint:gosec // at most 31
+	}
+	return publish
+}
+
+func (p *parser) firewall(top fields) Firewall {
+	chain := p.chainName(top["iptablesAdminChainName"])
+	fw := Firewall{
+		AdminChain: cmp.Or(chain, "CNI-ADMIN"),
+		Zone:       cmp.Or(p.name(top["firewalldZone"], maxZoneName, "_", "-/"), "trusted"),
+	}
+	policies := []string{string(PolicyPublished), string(PolicyOpen), string(PolicySameBridge), string(PolicyIsolated)}
+	if p.strict() {
+		backend := p.choice(top["backend"], string(BackendIptables), string(BackendFirewalld), string(BackendNone), "nftables")
+		if backend != "nftables" {
+			fw.Backend = Backend(backend)
+		}
+		if fw.NeedsIptables = chain != ""; fw.NeedsIptables && !fw.Backend.Allows(BackendIptables) {
+			p.invalid(top["iptablesAdminChainName"], "needs iptables, but backend is %q; remove one of the two", backend)
+		}
+	} else {
+		// The reference takes any other back end for its default.
+		if backend := Backend(p.text(top["backend"])); backend == BackendIptables || backend == BackendFirewalld {
+			fw.Backend = backend
+		}
+		fw.AcceptFirst, policies = true, policies[1:]
+	}
+	fw.NeedsIptables = fw.NeedsIptables || fw.Backend == BackendIptables
+	fw.Policy = Policy(cmp.Or(p.choice(top["ingressPolicy"], policies...), policies[0]))
+
+	fw.ClusterCIDRs, fw.IngressCIDRs = p.subnets(top["clusterCIDRs"]), p.subnets(top["ingressCIDRs"])
+	if len(fw.ClusterCIDRs) > 0 && !top.has("ingressCIDRs") {
+		fw.IngressCIDRs = everywhere()
+	}
+	return fw
+}
