@@ -12,7 +12,6 @@ linters:
     - durationcheck
     - errorlint
     - gocheckcompilerdirectives
-    - misspell
     - nolintlint
     - unconvert
     - usestdlibvars

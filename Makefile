@@ -12,3 +12,40 @@ build:
 .PHONY: reference
 reference:
 	$(GOBUILD) -ldflags '-s -w' -o .tools/reference/ $$($(GO) list tool | grep /containernetworking/)
+
+# Tests build as the user and only run as root, so root owns nothing afterwards.
+# For example: make test TESTFLAGS='-run UDP -v'
+GOTEST := GANGWAY_TEST_PREBUILT=1 $(GO) test -count=1 -exec "'$(CURDIR)/scripts/as-root.sh'"
+
+.PHONY: test-setup
+test-setup: build reference
+	@scripts/need.sh unshare setpriv ip tc nft iptables iptables-legacy conntrack socat strace
+	@scripts/as-root.sh true
+
+# The tests mostly wait for the kernel, so more of them run at once than there are cores.
+.PHONY: test
+test: test-setup
+	$(GOTEST) -timeout 30m -parallel 4 ./... $(TESTFLAGS)
+
+.PHONY: demo
+demo: build reference
+	@scripts/need.sh unshare ip iptables socat
+	@scripts/demo.sh
+
+GOLANGCI_VERSION := v2.15.0
+GOLANGCI ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/gangway/golangci-lint-$(GOLANGCI_VERSION)/golangci-lint
+
+$(GOLANGCI):
+	@echo "Installing golangci-lint $(GOLANGCI_VERSION) in $(@D)"
+	GOBIN='$(@D)' $(GO) install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@$(GOLANGCI_VERSION)
+
+.PHONY: lint
+lint: $(GOLANGCI)
+	@scripts/need.sh shellcheck
+	$(GOLANGCI) run ./...
+	$(GO) vet -tags e2e,bench ./...
+	shellcheck .ci/run $$(find scripts test -name '*.sh')
+
+.PHONY: clean
+clean:
+	rm -rf bin dist .tools
