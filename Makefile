@@ -27,6 +27,12 @@ test-setup: build reference
 test: test-setup
 	$(GOTEST) -timeout 30m -parallel 4 ./... $(TESTFLAGS)
 
+# Real Nomad, Kubernetes, firewalls and packages. For example: make e2e TESTFLAGS='-run Nomad'
+.PHONY: e2e
+e2e: test-setup
+	programs=$$(scripts/e2e-setup.sh) && \
+		PATH="$$PATH:$$programs" $(GOTEST) -tags e2e -timeout 30m -parallel 4 ./test/e2e $(TESTFLAGS)
+
 .PHONY: demo
 demo: build reference
 	@scripts/need.sh unshare ip iptables socat
