@@ -3,7 +3,8 @@
 # folder to add to PATH. Running it again fetches nothing.
 #
 # Programs from conda-forge go to a cache folder, GANGWAY_E2E_CACHE (by default
-# ~/.cache/gangway/e2e). Debian packages are installed on this machine.
+# ~/.cache/gangway/e2e). Debian packages are installed on this machine, except
+# containerd and runc, which are unpacked there too so that no service starts.
 #
 # Installing ufw or firewalld can switch it on, so they are installed only with
 # --firewalls or GANGWAY_E2E_FIREWALLS=1.
@@ -54,14 +55,38 @@ conda() {
 	done
 }
 
+apt_update() {
+	[ -n "${updated:-}" ] || apt-get -qq update
+	updated=1
+}
+
 # debian PACKAGE PROGRAM
 debian() {
 	have "$2" && return
 	have apt-get || die "$2 is not on PATH; install this system's package for $1"
 	[ "$(id -u)" = 0 ] || die "$2 is not on PATH; run: sudo apt-get install $1"
-	[ -n "${updated:-}" ] || apt-get -qq update
-	updated=1
+	apt_update
 	DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=300 install --yes --no-install-recommends "$1"
+}
+
+# unpack PACKAGE PROGRAM...
+# Provides programs from a Debian package without installing it.
+unpack() {
+	package=$1
+	shift
+	prefix=$cache/$package
+	for program; do
+		have "$program" && continue
+		have apt-get || die "$program is not on PATH; install this system's package for $package"
+		if [ ! -d "$prefix" ]; then
+			[ "$(id -u)" != 0 ] || apt_update
+			rm -rf "$prefix.new"
+			mkdir "$prefix.new"
+			(cd "$prefix.new" && apt-get -qq -o APT::Sandbox::User=root download "$package" && dpkg-deb --extract ./*.deb . && rm ./*.deb)
+			mv "$prefix.new" "$prefix"
+		fi
+		ln -sf "$(find "$prefix/usr" -type f -path "*bin/$program")" "$cache/bin/$program"
+	done
 }
 
 debian iproute2 ip
@@ -72,6 +97,13 @@ debian curl curl
 
 conda nomad 1.6.3 nomad=nomad-1.6
 conda nomad 1.11.3 nomad=nomad-1.11
+
+unpack containerd containerd containerd-shim-runc-v2 ctr
+unpack runc runc
+conda kubernetes-node 1.34.3 kubelet kube-proxy
+conda kubernetes-server 1.34.3 kube-apiserver kube-controller-manager kube-scheduler
+conda kubernetes-client 1.34.3 kubectl
+conda etcd 3.4.16 etcd
 
 if [ "$firewalls" = 1 ]; then
 	debian dbus dbus-daemon
