@@ -22,8 +22,6 @@ var (
 	}
 	ownKeys = []string{"clusterCIDRs", "ingressCIDRs", "takeOverHostPorts", "repairOnCheck"}
 
-	capabilityKeys = []string{"portMappings", "ips", "ipRanges", "mac", "dns"}
-
 	// foreignKeys belong to runtimes and to other reference plugins. However
 	// close to a key of gangway's, they are not misspellings.
 	foreignKeys = []string{
@@ -97,3 +95,6 @@ func withinSlips(a, b string, n int) bool {
 	return withinSlips(a[1:], b, n-1) || withinSlips(a, b[1:], n-1) || withinSlips(a[1:], b[1:], n-1) ||
 		swapped && withinSlips(a[2:], b[2:], n-1)
 }
+
+// Capabilities lists the keys of runtimeConfig that gangway reads.
+var Capabilities = []string{"portMappings", "ips", "ipRanges", "mac", "dns"}

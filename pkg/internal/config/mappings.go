@@ -55,7 +55,7 @@ func (p *parser) portNumber(mapping gjson.Result, key string, v gjson.Result) ui
 	if !v.Exists() {
 		p.missing(mapping, key, "add a port from 1 to 65535")
 	}
-	return uint16(p.number(v, 1, math.MaxUint16)) //nolint:gosec // in range
+	return uint16(p.number(v, 1, math.MaxUint16))
 }
 
 func (p *parser) protocol(v gjson.Result) Protocol {

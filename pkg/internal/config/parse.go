@@ -73,8 +73,8 @@ func (p *parser) request(entry gjson.Result, top fields, cniArgs string) *Reques
 
 	req.Network = Network{Name: p.networkName(p.root, top["name"]), Parts: parts}
 	in := input{entry: entry, top: top, env: p.env(cniArgs)}
-	in.runtime = p.object(top["runtimeConfig"], capabilityKeys...)
-	p.members(top["capabilities"], capabilityKeys, func(_ string, v gjson.Result) { p.flag(v, false) })
+	in.runtime = p.object(top["runtimeConfig"], Capabilities...)
+	p.members(top["capabilities"], Capabilities, func(_ string, v gjson.Result) { p.flag(v, false) })
 	req.Workload = in.env.workload()
 	p.unsupported(top)
 	p.flag(top["repairOnCheck"], false)
@@ -128,7 +128,7 @@ func (p *parser) publish(top fields) Publish {
 	p.text(top["externalSetMarkChain"])
 	publish := Publish{SNAT: p.flag(top["snat"], true), MasqAll: p.flag(top["masqAll"], false), MarkBit: 13}
 	if top.has("markMasqBit") {
-		publish.MarkBit = uint8(p.number(top["markMasqBit"], 0, 31)) //nolint:gosec // at most 31
+		publish.MarkBit = uint8(p.number(top["markMasqBit"], 0, 31))
 	}
 	return publish
 }
