@@ -1,0 +1,77 @@
+package migrate
+
+import (
+	"fmt"
+	"slices"
+	"strconv"
+
+	"github.com/gangway-cni/gangway/pkg/internal/config"
+)
+
+// keep writes out the value that key had by the reference's default. A key that
+// is there already may hold "" or 0, which ask for the default too.
+func (m *migration) keep(key, raw, advice string) {
+	if i := m.entry.index(key); i >= 0 && m.entry[i].raw != `""` && m.entry[i].raw != "0" {
+		return
+	}
+	m.entry.set(key, raw)
+	if advice != "" {
+		m.kept = append(m.kept, fmt.Sprintf("kept %q: %s, the reference's default; %s", key, raw, advice))
+	}
+}
+
+// when returns advice if it applies.
+func when(applies bool, advice string) string {
+	if applies {
+		return advice
+	}
+	return ""
+}
+
+// keepDefaults writes out each default of the reference's that is not gangway's.
+func (m *migration) keepDefaults() {
+	bridge := m.request(config.RoleBridge)
+	link, routed := bridge.Network.Link, !layer2(bridge)
+	hasDefaultRoute := bridge.IPAM.Delegate != nil ||
+		slices.ContainsFunc(bridge.IPAM.Routes, func(r config.Route) bool { return r.Dst.Bits() == 0 })
+
+	m.keep("bridge", quote(bridge.Network.Bridge), "remove it while no container runs, and the network gets a bridge of its own")
+	m.keep("isGateway", strconv.FormatBool(link.Gateway), when(routed && !link.Gateway, "set it to true to route through the host"))
+	m.keep("isDefaultGateway", "false", when(routed && !hasDefaultRoute, "set it to true to give containers a default route"))
+	m.keep("ipMasq", "false", when(routed, "set it to true unless the subnet is routed to this host"))
+	m.keep("hairpinMode", "false", when(!link.Promisc, "remove it to let a container reach its own published ports"))
+	m.keep("mtu", strconv.Itoa(bridge.Interface.MTU), "remove it to follow the uplink's")
+	m.keep("ingressPolicy", quote(string(config.PolicyOpen)),
+		when(routed, `"published" lets other machines in by published ports only (in a cluster, set clusterCIDRs with it)`))
+	if m.request(config.RolePortmap) != nil {
+		m.keep("takeOverHostPorts", "true", "remove it to refuse a port that a host process listens on, unless the runtime holds its ports open, as podman does")
+	}
+	if !routed {
+		m.keep("ipam", "{}", "that is layer 2 only: give it a subnet if containers should get addresses")
+	} else if !m.capabilities.has("portMappings") {
+		m.kept = append(m.kept, `no port is published, as before; add "capabilities": {"portMappings": true} to publish ports`)
+	}
+}
+
+// differences lists what no key keeps as it was.
+func (m *migration) differences() []string {
+	bridge, firewall := m.request(config.RoleBridge), m.request(config.RoleFirewall)
+	routed, ports := !layer2(bridge), m.request(config.RolePortmap) != nil
+	notes := []string{
+		when(firewall == nil && routed,
+			`gangway opens the host's firewall for this network, which had no firewall entry; add "backend": "none" to leave it closed`),
+		when(firewall != nil, "gangway's accepts come after the host's own FORWARD rules, not before them, so a DROP there now holds"),
+		when(firewall != nil && firewall.Network.Firewall.Backend == config.BackendAll,
+			`gangway opens both iptables and firewalld where it finds both; set "backend" to choose one`),
+		when(m.entry.has("iptablesAdminChainName") && !m.entry.has("backend"), "iptablesAdminChainName now requires iptables on the host"),
+		when(ports, "published ports answer from other machines even where FORWARD drops; a DROP in the admin chain narrows that"),
+		when(ports, "a port that another container holds is refused, and on loopback a port answers on 127.0.0.1 alone"),
+		when(bridge.Network.Link.ForceAddress, "forceAddress removes only those addresses of the bridge that no live container uses"),
+		when(len(m.file.Find(config.RoleLoopback)) == 0, "lo is brought up in the container"),
+	}
+	notes = slices.DeleteFunc(notes, func(note string) bool { return note == "" })
+	for i, note := range notes {
+		notes[i] = "differs: " + note
+	}
+	return notes
+}

@@ -1,0 +1,99 @@
+package validate
+
+import (
+	"slices"
+
+	"github.com/tidwall/gjson"
+
+	"github.com/gangway-cni/gangway/pkg/internal/config"
+)
+
+const orMigrate = "or run gangway migrate on this file"
+
+// chain checks what the entries add up to.
+func (f *File) chain() {
+	first := slices.IndexFunc(f.Entries, makesLink)
+	if first < 0 {
+		return
+	}
+	link := f.Entries[first]
+	for i, e := range f.Entries {
+		chained := e.Role() == config.RoleFirewall || e.Role() == config.RolePortmap
+		switch {
+		case i > first && makesLink(e):
+			f.addf(Error, e.JSON.Index, "%s would make the container's interface a second time; remove it, or give it a file of its own", e.Type)
+		case chained && link.Role() == config.RoleGangway:
+			f.addf(Warning, e.JSON.Index, "gangway does the work of %s itself; move this entry's keys into gangway's, and remove it", e.Type)
+		case chained && i < first:
+			f.addf(Error, e.JSON.Index, "%s needs the result of bridge; move it after that entry", e.Type)
+		}
+	}
+	if link.Role() == config.RoleGangway {
+		f.ownEntry(link)
+	} else {
+		f.referenceChain(link)
+	}
+}
+
+func makesLink(e Entry) bool { return e.Role().Parts().Has(config.PartLink) }
+
+func hasAddresses(e Entry) bool {
+	return e.Request.IPAM.LeaseDir != "" || e.Request.IPAM.Delegate != nil
+}
+
+func portsCapability(e Entry) gjson.Result {
+	return config.Member(config.Member(e.JSON, "capabilities"), "portMappings")
+}
+
+func (f *File) ownEntry(e Entry) {
+	if !portsCapability(e).Exists() && (hasAddresses(e) || len(e.Request.IPAM.Ranges) > 0) {
+		f.addf(Warning, e.JSON.Index, `the portMappings capability is missing, so the runtime passes no ports and none is published; `+
+			`add "capabilities": {"portMappings": true}, or false if none is wanted`)
+	}
+	if bit := config.Member(e.JSON, "markMasqBit"); e.Request.Network.Publish.MarkBit == 14 {
+		f.addf(Note, bit.Index, "markMasqBit 14 is kube-proxy's; on a Kubernetes node use another")
+	}
+}
+
+// referenceChain says what a chain of the reference plugins leaves undone.
+func (f *File) referenceChain(bridge Entry) {
+	if !hasAddresses(bridge) {
+		if ipam := config.Member(bridge.JSON, "ipam"); config.Member(ipam, "type").Str == "" && len(ipam.Map()) > 0 {
+			f.addf(Warning, ipam.Index, `ipam has no type, so bridge ignores it and gives no address; add "type": "host-local"`)
+		}
+		return
+	}
+	at := bridge.JSON.Index
+	firewalls, portmaps := f.Find(config.RoleFirewall), f.Find(config.RolePortmap)
+	if bridge.Request.Network.Link.Gateway && len(firewalls) == 0 {
+		f.addf(Warning, at, "there is no firewall entry, so containers have no egress where the host's FORWARD chain drops, "+
+			"as it does once Docker runs; add one, %s", orMigrate)
+	}
+	if lacksDefaultRoute(bridge.Request) {
+		f.addf(Note, at, `containers get no default route; if they need one, add "isDefaultGateway": true`)
+	} else if !bridge.Request.Network.Link.Masquerade && bridge.Request.Network.Link.Gateway {
+		f.addf(Note, at, `egress is not masqueraded, so replies need a route back to the subnet; if there is none, add "ipMasq": true`)
+	}
+
+	switch {
+	case len(portmaps) == 0:
+		f.addf(Warning, at, `there is no portmap entry, so no port is published; add {"type": "portmap", "capabilities": {"portMappings": true}}, `+
+			`%s and add that capability`, orMigrate)
+	case !portsCapability(portmaps[0]).Bool():
+		f.addf(Warning, portmaps[0].JSON.Index, `the portMappings capability is missing, so the runtime passes no ports and none is published; `+
+			`add "capabilities": {"portMappings": true}`)
+	case bridge.Request.Network.Name == "nomad":
+		// Nomad admits its built-in network's subnet in NOMAD-ADMIN.
+	default:
+		f.addf(Warning, portmaps[0].JSON.Index, "published ports answer only from the host itself where its FORWARD chain drops, "+
+			"as it does once Docker runs, since the reference plugins admit no new connection to them; run gangway install --drop-in, %s", orMigrate)
+	}
+	if len(firewalls) > 0 && slices.Contains(config.Versions[:slices.Index(config.Versions, "0.4.0")], bridge.Request.CNIVersion) {
+		f.addf(Warning, firewalls[0].JSON.Index, "the reference firewall refuses cniVersion %s; use 0.4.0 or later", bridge.Request.CNIVersion)
+	}
+}
+
+func lacksDefaultRoute(req *config.Request) bool {
+	return req.IPAM.Delegate == nil && req.Interface.DefaultRoute == config.DefaultRouteNever &&
+		!slices.ContainsFunc(req.IPAM.Routes, func(r config.Route) bool { return r.Dst.Bits() == 0 })
+}
