@@ -8,6 +8,33 @@ GOBUILD := CGO_ENABLED=0 $(GO) build -trimpath -buildvcs=false
 build:
 	$(GOBUILD) -ldflags '$(LDFLAGS)' -o bin/gangway ./plugins/gangway
 
+PREFIX ?= /usr/local
+CNI_BIN_DIR ?= /opt/cni/bin
+
+# Built only if out of date, so that "make && sudo make install" needs no Go for root.
+bin/gangway: go.mod go.sum $(shell find pkg plugins -name '*.go' ! -name '*_test.go')
+	$(MAKE) build
+
+# With DESTDIR, files are only staged: nothing is run and no loopback is added.
+.PHONY: install
+install: bin/gangway
+	install -D bin/gangway '$(DESTDIR)$(PREFIX)/bin/gangway'
+ifdef DESTDIR
+	install -D bin/gangway '$(DESTDIR)$(CNI_BIN_DIR)/gangway'
+else
+	bin/gangway install --dir '$(CNI_BIN_DIR)'
+endif
+
+.PHONY: uninstall
+uninstall:
+	'$(PREFIX)/bin/gangway' uninstall
+	rm '$(PREFIX)/bin/gangway'
+
+# Tarballs and packages in dist/. For example: make dist ARCHES=amd64
+.PHONY: dist
+dist:
+	GO='$(GO)' VERSION='$(VERSION)' ARCHES='$(ARCHES)' scripts/dist.sh
+
 # cnitool and the reference plugins, at the versions in go.mod.
 .PHONY: reference
 reference:

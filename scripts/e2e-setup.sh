@@ -89,11 +89,8 @@ unpack() {
 	done
 }
 
-debian iproute2 ip
-debian iptables iptables
-debian nftables nft
+"$(dirname "$0")/need.sh" ip iptables nft curl git dpkg
 debian busybox-static busybox
-debian curl curl
 
 conda nomad 1.6.3 nomad=nomad-1.6
 conda nomad 1.11.3 nomad=nomad-1.11

@@ -26,9 +26,19 @@ func (h *Host) Adopt(name string, addr netip.Addr) *Node {
 	if i < 0 {
 		h.t.Fatalf("%s: no namespace under /run/netns has %s", h.Name, addr)
 	}
-	n := &Node{Name: name, IPv4: addr, t: h.t, machine: h.machine}
+	n := h.Enter(name, paths[i])
+	n.IPv4 = addr
+	return n
+}
+
+// Enter returns a node for a network namespace that something else made on the
+// host, such as /proc/<pid>/ns/net of a runtime's workload. The namespace then
+// lasts until Release, or until the host stops.
+func (h *Host) Enter(name, path string) *Node {
+	h.t.Helper()
+	n := &Node{Name: name, t: h.t, machine: h.machine}
 	h.MustDo(func() (err error) {
-		n.net, err = os.Open(paths[i])
+		n.net, err = os.Open(path)
 		return err
 	})
 	h.own(closerFunc(n.release))

@@ -109,8 +109,13 @@ func (c Conflist) calls() []call {
 	return calls
 }
 
-// Check returns, by file and key, what is wrong with c's gangway entries.
-func (c Conflist) Check() error { return c.faults(config.RoleGangway) }
+// Check returns, by file and key, what is wrong with c and its gangway entries.
+func (c Conflist) Check() error {
+	if slices.ContainsFunc(c.entries, func(entry gjson.Result) bool { return config.Member(entry, "type").Str == "" }) {
+		return fmt.Errorf(`%s: a plugin's type is missing; write "plugins": [{"type": "gangway", ...}]`, c.path)
+	}
+	return c.faults(config.RoleGangway)
+}
 
 // CheckDropIn returns, by file and key, whatever in c gangway would refuse under
 // the reference plugins' names.
