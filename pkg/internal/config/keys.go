@@ -62,7 +62,9 @@ func NearMiss(word string, known []string) string {
 	word = squash(word)
 	for slips := range 3 {
 		for _, k := range known {
-			if (slips < 2 || len(k) >= 8) && withinSlips(word, squash(k), slips) {
+			// The lengths are a cheap first test, and allow for one - in k.
+			near := len(word)-slips <= len(k) && len(k) <= len(word)+slips+1
+			if near && (slips < 2 || len(k) >= 8) && withinSlips(word, squash(k), slips) {
 				return k
 			}
 		}
