@@ -1,0 +1,63 @@
+// Package drift describes how the host differs from what gangway has promised.
+// Every part of gangway verifies by returning faults, so that CHECK, doctor,
+// repair and ADD share one comparison: the first two report, the others mend.
+package drift
+
+import (
+	"errors"
+	"fmt"
+)
+
+// Piece is the kind of thing that is missing or wrong.
+type Piece string
+
+// The pieces.
+const (
+	Record   Piece = "record"
+	Lease    Piece = "lease"
+	Link     Piece = "link"
+	Address  Piece = "address"
+	Route    Piece = "route"
+	Sysctl   Piece = "sysctl"
+	NAT      Piece = "nat"
+	Port     Piece = "port"
+	Firewall Piece = "firewall"
+)
+
+// Fault is one difference.
+type Fault struct {
+	Piece Piece
+	// Network is empty where the fault concerns every network.
+	Network string
+	// Text says what is wrong, in one line.
+	Text string
+	// Minor faults cut no container off, so they never fail CHECK.
+	Minor bool
+	// Mend is nil where gangway cannot put it right. Faults that have one cure
+	// share a function that acts once.
+	Mend func() error
+}
+
+// Mend mends each fault in order, going on after a failure. It returns the
+// faults that it mended, and an error for every other that is not minor.
+func Mend(faults []Fault) ([]Fault, error) {
+	var mended []Fault
+	var errs []error
+	var last error
+	for _, f := range faults {
+		if f.Mend == nil {
+			if !f.Minor {
+				errs = append(errs, errors.New(f.Text))
+			}
+			continue
+		}
+		switch err := f.Mend(); {
+		case err == nil:
+			mended = append(mended, f)
+		case !errors.Is(err, last): // a shared cure fails once
+			last = err
+			errs = append(errs, fmt.Errorf("%s: %w", f.Text, err))
+		}
+	}
+	return mended, errors.Join(errs...)
+}

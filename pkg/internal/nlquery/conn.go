@@ -1,0 +1,178 @@
+// Package nlquery asks the kernel the netlink questions that the libraries
+// cannot: single set elements, and dumps that the kernel filters. Those are
+// what keep an ADD's cost from growing with the host.
+package nlquery
+
+import (
+	"bytes"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"os"
+
+	"golang.org/x/sys/unix"
+)
+
+const (
+	// The kernel fills at most this much of a dump for each read.
+	bufferSize = 32 << 10
+	// Replies to this many requests fit the default receive buffer.
+	pipelineDepth = 32
+	dumpTries     = 5
+)
+
+var errInterrupted = errors.New("the dump was interrupted by a change")
+
+// Conn is a blocking netlink socket, for one goroutine.
+type Conn struct {
+	fd  int
+	buf []byte
+}
+
+// Dial opens a socket of a netlink protocol in the calling thread's namespace.
+func Dial(protocol int) (*Conn, error) {
+	fd, err := unix.Socket(unix.AF_NETLINK, unix.SOCK_RAW|unix.SOCK_CLOEXEC, protocol)
+	if err != nil {
+		return nil, os.NewSyscallError("netlink socket", err)
+	}
+	if protocol == unix.NETLINK_ROUTE {
+		// Without this the kernel ignores a dump's filter. Callers filter too.
+		_ = unix.SetsockoptInt(fd, unix.SOL_NETLINK, unix.NETLINK_GET_STRICT_CHK, 1)
+	}
+	return &Conn{fd: fd, buf: make([]byte, bufferSize)}, nil
+}
+
+// Close closes the socket.
+func (c *Conn) Close() { _ = unix.Close(c.fd) }
+
+// Fd returns the socket, which also serves interface ioctls.
+func (c *Conn) Fd() int { return c.fd }
+
+// Change sends one request that has no reply but its outcome.
+func (c *Conn) Change(kind uint16, body []byte) error {
+	return c.exchange(message(nil, kind, unix.NLM_F_ACK, 0, body), 1, func(_ int, _ []byte, err error) error { return err })
+}
+
+// Get returns the reply to one request, or nil if the object does not exist.
+func (c *Conn) Get(kind uint16, body []byte) ([]byte, error) {
+	var reply []byte
+	err := c.GetEach(kind, 1, func(int) []byte { return body }, func(_ int, r []byte) { reply = bytes.Clone(r) })
+	return reply, err
+}
+
+// GetEach makes count requests, and calls found with the reply to each whose
+// object exists. A reply is valid only during the call.
+func (c *Conn) GetEach(kind uint16, count int, body func(i int) []byte, found func(i int, reply []byte)) error {
+	var out []byte
+	for first := 0; first < count; first += pipelineDepth {
+		n := min(pipelineDepth, count-first)
+		out = out[:0]
+		for i := first; i < first+n; i++ {
+			out = message(out, kind, 0, i, body(i))
+		}
+		err := c.exchange(out, n, func(i int, reply []byte, err error) error {
+			if err == nil {
+				found(i, reply)
+			} else if !errors.Is(err, unix.ENOENT) {
+				return err
+			}
+			return nil
+		})
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// Stream calls each with every message of a dump. A message is valid only
+// during the call.
+func (c *Conn) Stream(kind uint16, body []byte, each func(reply []byte)) error {
+	if err := c.stream(kind, body, each); !errors.Is(err, errInterrupted) {
+		return err
+	}
+	return nil
+}
+
+// Dump returns the messages of a dump, starting over if a change interrupts
+// it. On a host that never holds still it settles for the last attempt.
+func (c *Conn) Dump(kind uint16, body []byte) ([][]byte, error) {
+	var replies [][]byte
+	for range dumpTries {
+		replies = replies[:0]
+		err := c.stream(kind, body, func(r []byte) { replies = append(replies, bytes.Clone(r)) })
+		if !errors.Is(err, errInterrupted) {
+			return replies, err
+		}
+	}
+	return replies, nil
+}
+
+func (c *Conn) stream(kind uint16, body []byte, each func(reply []byte)) error {
+	return c.exchange(message(nil, kind, unix.NLM_F_DUMP, 0, body), 1, func(_ int, reply []byte, err error) error {
+		if reply != nil {
+			each(reply)
+		}
+		return err
+	})
+}
+
+// exchange sends out and reads until the given number of requests have ended,
+// so that no reply is left to confuse the next call.
+func (c *Conn) exchange(out []byte, requests int, handle func(seq int, reply []byte, err error) error) error {
+	if _, err := retry(func() (int, error) { return unix.Write(c.fd, out) }); err != nil {
+		return os.NewSyscallError("netlink send", err)
+	}
+	var failure error
+	interrupted := false
+	for requests > 0 {
+		n, err := retry(func() (int, error) { return unix.Read(c.fd, c.buf) })
+		if err != nil {
+			return os.NewSyscallError("netlink receive", err)
+		}
+		for in := c.buf[:n]; len(in) >= unix.NLMSG_HDRLEN; {
+			size, kind, flags := int(native.Uint32(in)), native.Uint16(in[4:]), native.Uint16(in[6:])
+			if size < unix.NLMSG_HDRLEN || size > len(in) {
+				return fmt.Errorf("netlink message of %d bytes in a read of %d", size, len(in))
+			}
+			seq, reply, outcome := int(native.Uint32(in[8:])), in[unix.NLMSG_HDRLEN:size], error(nil)
+			in = in[min(align(size), len(in)):]
+			interrupted = interrupted || flags&unix.NLM_F_DUMP_INTR != 0
+			if kind == unix.NLMSG_ERROR || kind == unix.NLMSG_DONE {
+				if len(reply) >= 4 && native.Uint32(reply) != 0 {
+					outcome = unix.Errno(-int32(native.Uint32(reply)))
+				}
+				reply = nil
+			}
+			if reply == nil || flags&unix.NLM_F_MULTI == 0 {
+				requests--
+			}
+			if err := handle(seq, reply, outcome); failure == nil {
+				failure = err
+			}
+		}
+	}
+	if failure == nil && interrupted {
+		return errInterrupted
+	}
+	return failure
+}
+
+var native = binary.NativeEndian
+
+func message(out []byte, kind, flags uint16, seq int, body []byte) []byte {
+	out = native.AppendUint32(out, uint32(unix.NLMSG_HDRLEN+len(body)))
+	out = native.AppendUint16(out, kind)
+	out = native.AppendUint16(out, unix.NLM_F_REQUEST|flags)
+	out = native.AppendUint32(out, uint32(seq))
+	out = native.AppendUint32(out, 0)
+	return pad(append(out, body...))
+}
+
+func retry(call func() (int, error)) (int, error) {
+	for {
+		if n, err := call(); !errors.Is(err, unix.EINTR) {
+			return n, err
+		}
+	}
+}

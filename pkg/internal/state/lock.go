@@ -1,0 +1,157 @@
+package state
+
+import (
+	"errors"
+	"hash/fnv"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"time"
+
+	"github.com/containernetworking/cni/pkg/types"
+	"golang.org/x/sys/unix"
+
+	"github.com/gangway-cni/gangway/pkg/internal/cnierr"
+)
+
+// Locks are taken in this order: an attachment's, the host's, a lease folder's.
+const (
+	hostLock        = RunDir + "/lock"
+	attachmentLocks = RunDir + "/attachments.lock"
+)
+
+const (
+	// patience bounds the wait for a lock that does not change hands.
+	patience = 10 * time.Second
+	// longestQueue bounds the wait for one that does.
+	longestQueue = 2 * time.Minute
+)
+
+// Lock is a held lock. A child process shares it, so that an iptables or an
+// IPAM plugin that outlives a killed gangway finishes before the next call starts.
+type Lock struct {
+	fd  int
+	set lockCall
+}
+
+// lockCall takes a lock on fd, with or without waiting, or drops it.
+type lockCall func(fd int, how lockMode) error
+
+type lockMode int
+
+const (
+	tryLock lockMode = iota
+	waitLock
+	dropLock
+)
+
+// Unlock releases l.
+func (l *Lock) Unlock() {
+	_ = l.set(l.fd, dropLock)
+	_ = unix.Close(l.fd)
+}
+
+// LockHost guards the plan, and every change to the host but a link's deletion.
+func LockHost() (*Lock, error) { return LockFile(hostLock) }
+
+// LockFile takes the flock of a file, making it if need be.
+func LockFile(path string) (*Lock, error) { return acquire(path, wholeFile, waitLock) }
+
+// LockAttachment is held while an ADD, CHECK or DEL of that attachment runs.
+func LockAttachment(name string) (*Lock, error) {
+	return acquire(attachmentLocks, oneByte(name), waitLock)
+}
+
+// TryLockAttachment is LockAttachment, but returns nil instead of waiting.
+func TryLockAttachment(name string) (*Lock, error) {
+	return acquire(attachmentLocks, oneByte(name), tryLock)
+}
+
+func wholeFile(fd int, how lockMode) error {
+	return unix.Flock(fd, [...]int{unix.LOCK_EX | unix.LOCK_NB, unix.LOCK_EX, unix.LOCK_UN}[how])
+}
+
+// oneByte locks the byte that name hashes to. One file serves all attachments,
+// so that there is no file to leak, and none to create on a full disk.
+func oneByte(name string) lockCall {
+	hash := fnv.New64a()
+	_, _ = hash.Write([]byte(name))
+	return func(fd int, how lockMode) error {
+		command, region := unix.F_OFD_SETLK, unix.Flock_t{Type: unix.F_WRLCK, Start: int64(hash.Sum64() >> 2), Len: 1}
+		switch how {
+		case waitLock:
+			command = unix.F_OFD_SETLKW
+		case dropLock:
+			region.Type = unix.F_UNLCK
+		}
+		return unix.FcntlFlock(uintptr(fd), command, &region)
+	}
+}
+
+func acquire(path string, set lockCall, how lockMode) (*Lock, error) {
+	fd, err := unix.Open(path, unix.O_RDWR|unix.O_CREAT, 0o600)
+	if errors.Is(err, unix.ENOENT) {
+		if err := os.MkdirAll(filepath.Dir(path), 0o755); err != nil {
+			return nil, err
+		}
+		fd, err = unix.Open(path, unix.O_RDWR|unix.O_CREAT, 0o600)
+	}
+	if err != nil {
+		return nil, &fs.PathError{Op: "open", Path: path, Err: err}
+	}
+	lock := &Lock{fd: fd, set: set}
+	switch err := set(fd, tryLock); {
+	case err == nil:
+		return lock, nil
+	case !errors.Is(err, unix.EAGAIN):
+		lock.Unlock()
+		return nil, &fs.PathError{Op: "lock", Path: path, Err: err}
+	case how == tryLock:
+		lock.Unlock()
+		return nil, nil
+	}
+	if err := lock.await(path); err != nil {
+		return nil, err
+	}
+	return lock, nil
+}
+
+// await queues for l, and disposes of it on failure. A waiter that gets its
+// turn touches the file, which tells the others a long queue from a stuck holder.
+func (l *Lock) await(path string) error {
+	var err error
+	done := make(chan struct{})
+	go func() {
+		defer close(done)
+		for err = unix.EINTR; errors.Is(err, unix.EINTR); {
+			err = l.set(l.fd, waitLock)
+		}
+	}()
+	start, turn := time.Now(), l.lastTurn()
+	for {
+		select {
+		case <-done:
+			if err != nil {
+				l.Unlock()
+				return &fs.PathError{Op: "lock", Path: path, Err: err}
+			}
+			if path != attachmentLocks {
+				_ = unix.Futimes(l.fd, nil)
+			}
+			return nil
+		case <-time.After(patience):
+		}
+		before := turn
+		if turn = l.lastTurn(); turn == before || time.Since(start) > longestQueue {
+			go func() { <-done; l.Unlock() }()
+			return cnierr.New(types.ErrTryAgainLater, "another process has held the lock %s for %s; try again, or find it with `fuser -v %[1]s`",
+				path, time.Since(start).Round(time.Second))
+		}
+	}
+}
+
+func (l *Lock) lastTurn() unix.Timespec {
+	var stat unix.Stat_t
+	_ = unix.Fstat(l.fd, &stat)
+	return stat.Mtim
+}
