@@ -1,0 +1,269 @@
+package firewall
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"strconv"
+	"sync"
+
+	"github.com/containernetworking/cni/pkg/types"
+	"github.com/coreos/go-iptables/iptables"
+
+	"github.com/gangway-cni/gangway/pkg/internal/cnierr"
+	"github.com/gangway-cni/gangway/pkg/internal/config"
+	"github.com/gangway-cni/gangway/pkg/internal/drift"
+	"github.com/gangway-cni/gangway/pkg/internal/ruleset"
+	"github.com/gangway-cni/gangway/pkg/internal/state"
+)
+
+// movingComment marks the jump that stands in while the real one is moved.
+const movingComment = "gangway: moving"
+
+// Require fails if the host lacks a firewall that n's conflist names.
+func Require(n *state.Network) error {
+	for _, ipv6 := range []bool{false, true} {
+		if n.Firewall.NeedsIptables && len(n.Prefixes(ipv6)) > 0 && findProgram(command(ipv6)) == "" {
+			return cnierr.New(types.ErrInvalidNetworkConfig,
+				`%s is not installed, but iptablesAdminChainName or backend "iptables" needs it; install it, or remove the key`, command(ipv6))
+		}
+	}
+	if n.Firewall.Backend == config.BackendFirewalld {
+		return requireFirewalld()
+	}
+	return nil
+}
+
+// Verify compares every firewall on the host with what plan's networks need.
+// Its mends note in plan what they add to firewalld.
+func Verify(reader ruleset.Reader, plan *state.Plan) ([]drift.Fault, error) {
+	var faults []drift.Fault
+	for _, ipv6 := range []bool{false, true} {
+		filters, err := Filters(reader, ipv6)
+		if err != nil {
+			return nil, err
+		}
+		want := wanted(plan.Networks, ipv6)
+		for _, f := range filters {
+			if f.Program == "" {
+				continue
+			}
+			found, err := f.verify(want)
+			if err != nil {
+				return nil, fmt.Errorf("%s: %w", f, err)
+			}
+			faults = append(faults, found...)
+		}
+	}
+	found, err := verifyFirewalld(reader, plan)
+	return append(faults, found...), err
+}
+
+// An edit is a difference in a filter table, and the calls that end it.
+type edit struct {
+	network string
+	text    string
+	minor   bool
+	apply   func(*iptables.IPTables) error
+}
+
+func (f *Filter) verify(want map[string][]rule) ([]drift.Fault, error) {
+	var edits []edit
+	for _, name := range []string{AdminChain, ForwardChain} {
+		found, err := f.editChain(name, want[name])
+		if err != nil {
+			return nil, err
+		}
+		edits = append(edits, found...)
+	}
+	found, harmless, err := f.editJumps(want)
+	if err != nil {
+		return nil, err
+	}
+	edits = append(edits, found...)
+
+	// The edits count on each other's order, so they are one mend.
+	mend := sync.OnceValue(func() error {
+		tool, err := f.iptables()
+		for _, e := range edits {
+			if err == nil {
+				err = e.apply(tool)
+			}
+		}
+		return err
+	})
+	var faults []drift.Fault
+	for _, e := range edits {
+		if e.text != "" {
+			faults = append(faults, drift.Fault{
+				Piece: drift.Firewall, Network: e.network, Text: fmt.Sprintf("%s: %s", f, e.text), Minor: e.minor || harmless, Mend: mend,
+			})
+		}
+	}
+	return faults, nil
+}
+
+// editChain makes one of gangway's chains hold want. It adds before it deletes,
+// so that traffic never finds the chain short of a rule.
+func (f *Filter) editChain(name string, want []rule) ([]edit, error) {
+	chain, err := f.Chain(name)
+	if err != nil {
+		return nil, err
+	}
+	var edits []edit
+	if !chain.Exists && len(want) > 0 {
+		edits = append(edits, createChain(name))
+	}
+	kept := make([]bool, len(chain.Rules))
+	created := map[string]bool{"ACCEPT": true}
+	inserted, hasAccepts := 0, slices.ContainsFunc(chain.Rules, func(r ruleset.Rule) bool { return r.Target == "ACCEPT" })
+	for _, r := range want {
+		at := slices.IndexFunc(chain.Rules, func(have ruleset.Rule) bool { return have.Comment == r.comment() && have.Target == r.target })
+		if at >= 0 {
+			kept[at] = true
+			continue
+		}
+		if !created[r.target] {
+			created[r.target] = true
+			edits = append(edits, createChain(r.target))
+		}
+		// Every admin chain has its say before any accept in GANGWAY-ADMIN.
+		atHead := r.first || r.target != "ACCEPT" && hasAccepts
+		if atHead {
+			inserted++
+		}
+		edits = append(edits, edit{network: r.network, text: fmt.Sprintf("firewall chain %s lacks the rule %q -j %s", name, r.comment(), r.target),
+			apply: func(t *iptables.IPTables) error {
+				if atHead {
+					return t.Insert(table, name, 1, r.spec()...)
+				}
+				return t.Append(table, name, r.spec()...)
+			}})
+	}
+	for i, have := range slices.Backward(chain.Rules) {
+		if !kept[i] {
+			edits = append(edits, edit{
+				text:  fmt.Sprintf("firewall chain %s has the rule %q -j %s, which has no owner", name, have.Comment, have.Target),
+				minor: have.Target != "DROP" && have.Target != "REJECT" && have.Target != "RETURN",
+				apply: func(t *iptables.IPTables) error { return t.Delete(table, name, strconv.Itoa(inserted+i+1)) },
+			})
+		}
+	}
+	return edits, nil
+}
+
+// createChain makes a chain unless it exists. go-iptables' own test for that
+// misreads a chain that holds a native rule.
+func createChain(name string) edit {
+	const exists = 1
+	return edit{apply: func(t *iptables.IPTables) error {
+		err := t.NewChain(table, name)
+		if e, ok := errors.AsType[*iptables.Error](err); ok && e.ExitStatus() == exists {
+			return nil
+		}
+		return err
+	}}
+}
+
+// editJumps puts GANGWAY-ADMIN first in FORWARD and GANGWAY-FORWARD last but
+// for a closing catch-all, or removes a chain that has no rules to hold.
+//
+// It also reports whether the table is harmless as it stands: it is not the
+// host's own, gangway has never written in it, and it drops nothing by default.
+func (f *Filter) editJumps(want map[string][]rule) (edits []edit, harmless bool, err error) {
+	forward, err := f.Chain("FORWARD")
+	if err != nil {
+		return nil, false, err
+	}
+	rules := slices.Clone(forward.Rules)
+	for _, name := range []string{AdminChain, ForwardChain} {
+		ours := func(r ruleset.Rule) bool { return r.Target == name && !r.Selective }
+		jumps := slices.DeleteFunc(slices.Clone(rules), func(r ruleset.Rule) bool { return !ours(r) })
+		stands := slices.IndexFunc(rules, ours)
+		others := slices.DeleteFunc(slices.Clone(rules), ours)
+
+		if len(want[name]) == 0 {
+			if chain, _ := f.Chain(name); chain.Exists {
+				edits = append(edits, edit{text: "firewall chain " + name + " has no owner", minor: true, apply: func(t *iptables.IPTables) error {
+					return errors.Join(deleteJumps(t, jumps), t.DeleteChain(table, name))
+				}})
+			}
+			rules = others
+			continue
+		}
+		belongs, where := 0, "first"
+		if name == ForwardChain {
+			if belongs, err = f.closing(slices.DeleteFunc(slices.Clone(others), isAdminJump)); err != nil {
+				return nil, false, err
+			}
+			if slices.ContainsFunc(others, isAdminJump) {
+				belongs++
+			}
+			where = "last, ahead of any closing catch-all,"
+			chain, _ := f.Chain(name)
+			harmless = !f.Primary && !chain.Exists && !forward.Drops && belongs == len(others)
+		}
+		switch {
+		case len(jumps) == 0:
+			edits = append(edits, edit{text: "firewall chain FORWARD lacks the jump to " + name, apply: func(t *iptables.IPTables) error {
+				return t.Insert(table, "FORWARD", belongs+1, "-j", name)
+			}})
+		case len(jumps) > 1 || stands != belongs || jumps[0].Comment != "":
+			ahead := positionOf(rules, ours, belongs)
+			edits = append(edits, edit{text: fmt.Sprintf("the jump to %s is not %s in firewall chain FORWARD", name, where), minor: true,
+				apply: func(t *iptables.IPTables) error { return moveJump(t, name, jumps, ahead, belongs) }})
+		}
+		rules = slices.Insert(others, belongs, ruleset.Rule{Target: name, Jumps: true})
+	}
+	return edits, harmless, nil
+}
+
+func isAdminJump(r ruleset.Rule) bool { return r.Target == AdminChain && !r.Selective }
+
+// positionOf returns how many of rules lead up to and include the count-th that is not ours.
+func positionOf(rules []ruleset.Rule, ours func(ruleset.Rule) bool, count int) int {
+	at := 0
+	for ; count > 0; at++ {
+		if !ours(rules[at]) {
+			count--
+		}
+	}
+	return at
+}
+
+// moveJump replaces old with one jump at belongs, leaving no moment without a
+// jump. It deletes by content, never by number, as others write FORWARD too.
+func moveJump(t *iptables.IPTables, name string, old []ruleset.Rule, ahead, belongs int) error {
+	standIn := ruleset.Rule{Target: name, Comment: movingComment}
+	if err := t.Insert(table, "FORWARD", ahead+1, jumpSpec(standIn)...); err != nil {
+		return err
+	}
+	if err := deleteJumps(t, old); err != nil {
+		return err
+	}
+	if err := t.Insert(table, "FORWARD", belongs+1, "-j", name); err != nil {
+		return err
+	}
+	return t.Delete(table, "FORWARD", jumpSpec(standIn)...)
+}
+
+func deleteJumps(t *iptables.IPTables, jumps []ruleset.Rule) error {
+	for _, jump := range jumps {
+		if err := t.Delete(table, "FORWARD", jumpSpec(jump)...); err != nil && !isNotExist(err) {
+			return err
+		}
+	}
+	return nil
+}
+
+func jumpSpec(jump ruleset.Rule) []string {
+	if jump.Comment == "" {
+		return []string{"-j", jump.Target}
+	}
+	return []string{"-m", "comment", "--comment", jump.Comment, "-j", jump.Target}
+}
+
+func isNotExist(err error) bool {
+	e, ok := errors.AsType[*iptables.Error](err)
+	return ok && e.IsNotExist()
+}

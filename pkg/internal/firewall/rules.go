@@ -1,0 +1,124 @@
+// Package firewall clears a way through other people's firewalls: iptables in
+// both flavours, and firewalld. An accept in gangway's own table could not undo
+// their drops. It overrides a host's default verdict, and never a rule that
+// someone wrote on purpose.
+package firewall
+
+import (
+	"fmt"
+	"net/netip"
+	"slices"
+	"strings"
+
+	"github.com/gangway-cni/gangway/pkg/internal/config"
+	"github.com/gangway-cni/gangway/pkg/internal/state"
+)
+
+// The chains that FORWARD jumps to.
+const (
+	AdminChain   = "GANGWAY-ADMIN"
+	ForwardChain = "GANGWAY-FORWARD"
+)
+
+// rule is a rule in one of gangway's two chains.
+type rule struct {
+	network string
+	match   []string
+	target  string
+	// first puts the rule at the head of its chain.
+	first bool
+}
+
+// comment is how the rule is recognised. It repeats the matches, because each
+// release and flavour of iptables has its own way to store and print them.
+func (r rule) comment() string {
+	words := slices.DeleteFunc(slices.Clone(r.match), func(w string) bool { return w == "-m" || w == "conntrack" || w == "--ctstate" })
+	return fmt.Sprintf("gangway %.64s: %s", r.network, strings.Join(words, " "))
+}
+
+func (r rule) spec() []string {
+	return append(slices.Clone(r.match), "-m", "comment", "--comment", r.comment(), "-j", r.target)
+}
+
+func ctstate(states string, match ...string) []string {
+	return append(match, "-m", "conntrack", "--ctstate", states)
+}
+
+// wanted returns the rules of each chain for one family, or nil if no network needs any.
+func wanted(networks []*state.Network, ipv6 bool) map[string][]rule {
+	var admin, early, forward []rule
+	for _, n := range networks {
+		if !usesIptables(n, ipv6) {
+			continue
+		}
+		accept := func(match ...string) rule { return rule{network: n.Name, match: match, target: "ACCEPT"} }
+		for _, side := range sides(n, ipv6) {
+			if n.Parts.Has(config.PartFirewall) {
+				// The source's admin chain goes first, and sees traffic within the network once.
+				admin = append(admin,
+					rule{n.Name, side.from, n.Firewall.AdminChain, true},
+					rule{n.Name, slices.Concat([]string{"!"}, side.from, side.to), n.Firewall.AdminChain, false})
+			}
+			switch {
+			case !n.Parts.Has(config.PartFirewall): // portmap alone opens its ports, and no more
+				forward = append(forward, accept(ctstate("DNAT", side.to...)...), accept(ctstate("DNAT", side.from...)...))
+				continue
+			case n.Firewall.AcceptFirst:
+				early = append(early, accept(side.from...), accept(ctstate("RELATED,ESTABLISHED", side.to...)...))
+			case n.LAN || !n.Link.Gateway:
+				// The host is not this bridge's router, and must not become the LAN's.
+				forward = append(forward, accept(slices.Concat(side.from, side.to)...), accept(ctstate("DNAT", side.from...)...))
+				if n.Link.Gateway {
+					for _, subnet := range n.Prefixes(ipv6) {
+						forward = append(forward, accept(append(slices.Clone(side.from), "-s", subnet.String())...))
+					}
+				}
+			default:
+				forward = append(forward, accept(side.from...))
+			}
+			forward = append(forward, accept(ctstate("RELATED,ESTABLISHED,DNAT", side.to...)...))
+			for _, source := range admitted(n, ipv6) {
+				forward = append(forward, accept(append([]string{"-s", source.String()}, side.to...)...))
+			}
+		}
+		// A NodePort's traffic to a pod on another node never touches the bridge.
+		for _, cluster := range state.OfFamily(n.Firewall.ClusterCIDRs, ipv6) {
+			forward = append(forward, accept(ctstate("DNAT", "-d", cluster.String())...), accept(ctstate("DNAT", "-s", cluster.String())...))
+		}
+	}
+	if len(forward) == 0 {
+		return nil
+	}
+	return map[string][]rule{AdminChain: append(admin, early...), ForwardChain: forward}
+}
+
+func usesIptables(n *state.Network, ipv6 bool) bool {
+	layer2 := len(n.Subnets) == 0 // br_netfilter shows FORWARD its traffic in either family
+	return n.Parts.Has(config.PartFirewall|config.PartPorts) && n.Firewall.Backend.Allows(config.BackendIptables) &&
+		(layer2 || len(n.Prefixes(ipv6)) > 0)
+}
+
+// side is how to match traffic from and to a network.
+type side struct{ from, to []string }
+
+// sides matches by bridge, or by subnet where the reference plugins would.
+func sides(n *state.Network, ipv6 bool) []side {
+	if n.Bridge != "" && !n.Firewall.AcceptFirst {
+		return []side{{[]string{"-i", n.Bridge}, []string{"-o", n.Bridge}}}
+	}
+	var all []side
+	for _, subnet := range n.Prefixes(ipv6) {
+		all = append(all, side{[]string{"-s", subnet.String()}, []string{"-d", subnet.String()}})
+	}
+	return all
+}
+
+// admitted returns the sources that may reach n's containers at their own addresses.
+func admitted(n *state.Network, ipv6 bool) []netip.Prefix {
+	sources := state.OfFamily(slices.Concat(n.Firewall.ClusterCIDRs, n.Firewall.IngressCIDRs), ipv6)
+	if all := slices.IndexFunc(sources, func(p netip.Prefix) bool { return p.Bits() == 0 }); all >= 0 {
+		return sources[all : all+1]
+	}
+	slices.SortFunc(sources, netip.Prefix.Compare)
+	return slices.Compact(sources)
+}

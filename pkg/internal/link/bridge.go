@@ -1,0 +1,191 @@
+package link
+
+import (
+	"crypto/sha256"
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"slices"
+
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
+
+	"github.com/gangway-cni/gangway/pkg/internal/drift"
+	"github.com/gangway-cni/gangway/pkg/internal/ipconv"
+	"github.com/gangway-cni/gangway/pkg/internal/state"
+)
+
+// bridgeMAC returns the MAC of a bridge that gangway makes. It is set as the
+// bridge is created, so it marks the bridge as gangway's whenever a kill comes.
+// A bridge made again has the same one, which containers still have cached.
+func (h *Host) bridgeMAC(name string) net.HardwareAddr {
+	sum := sha256.Sum256(fmt.Append(nil, h.Origin, name))
+	return net.HardwareAddr{sum[0]&0xf0 | 0x0a, 'g', 'w', sum[1], sum[2], sum[3]}
+}
+
+// Own reports whether gangway made a bridge.
+func Own(bridge netlink.Link) bool {
+	mac := bridge.Attrs().HardwareAddr
+	return bridge.Type() == "bridge" && len(mac) == 6 && mac[0]&0x0f == 0x0a && mac[1] == 'g' && mac[2] == 'w'
+}
+
+// Ports returns the links on a bridge.
+func (h *Host) Ports(bridge netlink.Link) ([]netlink.Link, error) {
+	links, err := h.Links()
+	return slices.DeleteFunc(links, func(l netlink.Link) bool { return l.Attrs().MasterIndex != bridge.Attrs().Index }), err
+}
+
+// VerifyBridge checks n's bridge and its gateway addresses.
+func (h *Host) VerifyBridge(n *state.Network) ([]drift.Fault, error) {
+	bridge, err := h.Link(n.Bridge)
+	fault := func(piece drift.Piece, text string, mend func() error) drift.Fault {
+		return drift.Fault{Piece: piece, Network: n.Name, Text: "bridge " + n.Bridge + " " + text, Mend: mend}
+	}
+	switch {
+	case err != nil:
+		return nil, err
+	case bridge == nil && n.LAN:
+		return []drift.Fault{fault(drift.Link, "is missing, and is not gangway's to make; restore it with the host's network manager", nil)}, nil
+	case bridge == nil:
+		return []drift.Fault{fault(drift.Link, "is missing", func() error { return h.createBridge(n) })}, nil
+	case bridge.Type() != "bridge":
+		return []drift.Fault{fault(drift.Link, "is now a link of type "+bridge.Type()+"; rename or delete that link", nil)}, nil
+	}
+
+	var faults []drift.Fault
+	if !n.LAN {
+		// Containers must not steer the host's routes. The bridge's addresses
+		// skip duplicate detection, which would hold up IPv6 for a second.
+		faults = verifySettings(n.Name, true,
+			setting{ipv6(n.Bridge, "accept_ra"), "0"}, setting{ipv6(n.Bridge, "accept_redirects"), "0"},
+			setting{ipv4(n.Bridge, "accept_redirects"), "0"}, setting{ipv6(n.Bridge, "accept_dad"), "0"})
+	}
+	if n.Link.Gateway && len(n.Prefixes(true)) > 0 {
+		faults = append(faults, verifySettings(n.Name, false, setting{ipv6(n.Bridge, "disable_ipv6"), "0"})...)
+	}
+	if n.Link.Promisc && bridge.Attrs().RawFlags&unix.IFF_PROMISC == 0 {
+		faults = append(faults, fault(drift.Link, "is not promiscuous", func() error { return h.nl.SetPromiscOn(bridge) }))
+	}
+	if bridge.Attrs().Flags&net.FlagUp == 0 {
+		faults = append(faults, fault(drift.Link, "is down", func() error { return h.nl.LinkSetUp(bridge) }))
+	}
+
+	have, err := h.Addresses(bridge.Attrs().Index)
+	for _, gateway := range gateways(n) {
+		if !slices.ContainsFunc(have, func(a Address) bool { return serves(a.Prefix, gateway) }) {
+			faults = append(faults, fault(drift.Address, "lacks its gateway address "+gateway.String(),
+				func() error { return h.addGateway(bridge, gateway) }))
+		}
+	}
+	return faults, err
+}
+
+func gateways(n *state.Network) []netip.Prefix {
+	var all []netip.Prefix
+	for _, s := range n.Subnets {
+		if n.Link.Gateway && s.Gateway.IsValid() {
+			all = append(all, s.GatewayAddress())
+		}
+	}
+	return all
+}
+
+// serves reports whether a link that has one address needs no other. IPv6
+// allows an address only one prefix length, so there the widest must do.
+func serves(have, want netip.Prefix) bool {
+	return have == want || want.Addr().Is6() && have.Addr() == want.Addr() && have.Bits() < want.Bits()
+}
+
+func (h *Host) createBridge(n *state.Network) error {
+	attrs := netlink.NewLinkAttrs()
+	attrs.Name, attrs.HardwareAddr = n.Bridge, h.bridgeMAC(n.Bridge)
+	// With snooping, a container that posed as the querier could stop neighbour discovery.
+	if err := h.nl.LinkAdd(&netlink.Bridge{LinkAttrs: attrs, MulticastSnooping: new(false)}); err != nil {
+		return fmt.Errorf("create bridge: %w", err)
+	}
+	faults, err := h.VerifyBridge(n)
+	if err == nil {
+		_, err = drift.Mend(faults)
+	}
+	return err
+}
+
+// PinMAC stops another program's bridge from borrowing the MAC of each
+// container's veth in turn, which would leave the others with a stale gateway.
+// The bridge keeps the MAC that it has.
+func (h *Host) PinMAC(bridge netlink.Link) error {
+	mac := bridge.Attrs().HardwareAddr
+	if !slices.ContainsFunc(mac, func(b byte) bool { return b != 0 }) {
+		mac = randomMAC() // the kernel zeroed it when the last port left
+	}
+	if err := h.nl.LinkSetHardwareAddr(bridge, mac); err != nil {
+		return fmt.Errorf("pin the MAC of bridge %s: %w", bridge.Attrs().Name, err)
+	}
+	return nil
+}
+
+func (h *Host) addGateway(bridge netlink.Link, gateway netip.Prefix) error {
+	have, err := h.Addresses(bridge.Attrs().Index)
+	if err != nil {
+		return err
+	}
+	for _, a := range have {
+		if serves(a.Prefix, gateway) {
+			return nil
+		} else if serves(gateway, a.Prefix) {
+			err = errors.Join(err, h.RemoveAddress(bridge, a.Prefix))
+		}
+	}
+	return errors.Join(err, h.addAddress(bridge, gateway, false))
+}
+
+func (n namespace) addAddress(link netlink.Link, prefix netip.Prefix, detectDuplicates bool) error {
+	addr := &netlink.Addr{IPNet: ipconv.IPNet(prefix)}
+	if prefix.Addr().Is6() && !detectDuplicates {
+		addr.Flags = unix.IFA_F_NODAD
+	}
+	if err := n.nl.AddrAdd(link, addr); err != nil {
+		return fmt.Errorf("add address %s to %s: %w", prefix, link.Attrs().Name, err)
+	}
+	return nil
+}
+
+// RemoveAddress takes an address off a bridge, if it is there, and leaves the others.
+func (h *Host) RemoveAddress(bridge netlink.Link, prefix netip.Prefix) error {
+	name := bridge.Attrs().Name
+	if err := ipv4(name, "promote_secondaries").set("1"); err != nil {
+		return err
+	}
+	if err := h.nl.AddrDel(bridge, &netlink.Addr{IPNet: ipconv.IPNet(prefix)}); err != nil && !errors.Is(err, unix.EADDRNOTAVAIL) {
+		return fmt.Errorf("remove address %s from %s: %w", prefix, name, err)
+	}
+	return nil
+}
+
+// VerifySubnetRoutes checks the routes that come with the gateway addresses.
+func (h *Host) VerifySubnetRoutes(n *state.Network) ([]drift.Fault, error) {
+	bridge, err := h.Link(n.Bridge)
+	if bridge == nil || bridge.Attrs().Flags&net.FlagUp == 0 || n.LAN {
+		return nil, err
+	}
+	addresses, err := h.Addresses(bridge.Attrs().Index)
+	if err != nil {
+		return nil, err
+	}
+	routes, err := h.routes(bridge)
+	var faults []drift.Fault
+	for _, gateway := range gateways(n) {
+		subnet := gateway.Masked()
+		if slices.ContainsFunc(addresses, func(a Address) bool { return a.Prefix == gateway }) && !gateway.IsSingleIP() &&
+			!slices.ContainsFunc(routes, func(r route) bool { return r.dst == subnet }) {
+			faults = append(faults, drift.Fault{
+				Piece: drift.Route, Network: n.Name, Text: fmt.Sprintf("the host lacks its route to %s by bridge %s", subnet, n.Bridge),
+				Mend: func() error { // as the kernel's own, so that it goes with the address
+					return errors.Join(h.RemoveAddress(bridge, gateway), h.addAddress(bridge, gateway, false))
+				},
+			})
+		}
+	}
+	return faults, err
+}

@@ -1,0 +1,127 @@
+package link
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"net/netip"
+	"runtime"
+	"slices"
+
+	"github.com/containernetworking/cni/pkg/types"
+	"github.com/containernetworking/plugins/pkg/ns"
+	"golang.org/x/sys/unix"
+
+	"github.com/gangway-cni/gangway/pkg/internal/cnierr"
+	"github.com/gangway-cni/gangway/pkg/internal/state"
+)
+
+// LoopbackIndex is the index of lo in every namespace.
+const LoopbackIndex = 1
+
+// Sandbox is a container's network namespace.
+type Sandbox struct {
+	namespace
+	state.Sandbox
+	fd, host int
+}
+
+// OpenSandbox opens the namespace at path, which must not be the host's own.
+func OpenSandbox(path string) (*Sandbox, error) {
+	refuse := func(why string) error {
+		return cnierr.New(types.ErrInvalidNetNS, "CNI_NETNS %q %s; give the path of the container's network namespace", path, why)
+	}
+	// Opening something else, such as a FIFO, could block.
+	if err := ns.IsNSorErr(path); err != nil {
+		if _, missing := errors.AsType[ns.NSPathNotExistErr](err); missing {
+			return nil, refuse("does not exist")
+		}
+		return nil, refuse("is not a network namespace")
+	}
+	s := &Sandbox{Sandbox: state.Sandbox{Path: path}, fd: -1, host: -1}
+	var here, there unix.Stat_t
+	var err error
+	if s.host, err = unix.Open("/proc/thread-self/ns/net", unix.O_RDONLY|unix.O_CLOEXEC, 0); err == nil {
+		s.fd, err = unix.Open(path, unix.O_RDONLY|unix.O_CLOEXEC, 0)
+	}
+	if err == nil {
+		err = errors.Join(unix.Fstat(s.host, &here), unix.Fstat(s.fd, &there))
+	}
+	if err == nil && here.Ino == there.Ino {
+		s.Close()
+		return nil, refuse("is the host's own network namespace")
+	}
+	if err == nil {
+		err = s.Do(func() (err error) { s.namespace, err = enter(); return err })
+	}
+	if err != nil {
+		s.Close()
+		if errors.Is(err, unix.EINVAL) {
+			return nil, refuse("is not a network namespace")
+		}
+		return nil, &fs.PathError{Op: "enter CNI_NETNS", Path: path, Err: err}
+	}
+	s.Inode = there.Ino
+	return s, nil
+}
+
+// Close lets the namespace go.
+func (s *Sandbox) Close() {
+	if s.raw != nil {
+		s.close()
+	}
+	_ = unix.Close(s.fd)
+	_ = unix.Close(s.host)
+}
+
+// Do runs f inside the sandbox. It borrows the calling thread, where pkg/ns
+// would start a new one each time.
+func (s *Sandbox) Do(f func() error) error {
+	runtime.LockOSThread()
+	if err := unix.Setns(s.fd, unix.CLONE_NEWNET); err != nil {
+		runtime.UnlockOSThread()
+		return err
+	}
+	err := f()
+	if err := unix.Setns(s.host, unix.CLONE_NEWNET); err != nil {
+		// Going on would change the container's network in the host's name.
+		panic(fmt.Sprintf("return to the host's network namespace: %v", err))
+	}
+	runtime.UnlockOSThread()
+	return err
+}
+
+// Mounted reports whether a sandbox is still where its runtime put it. If not,
+// its veth is about to go, unless something else holds the namespace open.
+func Mounted(s state.Sandbox) bool {
+	var stat unix.Stat_t
+	return unix.Stat(s.Path, &stat) == nil && stat.Ino == s.Inode
+}
+
+// DefaultRoutes returns the default routes that the container has, as 0.0.0.0/0 and ::/0.
+func (s *Sandbox) DefaultRoutes() ([]netip.Prefix, error) {
+	routes, err := s.routes(nil)
+	var defaults []netip.Prefix
+	for _, r := range routes {
+		if r.dst.Bits() == 0 && !slices.Contains(defaults, r.dst) {
+			defaults = append(defaults, r.dst)
+		}
+	}
+	return defaults, err
+}
+
+// SetLoopback brings lo up or down.
+func (s *Sandbox) SetLoopback(up bool) error {
+	var err error
+	if up {
+		err = s.change(LoopbackIndex, true, nil)
+	} else if lo, lookupErr := s.nl.LinkByIndex(LoopbackIndex); lookupErr != nil {
+		err = lookupErr
+	} else {
+		err = s.nl.LinkSetDown(lo)
+	}
+	if err != nil {
+		return fmt.Errorf("set the state of lo: %w", err)
+	}
+	return nil
+}

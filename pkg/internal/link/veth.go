@@ -1,0 +1,260 @@
+package link
+
+import (
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"net"
+	"slices"
+	"time"
+
+	"github.com/containernetworking/cni/pkg/types"
+	"github.com/vishvananda/netlink"
+	"github.com/vishvananda/netlink/nl"
+	"golang.org/x/sys/unix"
+
+	"github.com/gangway-cni/gangway/pkg/internal/cnierr"
+	"github.com/gangway-cni/gangway/pkg/internal/config"
+	"github.com/gangway-cni/gangway/pkg/internal/nlquery"
+	"github.com/gangway-cni/gangway/pkg/internal/state"
+)
+
+// readyLimit bounds each wait for a link or an address to come into service.
+const readyLimit = 10 * time.Second
+
+// Pair is a container's veth while its ADD runs.
+type Pair struct {
+	// Bridge, Outer and Inner are the links of the result.
+	Bridge, Outer, Inner netlink.Link
+
+	host    *Host
+	sandbox *Sandbox
+	record  *state.Record
+	// wakesBridge says that the bridge had no carrier before this port.
+	wakesBridge bool
+}
+
+// NewMAC returns the MAC for a container's interface.
+func NewMAC(i config.Interface) net.HardwareAddr {
+	if i.MAC != nil {
+		return i.MAC
+	}
+	return randomMAC()
+}
+
+// randomMAC stands in for the kernel's choice, which udev would rewrite.
+func randomMAC() net.HardwareAddr {
+	bits := rand.Uint64()
+	return net.HardwareAddr{byte(bits)&0xfc | 0x02, byte(bits >> 8), byte(bits >> 16), byte(bits >> 24), byte(bits >> 32), byte(bits >> 40)}
+}
+
+// Attach makes r's veth, puts it on n's bridge, and sets up the container's end.
+// If it fails, deleting the link called r.Name undoes it.
+func (h *Host) Attach(r *state.Record, n *state.Network, s *Sandbox, settings config.Interface) (*Pair, error) {
+	bridge, err := h.Link(n.Bridge)
+	if bridge == nil {
+		return nil, errors.Join(err, fmt.Errorf("bridge %s has vanished; try again", n.Bridge))
+	}
+	p := &Pair{Bridge: bridge, host: h, sandbox: s, record: r, wakesBridge: bridge.Attrs().OperState != netlink.OperUp}
+
+	outer := netlink.NewLinkAttrs()
+	outer.Name, outer.MTU, outer.HardwareAddr = r.Name, settings.MTU, randomMAC()
+	// A bridge with no MAC of its own borrows its lowest port's, so be the highest.
+	outer.HardwareAddr[0] = 0xfe
+	// By default a veth gets a queue for every CPU, and then drops all but one.
+	outer.NumTxQueues, outer.NumRxQueues = 1, 1
+	if outer.MTU == 0 && n.LAN {
+		outer.MTU = bridge.Attrs().MTU // a smaller port would shrink the LAN's
+	} else if outer.MTU == 0 {
+		outer.MTU = h.UplinkMTU()
+	}
+	if _, ipv6 := r.Addr(true); ipv6 && outer.MTU < 1280 {
+		return nil, cnierr.New(types.ErrInvalidNetworkConfig, "mtu %d is below the 1280 that IPv6 needs; set mtu, or remove the IPv6 range", outer.MTU)
+	}
+	mac, _ := net.ParseMAC(r.MAC)
+	p.Outer = &netlink.Veth{LinkAttrs: outer, PeerName: r.IfName, PeerHardwareAddr: mac, PeerNamespace: netlink.NsFd(s.fd), PeerTxQLen: -1}
+	if err := h.nl.LinkAdd(p.Outer); err != nil {
+		return nil, fmt.Errorf("create veth %s with %s in the container: %w", r.Name, r.IfName, err)
+	}
+	// A bridge port needs no IPv6 of its own, and would take the container's advertisements.
+	if err := ipv6(r.Name, "disable_ipv6").set("1"); err != nil {
+		return nil, err
+	}
+	if err := h.plug(p.Outer, bridge, n, alias(aliasPending, r)); err != nil {
+		return nil, err
+	}
+	return p, p.configure(n, settings.DAD)
+}
+
+// plug puts a host veth on the bridge with n's port settings, and brings it up.
+func (h *Host) plug(veth, bridge netlink.Link, n *state.Network, also nlquery.Attrs) error {
+	index := veth.Attrs().Index
+	err := h.change(index, false, also.PutNative(unix.IFLA_MASTER, uint32(bridge.Attrs().Index)))
+	if errors.Is(err, unix.EXFULL) {
+		return cnierr.New(types.ErrTryAgainLater,
+			"bridge %s has the 1,023 ports that Linux allows; stop a container, or put this one on another network", n.Bridge)
+	}
+	if err == nil {
+		flag := map[bool]byte{true: 1}
+		port := nlquery.Attrs{}.Put(nl.IFLA_BRPORT_MODE, flag[n.Link.Hairpin]).Put(nl.IFLA_BRPORT_ISOLATED, flag[n.Isolated()])
+		err = h.change(index, true, nlquery.Attrs{}.Nest(unix.IFLA_LINKINFO, nlquery.Attrs{}.Nest(nl.IFLA_INFO_SLAVE_DATA, port)))
+	}
+	if err != nil {
+		return fmt.Errorf("put %s on bridge %s: %w", veth.Attrs().Name, n.Bridge, err)
+	}
+	return nil
+}
+
+func (p *Pair) configure(n *state.Network, detectDuplicates bool) error {
+	r, s := p.record, p.sandbox
+	// A later plugin may change the MAC, and these make the kernel announce that.
+	settings := []setting{{ipv4(r.IfName, "arp_notify"), "1"}, {ipv6(r.IfName, "ndisc_notify"), "1"}}
+	if detectDuplicates {
+		settings = append(settings, setting{ipv6(r.IfName, "accept_dad"), "1"}, setting{ipv6(r.IfName, "enhanced_dad"), "1"})
+	} else if len(r.Addresses) > 0 {
+		settings = append(settings, setting{ipv6(r.IfName, "accept_dad"), "0"})
+	}
+	// Only a network that gangway does not route can have a router to hear from.
+	if len(r.Addresses) > 0 && (n.Link.Gateway || !n.LAN) {
+		settings = append(settings, setting{ipv6(r.IfName, "accept_ra"), "0"})
+	}
+	if _, ok := r.Addr(true); ok {
+		settings = append(settings, setting{ipv6("lo", "disable_ipv6"), "0"}, setting{ipv6(r.IfName, "disable_ipv6"), "0"})
+	}
+	var err error
+	if p.Inner, err = s.nl.LinkByName(r.IfName); err != nil {
+		return fmt.Errorf("look up %s in the container: %w", r.IfName, err)
+	}
+	if err := s.Do(func() error { return apply(settings...) }); err != nil {
+		return err
+	}
+	if err := s.SetLoopback(true); err != nil || r.LeaveDown {
+		return err
+	}
+	if err := s.change(p.Inner.Attrs().Index, true, nil); err != nil {
+		return fmt.Errorf("bring %s up in the container: %w", r.IfName, err)
+	}
+	for _, a := range r.Addresses {
+		if err := s.addAddress(p.Inner, a.Prefix, detectDuplicates); err != nil {
+			return err
+		}
+	}
+	for _, route := range r.Routes {
+		if err := s.addRoute(p.Inner, route); err != nil {
+			return cnierr.New(types.ErrInvalidNetworkConfig,
+				"ipam.routes: add the route to %s by %s: %w; its gw must lie in the container's subnet", route.Dst, route.Via, err)
+		}
+	}
+	return nil
+}
+
+// Settle waits until the first packet will get through, and tells the
+// neighbours, whose caches may hold the address's last MAC. It needs no lock.
+func (p *Pair) Settle() error {
+	r, s, h := p.record, p.sandbox, p.host
+	if r.LeaveDown {
+		return nil
+	}
+	// The kernel acts on a new carrier in the background. Asking for the link hurries it.
+	if err := errors.Join(s.awaitCarrier(r.IfName), h.awaitCarrier(r.Name)); err != nil {
+		return err
+	}
+	bridge := p.Bridge.Attrs()
+	if p.wakesBridge {
+		// Under STP the port will not forward for a while, and ADD cannot wait for that.
+		if stp, _ := h.runsSTP(bridge.Index); !stp {
+			if err := h.awaitCarrier(bridge.Name); err != nil {
+				return err
+			}
+		}
+		if fresh, err := h.Link(bridge.Name); err == nil && fresh != nil {
+			p.Bridge = fresh // it may have taken the port's MTU
+		}
+	}
+	if _, ok := r.Addr(true); ok {
+		if err := p.awaitIPv6(); err != nil {
+			return err
+		}
+	}
+	if len(r.Addresses) == 0 {
+		return nil
+	}
+	// Setting the MAC, even to itself, sends a gratuitous ARP and a neighbour advertisement.
+	if err := s.change(p.Inner.Attrs().Index, false, nlquery.Attrs{}.Put(unix.IFLA_ADDRESS, p.Inner.Attrs().HardwareAddr...)); err != nil {
+		return fmt.Errorf("announce the container's addresses: %w", err)
+	}
+	return nil
+}
+
+// Commit marks the attachment as finished. It is the last act of an ADD.
+func (p *Pair) Commit() error {
+	if err := p.host.change(p.Outer.Attrs().Index, false, alias(aliasDone, p.record)); err != nil {
+		return fmt.Errorf("label %s: %w", p.record.Name, err)
+	}
+	return nil
+}
+
+func (n namespace) awaitCarrier(name string) error {
+	up, err := await(readyLimit, func() (bool, error) {
+		link, err := n.nl.LinkByName(name)
+		return err == nil && link.Attrs().RawFlags&unix.IFF_RUNNING != 0, err
+	})
+	if err != nil {
+		return fmt.Errorf("wait for %s to come up: %w", name, err)
+	} else if !up {
+		return fmt.Errorf("%s did not come up in %s", name, readyLimit)
+	}
+	return nil
+}
+
+// details returns a link's IFLA_LINKINFO, most of which the library does not parse.
+func (n namespace) details(index int) (nlquery.Attrs, error) {
+	header := nl.NewIfInfomsg(unix.AF_UNSPEC)
+	header.Index = int32(index)
+	reply, err := n.raw.Get(unix.RTM_GETLINK, header.Serialize())
+	return nlquery.Attrs(reply[min(unix.SizeofIfInfomsg, len(reply)):]).Get(unix.IFLA_LINKINFO), err
+}
+
+func (h *Host) runsSTP(bridge int) (bool, error) {
+	details, err := h.details(bridge)
+	return details.Get(nl.IFLA_INFO_DATA, nl.IFLA_BR_STP_STATE).Number() != 0, err
+}
+
+// awaitIPv6 waits for the container's addresses, and for the bridge's: the host
+// cannot solicit a neighbour before its own link-local address is ready.
+func (p *Pair) awaitIPv6() error {
+	r := p.record
+	var waiting string
+	ready, err := await(readyLimit, func() (bool, error) {
+		inner, err := p.sandbox.Addresses(p.Inner.Attrs().Index)
+		if err != nil {
+			return false, err
+		}
+		outer, err := p.host.Addresses(p.Bridge.Attrs().Index)
+		if err != nil {
+			return false, err
+		}
+		waiting = ""
+		for _, a := range inner {
+			if addr := a.Prefix.Addr(); r.Holds(addr) && a.flags&unix.IFA_F_DADFAILED != 0 {
+				return false, fmt.Errorf("address %s is in use by another host on bridge %s; free it, or leave it out of the range", addr, r.Network.Bridge)
+			} else if addr.Is6() && (a.flags&unix.IFA_F_TENTATIVE != 0 || r.Holds(addr) && !p.sandbox.isLocal(addr)) {
+				waiting = addr.String()
+			}
+		}
+		for _, a := range outer {
+			addr := a.Prefix.Addr()
+			isGateway := slices.ContainsFunc(r.Addresses, func(own state.Address) bool { return own.Gateway == addr })
+			pending := a.flags&(unix.IFA_F_TENTATIVE|unix.IFA_F_DADFAILED) == unix.IFA_F_TENTATIVE
+			if addr.Is6() && p.Bridge.Attrs().RawFlags&unix.IFF_RUNNING != 0 &&
+				(pending && addr.IsLinkLocalUnicast() || isGateway && (pending || p.Bridge.Attrs().MasterIndex == 0 && !p.host.isLocal(addr))) {
+				waiting = addr.String()
+			}
+		}
+		return waiting == "", nil
+	})
+	if err == nil && !ready {
+		return fmt.Errorf("IPv6 address %s was not ready in %s", waiting, readyLimit)
+	}
+	return err
+}
