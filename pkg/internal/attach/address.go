@@ -1,0 +1,217 @@
+package attach
+
+import (
+	"cmp"
+	"fmt"
+	"net/netip"
+	"slices"
+	"strings"
+
+	"github.com/containernetworking/cni/pkg/types"
+
+	"github.com/gangway-cni/gangway/pkg/internal/cnierr"
+	"github.com/gangway-cni/gangway/pkg/internal/config"
+	"github.com/gangway-cni/gangway/pkg/internal/ipam"
+	"github.com/gangway-cni/gangway/pkg/internal/state"
+)
+
+// claimAddresses picks one address from each range set, or takes the delegate's.
+func (a *addition) claimAddresses() (err error) {
+	r := a.record
+	a.routes = a.request.IPAM.Routes
+	if r.Addresses = a.delegatedAddresses(); r.LeaseDir != "" {
+		if r.Addresses, err = a.pickAddresses(); err != nil {
+			return err
+		}
+	}
+	if a.call.Role == config.RoleGangway { // Nomad 1.6 takes the first address, whatever it is
+		slices.SortStableFunc(r.Addresses, func(x, y state.Address) int { return x.Prefix.Addr().BitLen() - y.Prefix.Addr().BitLen() })
+	}
+	return nil
+}
+
+// delegatedAddresses gives a gateway to each of the delegate's addresses that needs one.
+func (a *addition) delegatedAddresses() []state.Address {
+	addresses := slices.Clone(a.grant.Addresses)
+	for i, addr := range addresses {
+		first := addr.Prefix.Masked().Addr().Next()
+		if a.request.Network.Link.Gateway && !addr.Gateway.IsValid() && addr.Prefix.Contains(first) && first != addr.Prefix.Addr() {
+			addresses[i].Gateway = first
+		}
+	}
+	return addresses
+}
+
+func (a *addition) pickAddresses() ([]state.Address, error) {
+	sets, dir := a.request.IPAM.Ranges, a.record.LeaseDir
+	leases, err := a.leasesIn(dir, true)
+	if err != nil {
+		return nil, err
+	}
+	// The usual ADD takes the next address and reads no lease. Any other first
+	// makes sure that the leases are whole.
+	_, audited := a.plan.LeaseDirs[dir]
+	usual := audited && a.previous == nil && len(a.request.IPAM.Fixed) == 0
+	picks := make([]netip.Addr, len(sets))
+	for i := 0; usual && i < len(sets); i++ {
+		picks[i], usual = leases.Next(i, sets[i])
+	}
+	if !usual {
+		if picks, err = a.pickWithCare(leases); err != nil {
+			return nil, err
+		}
+	}
+	addresses := make([]state.Address, len(sets))
+	for i, addr := range picks {
+		within, _ := sets[i].Find(addr)
+		addresses[i] = state.Address{Prefix: netip.PrefixFrom(addr, within.Subnet.Bits()), Gateway: within.Gateway}
+	}
+	return addresses, nil
+}
+
+func (a *addition) pickWithCare(leases *ipam.Leases) ([]netip.Addr, error) {
+	r := a.record
+	if err := a.mendLeases(r.LeaseDir, r.Network.Name); err != nil {
+		return nil, err
+	}
+	// The audit may have found leases that were written for this key.
+	if a.previous == nil || a.previous.ContainerID == "" {
+		if a.previous = a.census.records[r.Name]; a.previous != nil {
+			a.returning = a.lifeOf(a.previous) != Alive
+		}
+	}
+	var own []netip.Addr
+	if old := a.previous; old != nil && old.LeaseDir == r.LeaseDir {
+		for _, addr := range old.Addresses {
+			if lease, _, _ := leases.Get(addr.Prefix.Addr()); lease.Names(r.Key) {
+				own = append(own, addr.Prefix.Addr())
+			}
+		}
+	}
+	if len(own) > 0 && !a.returning && a.othersMayAttach() {
+		return nil, a.heldBy(a.previous, fmt.Sprintf("address %s is already allocated to", own[0]), "DEL it first")
+	}
+
+	var picks []netip.Addr
+	for i, set := range a.request.IPAM.Ranges {
+		inSet := func(addr netip.Addr) bool {
+			within, ok := set.Find(addr)
+			return ok && addr != within.Gateway
+		}
+		var addr netip.Addr
+		if at := slices.IndexFunc(a.request.IPAM.Fixed, inSet); at >= 0 {
+			addr = a.request.IPAM.Fixed[at]
+			if err := a.vacate(leases, addr); err != nil {
+				return nil, err
+			}
+		} else if at := slices.IndexFunc(own, inSet); at >= 0 {
+			addr = own[at]
+		} else if addr, _ = leases.Next(i, set); !addr.IsValid() {
+			return nil, a.makeRoom(set)
+		}
+		picks = append(picks, addr)
+	}
+	return picks, nil
+}
+
+// othersMayAttach reports whether a link that gangway did not make could be
+// using one of the network's leases.
+func (a *addition) othersMayAttach() bool {
+	if !a.parts.Has(config.PartLink) {
+		return true
+	}
+	foreign, err := a.foreignPorts(a.record.Network.Bridge)
+	return err != nil || len(foreign) > 0
+}
+
+// vacate frees a fixed address, if its holder is dead.
+func (a *addition) vacate(leases *ipam.Leases, addr netip.Addr) error {
+	lease, taken, err := leases.Get(addr)
+	if !taken || lease.Names(a.record.Key) {
+		return err
+	}
+	what, remedy := fmt.Sprintf("address %s is held by", addr), "ask for another"
+	for _, holder := range a.census.sorted() {
+		if holder.LeaseDir == a.record.LeaseDir && holder.Holds(addr) && lease.Names(holder.Key) {
+			return a.evict(holder, what, remedy)
+		}
+	}
+	return fmt.Errorf("%s container %s, by a lease in %s; %s", what, lease.Key().ContainerID, a.record.LeaseDir, remedy)
+}
+
+// makeRoom frees one address of a full set. It takes only the oldest dead
+// holder's, since the others may be about to return after a reboot.
+func (a *addition) makeRoom(set config.RangeSet) error {
+	var spans []string
+	for _, r := range set {
+		spans = append(spans, fmt.Sprintf("%s-%s", r.Start, r.End))
+	}
+	full := cnierr.New(types.ErrTryAgainLater, "ipam range %s of network %s is full; stop a container, or widen the range",
+		strings.Join(spans, ", "), a.record.Network.Name)
+	for _, holder := range a.census.sorted() {
+		holds := slices.ContainsFunc(holder.Addresses, func(addr state.Address) bool { _, ok := set.Find(addr.Prefix.Addr()); return ok })
+		if !holds || holder.LeaseDir != a.record.LeaseDir || holder.Name == a.record.Name {
+			continue
+		}
+		if done, err := a.reclaim(holder); done || err != nil {
+			return cmp.Or(err, errAgain)
+		}
+		if a.mayBeGoing(holder) {
+			full = passing{full}
+		}
+	}
+	return full
+}
+
+func (a *addition) leaseAddresses() error {
+	r := a.record
+	if r.LeaseDir == "" {
+		return nil
+	}
+	leases, err := a.leasesIn(r.LeaseDir, true)
+	if err != nil {
+		return err
+	}
+	for _, addr := range r.Addresses {
+		if err := leases.Put(addr.Prefix.Addr(), r.Key); err != nil {
+			return err
+		}
+		set := slices.IndexFunc(a.request.IPAM.Ranges, func(s config.RangeSet) bool { _, ok := s.Find(addr.Prefix.Addr()); return ok })
+		if err := leases.Advance(set, addr.Prefix.Addr()); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// unreused returns old, less the leases that next takes over.
+func unreused(old, next *state.Record) *state.Record {
+	rest := *old
+	if old.LeaseDir == next.LeaseDir {
+		rest.Addresses = slices.DeleteFunc(slices.Clone(old.Addresses), func(a state.Address) bool { return next.Holds(a.Prefix.Addr()) })
+	}
+	return &rest
+}
+
+func (h *Host) releaseAddresses(r *state.Record) error {
+	if r.Delegate != nil {
+		netns := ""
+		if r.Origin == h.links.Origin && sandboxMounted(r) {
+			netns = r.Sandbox.Path
+		}
+		_, err := ipam.Call(r.Delegate, "DEL", r.Key, netns)
+		return err
+	}
+	if r.LeaseDir == "" {
+		return nil
+	}
+	return h.writing(func() error {
+		leases, err := h.leasesIn(r.LeaseDir, false)
+		for _, addr := range r.Addresses {
+			if err == nil {
+				err = leases.Release(addr.Prefix.Addr(), r.Key)
+			}
+		}
+		return err
+	})
+}
