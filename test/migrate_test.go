@@ -1,0 +1,101 @@
+package test
+
+import (
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/containernetworking/cni/libcni"
+	"github.com/google/go-cmp/cmp"
+
+	"github.com/gangway-cni/gangway/test/rig"
+)
+
+// attachedBy attaches a container on a new host by the file that name and text
+// describe, and lists its addresses, routes, DNS and MTU: both those that the
+// runtime is told and those that the kernel has.
+func attachedBy(t *testing.T, host *rig.Host, name, text string) []string {
+	t.Helper()
+	if filepath.Ext(name) == ".conf" {
+		conf, err := libcni.NetworkPluginConfFromBytes([]byte(text))
+		if err != nil {
+			t.Fatal(err)
+		}
+		text = rig.Chain(conf.Network.CNIVersion, conf.Network.Name, text)
+	}
+	host.WriteFile("/run/resolv.conf", "nameserver 192.0.2.53\nsearch lan\n")
+	web := host.Container("web")
+	result := web.MustAdd(text, rig.Publish(8080, 80))
+
+	facts := []string{fmt.Sprintf("dns %v", result.DNS), "bridge " + result.Interfaces[0].Name}
+	for _, ip := range result.IPs {
+		facts = append(facts, fmt.Sprintf("result: address %s via %s", &ip.Address, ip.Gateway))
+	}
+	for _, route := range result.Routes {
+		facts = append(facts, fmt.Sprintf("result: route %s via %s", &route.Dst, route.GW))
+	}
+	for _, link := range web.Snapshot().Matching("link eth0") {
+		_, state, _ := strings.Cut(link, " mtu ")
+		facts = append(facts, "mtu "+strings.Join(strings.Fields(state)[:3], " "))
+	}
+	facts = append(facts, web.Snapshot().Matching("dev eth0")...)
+	facts = append(facts, host.Snapshot().Matching("dev "+result.Interfaces[0].Name)...)
+	slices.Sort(facts)
+	return facts
+}
+
+func checkMigration(t *testing.T, name, original string) {
+	t.Run(name, func(t *testing.T) {
+		t.Parallel()
+		lan := rig.NewLAN(t)
+		before, after := lan.Host("before"), lan.Host("after")
+		before.CNIPath = []string{rig.ReferenceDir(t)}
+		// gangway's default MTU would follow this, and the reference's does not.
+		after.Run("ip", "link", "set", rig.Uplink, "mtu", "1400")
+
+		path := "/run/" + name
+		after.WriteFile(path, original)
+		after.MustGangway("migrate", "-w", path)
+		migrated := after.ReadFile(path)
+		if !strings.Contains(migrated, `"type": "gangway"`) || strings.Contains(migrated, `"type": "bridge"`) {
+			t.Fatalf("the file is not migrated:\n%s", migrated)
+		}
+		if diff := cmp.Diff(attachedBy(t, before, name, original), attachedBy(t, after, name, migrated)); diff != "" {
+			t.Errorf("-reference +migrated:\n%s\nfrom %s", diff, migrated)
+		}
+	})
+}
+
+func TestMigratedChainsGiveTheSameNetwork(t *testing.T) {
+	t.Parallel()
+	const leases = `"type": "host-local", "subnet": "10.61.0.0/24"`
+	for name, keys := range map[string]string{
+		"defaults":    `"ipam": {` + leases + `}`,
+		"no-type":     `"isDefaultGateway": true, "ipam": {"subnet": "10.61.0.0/24"}`,
+		"resolv-conf": `"isGateway": true, "ipam": {` + leases + `, "resolvConf": "/run/resolv.conf", "rangeStart": "10.61.0.50"}`,
+		"dns-and-routes": `"isDefaultGateway": true, "mtu": 1300, "dns": {"nameservers": ["10.61.0.1"], "options": ["ndots:2"]},
+			"ipam": {` + leases + `, "routes": [{"dst": "198.51.100.0/24", "gw": "10.61.0.9", "priority": 5}]}`,
+		"delegated": `"isGateway": true, "ipam": {"type": "static", "addresses": [{"address": "10.61.0.7/24", "gateway": "10.61.0.1"}],
+			"routes": [{"dst": "0.0.0.0/0"}], "dns": {"domain": "lan"}}`,
+	} {
+		checkMigration(t, name+".conflist", rig.Chain("1.0.0", "old", `{"type": "bridge", `+keys+`}`))
+	}
+}
+
+func TestMigratedConflistsInUseGiveTheSameNetwork(t *testing.T) {
+	t.Parallel()
+	paths, _ := filepath.Glob(rig.Path(t, "..", "shared", "conflists", "*.conf*"))
+	if len(paths) == 0 {
+		t.Skip("the sample conflists are not beside this checkout")
+	}
+	for _, path := range paths {
+		text, err := os.ReadFile(path)
+		if err != nil {
+			t.Fatal(err)
+		}
+		checkMigration(t, filepath.Base(path), string(text))
+	}
+}
