@@ -56,6 +56,16 @@ func Open() (*Host, error) {
 	return &Host{links: links, reader: reader, tables: nat.New(reader)}, nil
 }
 
+// With opens the host for one call of f.
+func With[T any](f func(*Host) (T, error)) (result T, err error) {
+	h, err := Open()
+	if err != nil {
+		return result, err
+	}
+	defer h.Close()
+	return f(h)
+}
+
 func privileged() bool {
 	var sets [2]unix.CapUserData
 	err := unix.Capget(&unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}, &sets[0])
