@@ -12,9 +12,9 @@ if [ $$ -ne 1 ] || [ "${1:-}" != --inside ]; then
 	exec scripts/as-root.sh unshare --net --mount --pid --fork --kill-child --mount-proc scripts/demo.sh --inside
 fi
 trap 'exit 130' INT TERM
-mount -t sysfs sysfs /sys
-mount -t tmpfs tmpfs /run
-mount -t tmpfs tmpfs /var/lib
+mount -n -t sysfs sysfs /sys
+mount -n -t tmpfs tmpfs /run
+mount -n -t tmpfs tmpfs /var/lib
 [ ! -S /dev/log ] || mount --bind /dev/null /dev/log
 
 host=192.0.2.10

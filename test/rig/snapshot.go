@@ -102,6 +102,7 @@ func (h *Host) Snapshot() Snapshot {
 var (
 	nftElements   = regexp.MustCompile(`(?m)^\t\telements = \{([^}]*)\}\n`)
 	nftUDPSeen    = regexp.MustCompile(`(\tset udp_seen \{[^{}]*)\t\telements = \{[^}]*\}\n`)
+	nftCount      = regexp.MustCompile(`\t# count \d+`)
 	iptablesNoise = regexp.MustCompile(`(?m)^#.*\n| \[\d+:\d+\]$`)
 )
 
@@ -109,7 +110,8 @@ var (
 // empty, and with the elements of other sets sorted, one a line.
 func (n *Node) Nft(what ...string) string {
 	n.t.Helper()
-	text := nftUDPSeen.ReplaceAllString(n.Run("nft", append([]string{"--stateless", "list"}, what...)...), "$1")
+	text := n.Run("nft", append([]string{"--stateless", "list"}, what...)...)
+	text = nftUDPSeen.ReplaceAllString(nftCount.ReplaceAllString(text, ""), "$1")
 	return nftElements.ReplaceAllStringFunc(text, func(block string) string {
 		elements := strings.Split(nftElements.FindStringSubmatch(block)[1], ",")
 		for i, element := range elements {
