@@ -128,8 +128,8 @@ func (p *Pair) configure(n *state.Network, detectDuplicates bool) error {
 	if err := s.Do(func() error { return apply(settings...) }); err != nil {
 		return err
 	}
-	if err := s.SetLoopback(true); err != nil || r.LeaveDown {
-		return err
+	if r.LeaveDown {
+		return s.SetLoopback(true)
 	}
 	if err := s.change(p.Inner.Attrs().Index, true, nil); err != nil {
 		return fmt.Errorf("bring %s up in the container: %w", r.IfName, err)
@@ -145,7 +145,8 @@ func (p *Pair) configure(n *state.Network, detectDuplicates bool) error {
 				"ipam.routes: add the route to %s by %s: %w; its gw must lie in the container's subnet", route.Dst, route.Via, err)
 		}
 	}
-	return nil
+	// Last, since a failed ADD cannot take it back: another plugin may want lo up.
+	return s.SetLoopback(true)
 }
 
 // Settle waits until the first packet will get through, and tells the
