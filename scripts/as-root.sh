@@ -21,7 +21,7 @@ esac
 # Some systems hand out user namespaces in which nothing is allowed, so try
 # what a throwaway host needs.
 works() {
-	"$@" unshare --net --mount --pid --fork --mount-proc mount -t sysfs sysfs /sys 2>/dev/null
+	"$@" unshare --net --mount --pid --fork --mount-proc mount -n -t sysfs sysfs /sys 2>/dev/null
 }
 
 if works env; then
