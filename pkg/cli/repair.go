@@ -2,11 +2,14 @@ package cli
 
 import (
 	"cmp"
+	"os/signal"
+	"syscall"
 
 	"github.com/spf13/cobra"
 
 	"github.com/gangway-cni/gangway/pkg/internal/attach"
 	"github.com/gangway-cni/gangway/pkg/internal/drift"
+	"github.com/gangway-cni/gangway/pkg/internal/watch"
 )
 
 // repairReport is the output of repair --json.
@@ -27,20 +30,40 @@ func newRepairCommand() *cobra.Command {
 		Short: "Restore what running containers need on the host",
 		Long: `Restore the rules, published ports, bridges, gateway addresses, sysctls, leases and
 records that running containers need, and remove rules that have no owner. It prints
-what it mended, and changes nothing on a sound host.`,
+what it mended, and changes nothing on a sound host.
+
+With --watch it stays, sleeps until the kernel reports a change, and mends within a
+second. It ends on SIGTERM or SIGINT.`,
 		Example: `  gangway repair
-  gangway repair --json`,
+  gangway repair --json
+  gangway repair --watch`,
 		Args:              cobra.NoArgs,
 		ValidArgsFunction: cobra.NoFileCompletions,
 	}
-	asJSON := jsonFlag(cmd)
+	stay, asJSON := cmd.Flags().Bool("watch", false, "stay, and repair whenever the host is damaged"), jsonFlag(cmd)
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
+		if *stay {
+			return keepRepairing(cmd, *asJSON)
+		}
 		p := newPrinter(cmd.OutOrStdout())
 		mended, err := attach.With((*attach.Host).Repair)
 		printRepair(p, *asJSON, mended, err)
 		return cmp.Or(err, p.err)
 	}
 	return cmd
+}
+
+// keepRepairing outlives a repair that fails: the next one may not.
+func keepRepairing(cmd *cobra.Command, asJSON bool) error {
+	ctx, stop := signal.NotifyContext(cmd.Context(), syscall.SIGTERM, syscall.SIGINT)
+	defer stop()
+	out, notes := newPrinter(cmd.OutOrStdout()), newPrinter(cmd.ErrOrStderr())
+	return watch.Run(ctx, func(mended []drift.Fault, err error) {
+		printRepair(out, asJSON, mended, err)
+		if err != nil {
+			notes.printf("gangway: %s\n", escapeLines(err.Error()))
+		}
+	}, func() { notes.printf("watching for damage\n") })
 }
 
 func printRepair(p *printer, asJSON bool, mended []drift.Fault, failure error) {

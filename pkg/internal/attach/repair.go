@@ -67,7 +67,10 @@ func (h *Host) Inspect() ([]drift.Fault, error) {
 // owner. It returns what it mended, and an error that names what it could not.
 func (h *Host) Repair() (mended []drift.Fault, err error) {
 	lockErr := h.writing(func() error { mended, err = h.repair(); return nil })
-	return mended, errors.Join(lockErr, err)
+	if err = errors.Join(lockErr, err); err != nil {
+		journal.Failure("repair: %v", err)
+	}
+	return mended, err
 }
 
 func (h *Host) repair() ([]drift.Fault, error) {
@@ -215,12 +218,17 @@ func (h *Host) rulesDrifted(generation uint32) bool {
 		return false
 	}
 	run := &walk{}
-	run.handle(h.verifyTables(nil, nil))
-	run.handle(h.verifyFlows())
-	run.handle(h.verifyFirewalls(nil, nil))
+	h.walkRules(run)
 	if len(run.found)+len(run.errs) > 0 {
 		return true
 	}
 	h.plan.Generation, h.plan.Writer, h.commits = generation, version.Version, h.tables.Commits
 	return false
+}
+
+// walkRules covers the rules that the networks share.
+func (h *Host) walkRules(run *walk) {
+	run.handle(h.verifyTables(nil, nil))
+	run.handle(h.verifyFlows())
+	run.handle(h.verifyFirewalls(nil, nil))
 }

@@ -161,6 +161,20 @@ func parseElements(set string, reply []byte, into map[Slot]Element) {
 	}
 }
 
+// Owners returns the owner of each element in a message about one of gangway's
+// sets. The notes of UDP traffic are nobody's, and are left out.
+func Owners(message []byte) []string {
+	set, elements := nlquery.NetfilterAttrs(message).Get(unix.NFTA_SET_ELEM_LIST_SET).Text(), map[Slot]Element{}
+	if set != seenSet {
+		parseElements(set, message, elements)
+	}
+	var owners []string
+	for _, e := range elements {
+		owners = append(owners, e.Owner)
+	}
+	return owners
+}
+
 // Change deletes elements that exist and adds ones that then do not, in one transaction.
 func (t *Tables) Change(remove, add []Element) error {
 	if len(remove)+len(add) == 0 {

@@ -1,0 +1,89 @@
+// Package watch repairs the host as soon as the kernel reports damage.
+//
+// An event is only a reason to look at the thing that it names. A repair follows
+// if that thing is wrong, so an ordinary ADD costs one look at one attachment.
+package watch
+
+import (
+	"context"
+	"slices"
+	"time"
+
+	"github.com/gangway-cni/gangway/pkg/internal/attach"
+	"github.com/gangway-cni/gangway/pkg/internal/drift"
+)
+
+const (
+	// gather is how long events collect before a look, since a firewall's reload
+	// comes as several changes.
+	gather = 100 * time.Millisecond
+	// longestPause bounds the doubling wait before a repair that failed is tried again.
+	longestPause = 30 * time.Second
+)
+
+// Report is told of each repair that mended something or failed.
+type Report func(mended []drift.Fault, err error)
+
+// Run repairs the host, and then again whenever it needs that, until ctx ends.
+// It calls ready once the first repair is over.
+func Run(ctx context.Context, report Report, ready func()) error {
+	events, err := subscribe(ctx)
+	if err != nil {
+		return err
+	}
+	defer events.close()
+	w := &watcher{events: events, report: report}
+	if err := w.repair(); err != nil {
+		return err
+	}
+	ready()
+	for {
+		doubt, err := events.next(w.retry)
+		switch {
+		case err != nil || ctx.Err() != nil:
+			return err
+		case doubt.everything || !w.retry.IsZero() && !time.Now().Before(w.retry) || drifted(doubt.Suspects):
+			if err := w.repair(); err != nil {
+				return err
+			}
+		}
+	}
+}
+
+type watcher struct {
+	events *events
+	report Report
+	// retry is when to repair with no event, and is zero while all is well.
+	retry time.Time
+	pause time.Duration
+}
+
+// drifted counts a look that fails as damage, which repair will then explain.
+func drifted(suspects attach.Suspects) bool {
+	found, err := attach.With(func(h *attach.Host) (bool, error) { return h.Drifted(suspects) })
+	return found || err != nil
+}
+
+// repair throws away the events of its own writes. Someone else's may be among
+// them, so it ends with a look at the whole host.
+func (w *watcher) repair() error {
+	host, err := attach.Open()
+	if err != nil {
+		return err
+	}
+	defer host.Close()
+	if mended, err := host.Repair(); len(mended) > 0 || err != nil {
+		w.report(mended, err)
+	}
+	if err := w.events.read(&doubt{}); err != nil {
+		return err
+	}
+	left, err := host.Inspect()
+	if err == nil && !slices.ContainsFunc(left, func(f drift.Fault) bool { return f.Mend != nil }) {
+		w.retry, w.pause = time.Time{}, 0
+		return nil
+	}
+	w.pause = min(max(2*w.pause, gather), longestPause)
+	w.retry = time.Now().Add(w.pause)
+	return nil
+}
