@@ -17,7 +17,7 @@ func newRoot() *cobra.Command {
 Runtimes call it as a CNI plugin; the commands below are for operators.
 
 Exit status: 0 if all is well, 1 for a failure or faults found, 2 for misuse.`,
-		Example: `  gangway version
+		Example: `  gangway install --conflist nomad.conflist --conf-dir /opt/cni/config
   source <(gangway completion bash)`,
 		Version:       "v" + version.Version,
 		SilenceErrors: true,
@@ -36,6 +36,8 @@ Exit status: 0 if all is well, 1 for a failure or faults found, 2 for misuse.`,
 		newDetachCommand,
 		newValidateCommand,
 		newMigrateCommand,
+		newInstallCommand,
+		newUninstallCommand,
 		newVersionCommand,
 	} {
 		root.AddCommand(newCommand())

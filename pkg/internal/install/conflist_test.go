@@ -9,62 +9,39 @@ import (
 	"testing"
 )
 
-const leases = `"ipam": {"type": "host-local", "subnet": "10.1.0.0/24"}`
-
-func listOf(plugins string) string {
-	return `{"cniVersion": "1.0.0", "name": "net", "plugins": [` + plugins + `]}`
+func conflist(name, plugin, subnet, keys string) string {
+	return fmt.Sprintf(`{"cniVersion": "1.0.0", "name": %q, "plugins": [{"type": %q, "ipam": {"type": "host-local", "subnet": %q}%s}]}`, name, plugin, subnet, keys)
 }
 
-func TestCheckDropIn(t *testing.T) {
-	for _, tc := range []struct{ name, text, refused string }{
-		{"chain", listOf(`{"type": "bridge", "vlan": 0, "own": 1, ` + leases + `}, {"type": "firewall"}, {"type": "portmap"}`), ""},
-		{"vlan", listOf(`{"type": "bridge", "vlan": 7, ` + leases + `}`), "plugins[0].vlan"},
-		{"conditions", listOf(`{"type": "ptp", ` + leases + `}, {"type": "portmap", "conditionsV4": ["-s", "10.0.0.1"]}`), "plugins[1].conditionsV4"},
-		{"single plugin", `{"name": "net", "type": "bridge", "vlanTrunk": [{"id": 7}], ` + leases + `}`, "vlanTrunk"},
-		{"another plugin's key", listOf(`{"type": "ovs", "vlan": 7, ` + leases + `}`), ""},
-		{"calico", listOf(`{"type": "calico", "ipam": {"type": "host-local", "subnet": "usePodCidr"}}`), ""},
-		{"flannel", listOf(`{"type": "flannel", "delegate": {"hairpinMode": true}}`), ""},
-		{"flannel with a vlan", listOf(`{"type": "flannel", "delegate": {"vlan": 7}}`), "plugins[0].delegate.vlan"},
-	} {
-		t.Run(tc.name, func(t *testing.T) {
-			dir := newHost(t, tree{"a.conflist": tc.text}).bin
-			found, err := HostConflists([]string{dir}, nil)
-			must(t, err)
-			err = found[0].CheckDropIn()
-			if want := dir + "/a.conflist: " + tc.refused; (err != nil) != (tc.refused != "") || err != nil && !strings.HasPrefix(err.Error(), want) {
-				t.Errorf("got %v, want a refusal of %q", err, tc.refused)
-			}
-		})
-	}
-}
-
-func TestDropInTakesConflistsInUse(t *testing.T) {
-	const dir = "../../../../shared/conflists"
-	if _, err := os.Stat(dir); err != nil {
-		t.Skip("the sample conflists are not beside this checkout")
-	}
-	found, err := HostConflists([]string{dir}, nil)
-	if err != nil || len(found) == 0 {
-		t.Fatalf("read %d files: %v", len(found), err)
-	}
-	for _, c := range found {
-		if err := c.CheckDropIn(); err != nil {
-			t.Error(err)
+func TestDropInErrCoversWhatRuntimesRead(t *testing.T) {
+	dir := newHost(t, tree{
+		"fine.conflist":    conflist("a", "bridge", "10.1.0.0/24", `, "vlan": 0, "own": 1`),
+		"vlan.conflist":    conflist("b", "bridge", "10.2.0.0/24", `, "vlan": 7`),
+		"torn.json":        "{",
+		"old.conflist.bak": "{",
+	}).bin
+	c, err := ReadConflists([]string{dir, dir + "/absent"}, "")
+	must(t, err)
+	said := fmt.Sprint(c.DropInErr())
+	for text, want := range map[string]bool{"vlan.conflist:1:": true, "plugins[0].vlan": true, "torn.json": true, "absent": true, "fine": false, ".bak": false} {
+		if strings.Contains(said, text) != want {
+			t.Errorf("naming %q is not %t in:\n%s", text, want, said)
 		}
 	}
 }
 
-func TestHostConflistsReadsWhatRuntimesRead(t *testing.T) {
-	dir := newHost(t, tree{"a.conflist": listOf(""), "b.conf": "{}", "c.json": "{", "d.conflist.bak": "{"}).bin
-	found, err := HostConflists([]string{dir}, nil)
-	if len(found) != 2 || err == nil || !strings.Contains(err.Error(), "c.json") || strings.Contains(err.Error(), ".bak") {
-		t.Errorf("read %d files: %v", len(found), err)
+func TestAnIncomingConflistIsCheckedAgainstThoseThatStay(t *testing.T) {
+	dir := newHost(t, tree{"old.conflist": conflist("old", "bridge", "10.1.0.0/24", `, "vlan": 7`)}).bin
+	successor := conflist("new", "gangway", "10.1.0.0/24", "")
+	from := newHost(t, tree{"old.conflist": successor, "new.conflist": successor}).bin
+
+	if _, err := ReadConflists([]string{dir}, from+"/new.conflist"); err == nil || !strings.Contains(err.Error(), "overlaps") {
+		t.Errorf("beside the old file: %v", err)
 	}
-	if _, err := HostConflists([]string{dir}, &Conflist{path: "new/c.json"}); err != nil {
-		t.Errorf("a file that is to be replaced counts: %v", err)
-	}
-	if _, err := HostConflists([]string{dir + "x"}, nil); err == nil {
-		t.Error("a folder that is not there passes")
+	c, err := ReadConflists([]string{dir, dir + "/not made yet"}, from+"/old.conflist")
+	must(t, err)
+	if err := c.DropInErr(); err != nil || string(c.Incoming.Data) != successor {
+		t.Errorf("in place of the old file: %v, %s", err, c.Incoming.Data)
 	}
 }
 
@@ -78,10 +55,10 @@ func TestLeaseDirs(t *testing.T) {
 	for _, dir := range want {
 		must(t, os.Mkdir(dir.Path, 0o755))
 	}
-	found, err := HostConflists([]string{dir}, nil)
+	c, err := ReadConflists([]string{dir}, "")
 	must(t, err)
 	// This machine may run Nomad.
-	got := slices.DeleteFunc(LeaseDirs(found), func(dir LeaseDir) bool { return dir == nomadBridge })
+	got := slices.DeleteFunc(c.LeaseDirs(), func(dir LeaseDir) bool { return dir == nomadBridge })
 	if !slices.Equal(got, want) {
 		t.Errorf("got %v, want %v", got, want)
 	}

@@ -10,6 +10,7 @@ import (
 	"slices"
 
 	"github.com/gangway-cni/gangway/pkg/internal/config"
+	"github.com/gangway-cni/gangway/pkg/internal/validate"
 )
 
 // referenceNames are the plugins that gangway can stand in for. bridge comes
@@ -57,12 +58,12 @@ func (l *Ledger) Plugins(binary []byte, dir string, dropIn bool) error {
 }
 
 // Conflist installs c in dir, under the name that it has.
-func (l *Ledger) Conflist(c Conflist, dir string) error {
+func (l *Ledger) Conflist(c *validate.File, dir string) error {
 	dir, err := makeDir(dir)
 	if err != nil {
 		return err
 	}
-	return l.put(filepath.Join(dir, filepath.Base(c.path)), file{c.data, 0o644})
+	return l.put(filepath.Join(dir, filepath.Base(c.Path)), file{c.Data, 0o644})
 }
 
 // makeDir makes dir and returns its true name.

@@ -10,6 +10,8 @@ import (
 	"testing"
 
 	"github.com/google/go-cmp/cmp"
+
+	"github.com/gangway-cni/gangway/pkg/internal/validate"
 )
 
 // Stand-ins for two releases of gangway. The end-to-end tests use the real one.
@@ -212,7 +214,7 @@ func TestUninstallFromOneFolder(t *testing.T) {
 
 func TestConflistReplacesAndReturnsAnother(t *testing.T) {
 	h := newHost(t, tree{"a.conflist": "theirs"})
-	for _, c := range []Conflist{{path: "x/a.conflist", data: []byte("1")}, {path: "a.conflist", data: []byte("2")}, {path: "b.conflist", data: []byte("3")}} {
+	for _, c := range []*validate.File{{Path: "x/a.conflist", Data: []byte("1")}, {Path: "a.conflist", Data: []byte("2")}, {Path: "b.conflist", Data: []byte("3")}} {
 		h.with(func(l *Ledger) error { return l.Conflist(c, h.bin) })
 	}
 	h.want(h.bin, tree{"a.conflist": "2", "b.conflist": "3"})

@@ -71,7 +71,7 @@ func (f *File) list() {
 
 func (f *File) hasPluginFolder() bool {
 	name := config.Member(f.Root, "name").Str
-	files, _ := confFiles(filepath.Join(filepath.Dir(f.Path), name))
+	files, _ := ConfFiles(filepath.Join(filepath.Dir(f.Path), name))
 	return filepath.IsLocal(name) && len(files) > 0
 }
 

@@ -22,7 +22,7 @@ func Paths(paths []string) []*File {
 	for _, path := range paths {
 		names := []string{path}
 		if info, err := os.Stat(path); err == nil && info.IsDir() {
-			if names, err = confFiles(path); err != nil {
+			if names, err = ConfFiles(path); err != nil {
 				files = append(files, unreadable(path, err))
 			} else if len(names) == 0 {
 				files = append(files, unreadable(path, errors.New("the folder has no .conflist, .conf or .json file")))
@@ -61,11 +61,14 @@ func unreadable(path string, err error) *File {
 	return &File{Path: path, Findings: []Finding{{File: path, Severity: Error, Message: err.Error() + "; check the path and who may read it"}}}
 }
 
-// confFiles lists what runtimes load from dir, or would but for its case.
-func confFiles(dir string) (names []string, err error) {
+// Loaded reports whether runtimes load a file of this name.
+func Loaded(path string) bool { return slices.Contains(extensions, filepath.Ext(path)) }
+
+// ConfFiles lists what runtimes load from dir, or would but for its case.
+func ConfFiles(dir string) (names []string, err error) {
 	entries, err := os.ReadDir(dir)
 	for _, entry := range entries {
-		loaded := slices.Contains(extensions, strings.ToLower(filepath.Ext(entry.Name())))
+		loaded := Loaded(strings.ToLower(entry.Name()))
 		if loaded && (entry.Type().IsRegular() || entry.Type()&fs.ModeSymlink != 0) {
 			names = append(names, filepath.Join(dir, entry.Name()))
 		}

@@ -131,7 +131,7 @@ func TestPiholeAttemptsGetTheirDiagnoses(t *testing.T) {
 }
 
 func TestExamplesAreSound(t *testing.T) {
-	names, err := confFiles("../../../conflist-examples")
+	names, err := ConfFiles("../../../conflist-examples")
 	if err != nil || len(names) == 0 {
 		t.Fatalf("found %d examples: %v", len(names), err)
 	}

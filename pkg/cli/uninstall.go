@@ -1,0 +1,42 @@
+package cli
+
+import (
+	"github.com/spf13/cobra"
+
+	"github.com/gangway-cni/gangway/pkg/internal/attach"
+	"github.com/gangway-cni/gangway/pkg/internal/install"
+)
+
+func newUninstallCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "uninstall",
+		Short: "Remove the files, rules, bridges and state that gangway made",
+		Long: `Remove gangway's rules, bridges and state, and the files that install put in
+place, and put back the files that those replaced. A file that has changed since
+it was installed is left. While containers are attached, nothing is removed.`,
+		Example: `  gangway uninstall
+  gangway uninstall --dir /usr/lib/cni`,
+		Args:              cobra.NoArgs,
+		ValidArgsFunction: cobra.NoFileCompletions,
+	}
+	dirs := cmd.Flags().StringArray("dir", nil, "remove files from this `folder` only; may be repeated (default: wherever they were installed)")
+	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
+		return withLedger(cmd, func(ledger *install.Ledger) error {
+			paths, err := ledger.Files(*dirs...)
+			if err != nil {
+				return err
+			}
+			host, err := attach.Open()
+			if err != nil {
+				return err
+			}
+			defer host.Close()
+			if err := host.Purge(); err != nil {
+				return err
+			}
+			ledger.Changes = append(ledger.Changes, "removed gangway's rules, bridges and state")
+			return ledger.Uninstall(paths)
+		})
+	}
+	return cmd
+}

@@ -1,0 +1,128 @@
+package test
+
+import (
+	"strings"
+	"testing"
+
+	"github.com/gangway-cni/gangway/test/rig"
+)
+
+// These folders are the host's own, unlike /opt and /etc.
+const (
+	installBin  = "/var/lib/plugins"
+	installConf = "/var/lib/conflists"
+)
+
+func installArgs(flags ...string) []string {
+	return append([]string{"install", "--dir", installBin, "--conf-dir", installConf}, flags...)
+}
+
+// installedFiles lists, with checksums, the files that install may touch.
+func installedFiles(host *rig.Host) string {
+	return host.Sh("find /var/lib -path /var/lib/cni -prune -o -type f -exec cksum {} + | sort -k 3")
+}
+
+func referenceBridgeConflist(keys string) string {
+	return rig.Chain("1.0.0", "old", `{"type": "bridge", "isGateway": true, `+keys+`}`)
+}
+
+func TestInstallAttachUninstall(t *testing.T) {
+	t.Parallel()
+	lan := rig.NewLAN(t)
+	host, laptop := lan.Host("host"), lan.Client("laptop")
+	host.CNIPath = []string{installBin}
+	host.DropForward()
+	before := host.Snapshot()
+
+	host.MustGangway(installArgs("--conflist", rig.Path(t, "conflist-examples", "nomad.conflist"))...)
+	conflist := host.ReadFile(installConf + "/nomad.conflist")
+	web := host.Container("web")
+	web.Serve(80)
+	web.MustAdd(conflist, rig.Publish(8080, 80))
+	laptop.ReachesAll(rig.Targets(8080, host.IPv4), "web")
+
+	files := installedFiles(host)
+	if out := host.Gangway("uninstall"); out.ExitCode != 1 || !strings.Contains(out.Stderr, "attached") || installedFiles(host) != files {
+		t.Errorf("uninstall with a container attached: %v", out)
+	}
+	laptop.ReachesAll(rig.Targets(8080, host.IPv4), "web")
+
+	web.MustDel(conflist)
+	host.Run(installBin+"/gangway", "uninstall")
+	if left := installedFiles(host); left != "" {
+		t.Errorf("uninstall left:\n%s", left)
+	}
+	// The admin chain is the operator's, and is never deleted.
+	host.Run("iptables", "-X", "NOMAD-ADMIN")
+	host.Unchanged(before)
+	host.MustGangway("uninstall")
+}
+
+func TestInstallRefusals(t *testing.T) {
+	t.Parallel()
+	host := rig.NewHost(t, "host")
+	host.WriteFile("/run/subnet.conflist", rig.Conflist("net", `"ipam": {"subnet": "10.1.0.0/33"}`))
+	host.WriteFile("/run/comma.conflist", `{"name": "net",}`)
+	host.WriteFile("/run/nothing.conflist", `{"cniVersion": "1.0.0", "name": "net", "plugins": []}`)
+	host.WriteFile("/run/good.txt", rig.Example(t, "nomad.conflist"))
+	host.WriteFile(installConf+"/vlan.conflist", referenceBridgeConflist(`"vlan": 7`))
+	before := installedFiles(host)
+	for _, tc := range []struct {
+		args []string
+		exit int
+		says []string
+	}{
+		{installArgs("--conflist", "/run/subnet.conflist"), 1, []string{"subnet.conflist", "10.1.0.0/33"}},
+		{installArgs("--conflist", "/run/comma.conflist"), 1, []string{"comma.conflist"}},
+		{installArgs("--conflist", "/run/nothing.conflist"), 1, []string{"nothing.conflist", "plugins"}},
+		{installArgs("--conflist", "/run/good.txt"), 1, []string{".conflist"}},
+		{installArgs("--conflist", "/run/absent.conflist"), 1, []string{"absent.conflist"}},
+		{installArgs("--drop-in"), 1, []string{installConf + "/vlan.conflist", "plugins[0].vlan"}},
+		{[]string{"install", "--dir", installBin, "--conflist", "/run/good.txt"}, 2, []string{"--conf-dir"}},
+		{[]string{"install", "--dir", ""}, 2, []string{"--dir"}},
+	} {
+		out := host.Gangway(tc.args...)
+		for _, text := range tc.says {
+			if out.ExitCode != tc.exit || !strings.Contains(out.Stderr, text) {
+				t.Errorf("%q: want exit %d and %q, got %v", tc.args, tc.exit, text, out)
+			}
+		}
+		if now := installedFiles(host); now != before {
+			t.Fatalf("%q changed files:\n%s", tc.args, now)
+		}
+	}
+	// The VLAN is no obstacle while the reference plugins keep their names.
+	host.MustGangway(installArgs()...)
+}
+
+func TestDropInThenUninstallReturnsTheReference(t *testing.T) {
+	t.Parallel()
+	host := rig.NewHost(t, "host")
+	host.Run("cp", "-R", rig.ReferenceDir(t), installBin)
+	host.WriteFile(installConf+"/old.conflist", referenceBridgeConflist(`"ipam": {"type": "host-local", "subnet": "10.1.0.0/24"}`))
+	before := installedFiles(host)
+
+	host.MustGangway(installArgs("--drop-in")...)
+	host.MustGangway(installArgs("--drop-in")...)
+	for _, name := range []string{"bridge", "host-local", "firewall", "portmap", "loopback"} {
+		host.Run("cmp", rig.Gangway(t), installBin+"/"+name)
+		host.Run("cmp", rig.ReferenceDir(t)+"/"+name, "/var/lib/gangway/originals"+installBin+"/"+name)
+	}
+	host.MustGangway("uninstall")
+	if now := installedFiles(host); now != before {
+		t.Errorf("before:\n%s\nafter uninstall:\n%s", before, now)
+	}
+}
+
+func TestLeasesSeenAtInstallAreFreedByTheNextReboot(t *testing.T) {
+	t.Parallel()
+	host := rig.NewHost(t, "host")
+	const oneAddress = `"ipam": {"type": "host-local", "subnet": "10.1.0.0/30"}`
+	old := referenceBridgeConflist(oneAddress)
+	host.WriteFile(installConf+"/old.conflist", old)
+	host.Container("first").MustAdd(old)
+	host.MustGangway(installArgs()...)
+
+	host.Reboot()
+	host.Container("second").MustAdd(rig.Conflist("old", oneAddress))
+}
