@@ -40,14 +40,19 @@ dist:
 reference:
 	$(GOBUILD) -ldflags '-s -w' -o .tools/reference/ $$($(GO) list tool | grep /containernetworking/)
 
+# In a user namespace a netlink message cannot outgrow net.core.wmem_max, and the
+# test of 10,000 ports sends a large one. Where the limit is low, tests use sudo.
+GANGWAY_PRIVILEGE ?= $(shell [ "$$(cat /proc/sys/net/core/wmem_max)" -ge 1048576 ] || ! command -v sudo >/dev/null || echo sudo)
+AS_ROOT_ENV = GANGWAY_PRIVILEGE=$(GANGWAY_PRIVILEGE)
+
 # Tests build as the user and only run as root, so root owns nothing afterwards.
 # For example: make test TESTFLAGS='-run UDP -v'
-GOTEST := GANGWAY_TEST_PREBUILT=1 $(GO) test -count=1 -exec "'$(CURDIR)/scripts/as-root.sh'"
+GOTEST = $(AS_ROOT_ENV) GANGWAY_TEST_PREBUILT=1 $(GO) test -count=1 -exec "'$(CURDIR)/scripts/as-root.sh'"
 
 .PHONY: test-setup
 test-setup: build reference
 	@scripts/need.sh unshare setpriv ip tc nft iptables iptables-legacy conntrack socat strace
-	@scripts/as-root.sh true
+	@$(AS_ROOT_ENV) scripts/as-root.sh true
 
 # The tests mostly wait for the kernel, so more of them run at once than there are cores.
 .PHONY: test

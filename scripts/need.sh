@@ -47,15 +47,11 @@ done
 [ -n "$missing" ] || exit 0
 [ -n "$manager" ] || die "missing:$missing; install with this system's package manager"
 
-as_root() {
-	if [ "$(id -u)" -eq 0 ]; then
-		"$@"
-	elif have sudo; then
-		sudo "$@"
-	else
-		die "missing:$missing; as root, install:$packages"
-	fi
-}
+sudo=
+if [ "$(id -u)" -ne 0 ]; then
+	have sudo || die "missing:$missing; as root, install:$packages"
+	sudo=sudo
+fi
 
 echo "Missing:$missing. Installing with $manager:$packages" >&2
 # shellcheck disable=SC2086 # one word for each package
@@ -63,12 +59,12 @@ set -- $packages
 case $manager in
 apt-get)
 	# One unreachable source fails the update, though the others may do.
-	as_root apt-get -qq update || true
-	as_root env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=300 install --no-install-recommends "$@"
+	$sudo apt-get -qq update || true
+	$sudo env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=300 install --no-install-recommends "$@"
 	;;
-dnf) as_root dnf -q -y install "$@" ;;
-pacman) as_root pacman -S --needed --noconfirm "$@" ;;
-apk) as_root apk add -q "$@" ;;
+dnf) $sudo dnf -q -y install "$@" ;;
+pacman) $sudo pacman -S --needed --noconfirm "$@" ;;
+apk) $sudo apk add -q "$@" ;;
 esac >&2
 for program in $missing; do
 	have "$program" || die "$program is still missing; install it and try again"
