@@ -35,10 +35,13 @@ uninstall:
 dist:
 	GO='$(GO)' VERSION='$(VERSION)' ARCHES='$(ARCHES)' scripts/dist.sh
 
+# Nomad sends CHECK only if the bridge plugin knows its version.
+REFERENCE_VERSION = -X github.com/containernetworking/plugins/pkg/utils/buildversion.BuildVersion=$(shell $(GO) list -m -f '{{.Version}}' github.com/containernetworking/plugins)
+
 # cnitool and the reference plugins, at the versions in go.mod.
 .PHONY: reference
 reference:
-	$(GOBUILD) -ldflags '-s -w' -o .tools/reference/ $$($(GO) list tool | grep /containernetworking/)
+	$(GOBUILD) -ldflags '-s -w $(REFERENCE_VERSION)' -o .tools/reference/ $$($(GO) list tool | grep /containernetworking/)
 
 # In a user namespace a netlink message cannot outgrow net.core.wmem_max, and the
 # test of 10,000 ports sends a large one. Where the limit is low, tests use sudo.
