@@ -33,6 +33,11 @@ func (h *Host) reclaim(r *state.Record) (bool, error) {
 	if h.lifeOf(r) != Dead {
 		return false, nil
 	}
+	return h.discard(r, "whose network namespace is gone")
+}
+
+// discard is reclaim for a record that is known to be of no more use.
+func (h *Host) discard(r *state.Record, why string) (bool, error) {
 	lock, err := state.TryLockAttachment(r.Name)
 	if lock == nil {
 		return false, err
@@ -41,18 +46,22 @@ func (h *Host) reclaim(r *state.Record) (bool, error) {
 	if err := h.remove(new(*r), config.AllParts); err != nil {
 		return false, fmt.Errorf("reclaim %s: %w", r, err)
 	}
-	journal.Notice("reclaimed %s, whose network namespace is gone", r)
+	journal.Notice("reclaimed %s, %s", r, why)
 	return true, nil
 }
 
-// evict makes holder give way if it is dead. If not, its error reads
-// "<what> <holder>; <remedy>".
-func (h *Host) evict(holder *state.Record, what, remedy string) error {
-	if done, err := h.reclaim(holder); done || err != nil {
+// evict makes holder give way if it is dead, or this ADD replaces it. If not,
+// its error reads "<what> <holder>; <remedy>".
+func (a *addition) evict(holder *state.Record, what, remedy string) error {
+	done, err := a.reclaim(holder)
+	if !done && err == nil && a.succeeds(holder) {
+		done, err = a.discard(holder, "whose tasks have ended, for its replacement")
+	}
+	if done || err != nil {
 		return cmp.Or(err, errAgain)
 	}
-	err := h.heldBy(holder, what, remedy)
-	if _, known := errors.AsType[passing](err); !known && h.mayBeGoing(holder) {
+	err = a.heldBy(holder, what, remedy)
+	if _, known := errors.AsType[passing](err); !known && a.mayBeGoing(holder) {
 		return passing{err}
 	}
 	return err
