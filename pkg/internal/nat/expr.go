@@ -124,9 +124,7 @@ func oifname(op expr.CmpOp, name string) phrase {
 
 func ctState(bits uint32) phrase { return flags(&expr.Ct{Key: expr.CtKeySTATE, Register: 1}, is, bits) }
 
-func ctDNAT(op expr.CmpOp) phrase {
-	return flags(&expr.Ct{Key: expr.CtKeySTATUS, Register: 1}, op, ctStatusDNAT)
-}
+func ctDNAT() phrase { return flags(&expr.Ct{Key: expr.CtKeySTATUS, Register: 1}, is, ctStatusDNAT) }
 
 func marked(bits uint32) phrase { return flags(meta(expr.MetaKeyMARK, 0), is, bits) }
 

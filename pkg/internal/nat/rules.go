@@ -104,7 +104,7 @@ func postrouting(networks []*state.Network) []rule {
 				replies = append(replies, of(n, "masquerade loopback to "+subnet.String(), f.only(), f.saddr(is, loopback4), f.daddr(is, subnet), masquerade()))
 			}
 			if n.Link.Masquerade && n.Parts.Has(config.PartPorts) {
-				egress = append(egress, of(n, "keep the address to a published port", f.only(), f.saddr(is, subnet), marked(bit), ctDNAT(is), leave()))
+				egress = append(egress, of(n, "keep the address to a published port", f.only(), f.saddr(is, subnet), marked(bit), ctDNAT(), leave()))
 			}
 			if n.Link.Masquerade {
 				egress = append(egress, of(n, "masquerade egress from "+subnet.String(), f.only(), f.saddr(is, subnet), f.daddr(isNot, unmasqueraded(n, f)...), masquerade()))
@@ -138,10 +138,10 @@ func guard(networks []*state.Network) []rule {
 	return rules
 }
 
-// forward says who gets in. It only drops: an accept here could not undo a drop
-// in another table, which is the job of package firewall.
+// forward says who gets in. Only its drops are final: an accept here cannot undo
+// a drop in another table, which is the job of package firewall.
 func forward(networks []*state.Network) []rule {
-	var leaks, policies []rule
+	var leaks, policies, published []rule
 	anySameBridge := len(fromClosed(networks)) > 0
 	for _, n := range networks {
 		if n.Bridge == "" {
@@ -150,7 +150,7 @@ func forward(networks []*state.Network) []rule {
 		for f, subnet := range subnets(n) {
 			if n.Link.Masquerade { // NAT skips what conntrack calls invalid
 				leaks = append(leaks, of(n, "no unmasqueraded packets from "+subnet.String(), ctState(expr.CtStateBitINVALID),
-					oifname(isNot, n.Bridge), f.only(), f.saddr(is, subnet), f.daddr(isNot, unmasqueraded(n, f)...), drop()))
+					f.only(), f.saddr(is, subnet), f.daddr(isNot, unmasqueraded(n, f)...), drop()))
 			}
 		}
 		if n.Isolated() && !n.LAN {
@@ -160,11 +160,13 @@ func forward(networks []*state.Network) []rule {
 			policies = append(policies, of(n, "policy is not open", iifname(is, n.Bridge), jump(closedChain)))
 		}
 		if n.Firewall.Policy == config.PolicyPublished {
-			policies = append(policies, publishedOnly(n)...)
+			published = append(published, publishedOnly(n)...)
 		}
 	}
 	established := fixed("known flows", ctState(expr.CtStateBitESTABLISHED|expr.CtStateBitRELATED), accept())
-	return slices.Concat([]rule{established}, leaks, policies)
+	// A rule of its own: no test of ct status holds for a packet that is invalid or untracked.
+	dnat := fixed("anyone's DNAT", ctDNAT(), accept())
+	return slices.Concat([]rule{established}, leaks, policies, []rule{dnat}, published)
 }
 
 func publishedOnly(n *state.Network) []rule {
@@ -173,7 +175,7 @@ func publishedOnly(n *state.Network) []rule {
 		admitted := state.OfFamily(slices.Concat(n.Firewall.ClusterCIDRs, n.Firewall.IngressCIDRs), f.ipv6)
 		if !slices.ContainsFunc(admitted, func(p netip.Prefix) bool { return p.Bits() == 0 }) {
 			rules = append(rules, of(n, "published ports only",
-				oifname(is, n.Bridge), iifname(isNot, n.Bridge), ctDNAT(isNot), f.only(), f.saddr(isNot, admitted...), drop()))
+				oifname(is, n.Bridge), iifname(isNot, n.Bridge), f.only(), f.saddr(isNot, admitted...), drop()))
 		}
 	}
 	return rules
