@@ -9,6 +9,8 @@ import (
 
 	"github.com/containernetworking/cni/pkg/types"
 	"github.com/coreos/go-iptables/iptables"
+	"github.com/google/nftables"
+	"golang.org/x/sys/unix"
 
 	"github.com/gangway-cni/gangway/pkg/internal/cnierr"
 	"github.com/gangway-cni/gangway/pkg/internal/config"
@@ -185,7 +187,7 @@ func (f *Filter) editJumps(want map[string][]rule) (edits []edit, harmless bool,
 		if len(want[name]) == 0 {
 			if chain, _ := f.Chain(name); chain.Exists {
 				edits = append(edits, edit{text: "firewall chain " + name + " has no owner", minor: true, apply: func(t *iptables.IPTables) error {
-					return errors.Join(deleteJumps(t, jumps), t.DeleteChain(table, name))
+					return errors.Join(f.deleteJumps(t, jumps), t.DeleteChain(table, name))
 				}})
 			}
 			rules = others
@@ -211,7 +213,7 @@ func (f *Filter) editJumps(want map[string][]rule) (edits []edit, harmless bool,
 		case len(jumps) > 1 || stands != belongs || jumps[0].Comment != "":
 			ahead := positionOf(rules, ours, belongs)
 			edits = append(edits, edit{text: fmt.Sprintf("the jump to %s is not %s in firewall chain FORWARD", name, where), minor: true,
-				apply: func(t *iptables.IPTables) error { return moveJump(t, name, jumps, ahead, belongs) }})
+				apply: func(t *iptables.IPTables) error { return f.moveJump(t, name, jumps, ahead, belongs) }})
 		}
 		rules = slices.Insert(others, belongs, ruleset.Rule{Target: name, Jumps: true})
 	}
@@ -232,25 +234,41 @@ func positionOf(rules []ruleset.Rule, ours func(ruleset.Rule) bool, count int) i
 }
 
 // moveJump replaces old with one jump at belongs, leaving no moment without a
-// jump. It deletes by content, never by number, as others write FORWARD too.
-func moveJump(t *iptables.IPTables, name string, old []ruleset.Rule, ahead, belongs int) error {
+// jump.
+func (f *Filter) moveJump(t *iptables.IPTables, name string, old []ruleset.Rule, ahead, belongs int) error {
 	standIn := ruleset.Rule{Target: name, Comment: movingComment}
 	if err := t.Insert(table, "FORWARD", ahead+1, jumpSpec(standIn)...); err != nil {
 		return err
 	}
-	if err := deleteJumps(t, old); err != nil {
+	if err := f.deleteJumps(t, old); err != nil {
 		return err
 	}
 	if err := t.Insert(table, "FORWARD", belongs+1, "-j", name); err != nil {
 		return err
 	}
-	return t.Delete(table, "FORWARD", jumpSpec(standIn)...)
+	f.chains = nil
+	forward, err := f.Chain("FORWARD")
+	if err != nil {
+		return err
+	}
+	return f.deleteJumps(t, slices.DeleteFunc(slices.Clone(forward.Rules), func(r ruleset.Rule) bool { return r.Target != name || r.Comment != movingComment }))
 }
 
-func deleteJumps(t *iptables.IPTables, jumps []ruleset.Rule) error {
+// deleteJumps takes rules out of FORWARD, and never by number, as others write
+// that chain too. iptables-nft cannot search a chain that holds a native rule,
+// so there they go by handle, which leaves nothing in the table that it could not read.
+func (f *Filter) deleteJumps(t *iptables.IPTables, jumps []ruleset.Rule) error {
 	for _, jump := range jumps {
-		if err := t.Delete(table, "FORWARD", jumpSpec(jump)...); err != nil && !isNotExist(err) {
-			return err
+		var err error
+		if f.Legacy {
+			err = t.Delete(table, "FORWARD", jumpSpec(jump)...)
+		} else {
+			var conn nftables.Conn
+			filter := &nftables.Table{Family: nftables.TableFamily(f.nftTable().Family), Name: table}
+			err = errors.Join(conn.DelRule(&nftables.Rule{Table: filter, Chain: &nftables.Chain{Name: "FORWARD"}, Handle: jump.Handle}), conn.Flush())
+		}
+		if err != nil && !isNotExist(err) && !errors.Is(err, unix.ENOENT) {
+			return fmt.Errorf("delete the jump to %s: %w", jump.Target, err)
 		}
 	}
 	return nil

@@ -27,6 +27,8 @@ type Rule struct {
 	// Exprs holds the kernel's list of expressions. It is empty for a rule
 	// that was not read over netlink.
 	Exprs nlquery.Attrs
+	// Handle names the rule in its table. It is 0 for such a rule.
+	Handle uint64
 }
 
 // Comment reads the comment in the user data of a rule or an element.
@@ -37,6 +39,7 @@ func Comment(data []byte) string {
 
 func parseRule(attrs nlquery.Attrs) Rule {
 	rule := Rule{Comment: Comment(attrs.Get(unix.NFTA_RULE_USERDATA)), Exprs: attrs.Get(unix.NFTA_RULE_EXPRESSIONS)}
+	rule.Handle = attrs.Get(unix.NFTA_RULE_HANDLE).Number()
 	for _, expr := range rule.Exprs.All() {
 		data := expr.Get(unix.NFTA_EXPR_DATA)
 		switch expr.Get(unix.NFTA_EXPR_NAME).Text() {
