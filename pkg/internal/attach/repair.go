@@ -211,10 +211,11 @@ func (h *Host) bridgeDrifted(network config.Network) bool {
 	return err != nil || len(faults) > 0
 }
 
-// rulesDrifted reads the rules only if someone else has changed nftables since
-// they were last found right, or if the host has legacy tables.
+// rulesDrifted reads the rules only if someone else has changed nftables, or
+// the legacy tables, since they were last found right.
 func (h *Host) rulesDrifted(generation uint32) bool {
-	if generation == h.plan.Generation && h.plan.Writer == version.Version && !firewall.LegacyLoaded() {
+	legacy := firewall.LegacyShape()
+	if generation == h.plan.Generation && legacy == h.plan.Legacy && h.plan.Writer == version.Version {
 		return false
 	}
 	run := &walk{}
@@ -222,7 +223,7 @@ func (h *Host) rulesDrifted(generation uint32) bool {
 	if len(run.found)+len(run.errs) > 0 {
 		return true
 	}
-	h.plan.Generation, h.plan.Writer, h.commits = generation, version.Version, h.tables.Commits
+	h.plan.Generation, h.plan.Legacy, h.plan.Writer, h.commits = generation, legacy, version.Version, h.tables.Commits
 	return false
 }
 

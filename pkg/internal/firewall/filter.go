@@ -22,7 +22,7 @@ const (
 
 // Filter is the filter table of one family, in one flavour of iptables.
 //
-// It is written only by that flavour's program: one native rule would make
+// Only that flavour's program adds to it: one native rule would make
 // iptables call the table incompatible. The nft flavour is read over netlink,
 // which starts no process and is not put off by other programs' native rules.
 type Filter struct {
@@ -123,10 +123,6 @@ func legacyLoaded(ipv6 bool) bool {
 	names, _ := os.ReadFile(path)
 	return slices.Contains(strings.Fields(string(names)), table)
 }
-
-// LegacyLoaded reports whether the host has rules whose changes the nftables
-// generation does not count.
-func LegacyLoaded() bool { return legacyLoaded(false) || legacyLoaded(true) }
 
 func (f *Filter) nftTable() ruleset.Table {
 	if f.IPv6 {

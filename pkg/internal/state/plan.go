@@ -36,6 +36,8 @@ type Plan struct {
 	Writer string `json:"writer,omitzero"`
 	// Generation is the nftables generation at which the rules were right.
 	Generation uint32 `json:"generation,omitzero"`
+	// Legacy is a digest of the iptables-legacy tables as they were then.
+	Legacy string `json:"legacy,omitzero"`
 	// TableHandle tells the table that gangway filled from a reloaded copy.
 	TableHandle uint64 `json:"tableHandle,omitzero"`
 	// Adds counts ADDs, to time the sweep of dead records.
