@@ -68,6 +68,13 @@ e2e: test-setup
 	programs=$$(scripts/e2e-setup.sh) && \
 		PATH="$$PATH:$$programs" $(GOTEST) -tags e2e -timeout 30m -parallel 4 ./test/e2e $(TESTFLAGS)
 
+# gangway beside its peers, for docs/performance.md. For example: make bench TESTFLAGS='-run OnePort -rounds 20'
+.PHONY: bench
+bench: test-setup
+	@scripts/need.sh time
+	programs=$$(scripts/e2e-setup.sh --bench) && cd test/bench && \
+		PATH="$$PATH:$$programs" $(GOTEST) -tags bench -timeout 60m $(TESTFLAGS) -chart '$(CURDIR)/docs/add-time.svg'
+
 .PHONY: demo
 demo: build reference
 	@scripts/need.sh unshare ip iptables socat

@@ -8,6 +8,8 @@
 #
 # Installing ufw or firewalld can switch it on, so they are installed only with
 # --firewalls or GANGWAY_E2E_FIREWALLS=1.
+#
+# With --bench it fetches what `make bench` needs instead.
 set -eu
 
 cache=${GANGWAY_E2E_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/gangway/e2e}
@@ -15,8 +17,9 @@ firewalls=${GANGWAY_E2E_FIREWALLS:-0}
 for arg; do
 	case $arg in
 	--firewalls) firewalls=1 ;;
+	--bench) bench=1 ;;
 	*)
-		echo "usage: $0 [--firewalls]" >&2
+		echo "usage: $0 [--firewalls] [--bench]" >&2
 		exit 2
 		;;
 	esac
@@ -38,7 +41,8 @@ die() {
 }
 
 # conda PACKAGE VERSION PROGRAM[=NAME]...
-# Provides each program of the package, under NAME if one is given.
+# Provides each program of the package, under NAME if one is given. A PROGRAM
+# outside the package's bin is given by its path.
 conda() {
 	package=$1 version=$2
 	shift 2
@@ -46,12 +50,13 @@ conda() {
 	for program; do
 		name=${program#*=} program=${program%=*}
 		have "$name" && continue
-		if [ ! -x "$prefix/bin/$program" ]; then
+		case $program in */*) ;; *) program=bin/$program ;; esac
+		if [ ! -x "$prefix/$program" ]; then
 			have micromamba || die "$name is not on PATH; put $package $version there under that name, or install micromamba to have it fetched"
 			rm -rf "$prefix"
 			micromamba create --quiet --yes --prefix "$prefix" --override-channels --channel conda-forge "$package=$version"
 		fi
-		ln -sf "$prefix/bin/$program" "$cache/bin/$name"
+		ln -sf "$prefix/$program" "$cache/bin/$name"
 	done
 }
 
@@ -89,18 +94,22 @@ unpack() {
 	done
 }
 
-"$(dirname "$0")/need.sh" ip iptables nft curl git dpkg
-debian busybox-static busybox
+if [ -n "${bench:-}" ]; then
+	conda netavark 1.17.2 lib/podman/netavark=netavark
+else
+	"$(dirname "$0")/need.sh" ip iptables nft curl git dpkg
+	debian busybox-static busybox
 
-conda nomad 1.6.3 nomad=nomad-1.6
-conda nomad 1.11.3 nomad=nomad-1.11
+	conda nomad 1.6.3 nomad=nomad-1.6
+	conda nomad 1.11.3 nomad=nomad-1.11
 
-unpack containerd containerd containerd-shim-runc-v2 ctr
-unpack runc runc
-conda kubernetes-node 1.34.3 kubelet kube-proxy
-conda kubernetes-server 1.34.3 kube-apiserver kube-controller-manager kube-scheduler
-conda kubernetes-client 1.34.3 kubectl
-conda etcd 3.4.16 etcd
+	unpack containerd containerd containerd-shim-runc-v2 ctr
+	unpack runc runc
+	conda kubernetes-node 1.34.3 kubelet kube-proxy
+	conda kubernetes-server 1.34.3 kube-apiserver kube-controller-manager kube-scheduler
+	conda kubernetes-client 1.34.3 kubectl
+	conda etcd 3.4.16 etcd
+fi
 
 if [ "$firewalls" = 1 ]; then
 	debian dbus dbus-daemon

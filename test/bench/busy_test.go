@@ -1,0 +1,82 @@
+//go:build bench
+
+package bench
+
+import (
+	"fmt"
+	"net"
+	"os/exec"
+	"strconv"
+	"strings"
+	"testing"
+
+	"github.com/gangway-cni/gangway/test/rig"
+)
+
+const (
+	foreignRules = 50000
+	flows        = 50000
+	openSockets  = 10000
+)
+
+// makeBusy gives a host other programs' rules, conntrack entries and sockets.
+func makeBusy(s *station) {
+	// FORWARD leads to all the rules, so gangway has reason to read them.
+	var rules strings.Builder
+	rules.WriteString("*filter\n:OTHERS - [0:0]\n-A FORWARD -j OTHERS\n-A OTHERS -m conntrack --ctstate ESTABLISHED -j RETURN\n")
+	for i := range foreignRules {
+		fmt.Fprintf(&rules, "-A OTHERS -s 198.18.%d.%d -j DROP\n", i/250, i%250)
+	}
+	restore := exec.Command("iptables-restore", "--noflush")
+	restore.Stdin = strings.NewReader(rules.String() + "COMMIT\n")
+	if out := s.host.Start(restore).Wait(); out.ExitCode != 0 {
+		s.t.Fatal(out)
+	}
+
+	s.host.SetSysctl("netfilter/nf_conntrack_udp_timeout", "3600")
+	s.host.MustDo(func() error {
+		sender, err := net.ListenUDP("udp4", nil)
+		if err != nil {
+			return err
+		}
+		defer sender.Close()
+		for i := range flows {
+			if _, err := sender.WriteToUDP([]byte{0}, &net.UDPAddr{IP: rig.Localhost4.AsSlice(), Port: 10000 + i}); err != nil {
+				return err
+			}
+		}
+		return nil
+	})
+	if count, _ := strconv.Atoi(s.host.Sysctl("netfilter/nf_conntrack_count")); count < flows {
+		s.t.Fatalf("the busy host has %d conntrack entries, not %d", count, flows)
+	}
+
+	// Listeners are the sockets that an ADD has to look through.
+	var targets []rig.Target
+	for i := range openSockets / 2 {
+		targets = append(targets, rig.TCP(s.host.IPv4, 20000+i), rig.UDP(s.host.IPv4, 20000+i))
+	}
+	s.host.ServeOn(targets...)
+}
+
+func TestBusyHost(t *testing.T) {
+	idle, busy := ready(t, nil, ours)[0], ready(t, makeBusy, ours)[0]
+	calm, loaded, churning := work{}, work{}, work{}
+	time1 := func(s *station, into work) {
+		b := s.box(1, "tcp", "udp")
+		into.add(ours, s.timed("ADD", b))
+		s.run("DEL", b)
+	}
+	for range *rounds {
+		time1(idle, calm)
+		time1(busy, loaded)
+	}
+	for range max(*rounds/5, 1) {
+		busy.host.Sh("nft add table inet churn; nft delete table inet churn")
+		time1(busy, churning)
+	}
+	loaded.report("ADD, TCP and UDP, on a busy host", nil)
+	churning.report("The same, after another program has changed nftables", nil)
+	atMost("gangway: busy host to idle", loaded.median(gangway)/calm.median(gangway), 2)
+	atMost("gangway: the same, after another program has changed nftables", churning.median(gangway)/calm.median(gangway), 2)
+}

@@ -1,0 +1,98 @@
+//go:build bench
+
+package bench
+
+import (
+	"io"
+	"net"
+	"net/netip"
+	"testing"
+	"time"
+)
+
+const burst = 300 * time.Millisecond
+
+// A path leads from a LAN client to the last port of one container.
+type path struct {
+	*station
+	to *net.TCPAddr
+}
+
+func newPath(t *testing.T, p peer, ports int) path {
+	s := newStation(t, p)
+	b := s.box(ports, "tcp")
+	s.timed("ADD", b)
+	var listener net.Listener
+	b.MustDo(func() (err error) { listener, err = net.Listen("tcp4", ":80"); return err })
+	t.Cleanup(func() { listener.Close() })
+	go func() {
+		buffer := make([]byte, 1<<20)
+		for {
+			conn, err := listener.Accept()
+			if err != nil {
+				return
+			}
+			// Hiding the types keeps CopyBuffer to this buffer.
+			_, _ = io.CopyBuffer(struct{ io.Writer }{io.Discard}, struct{ io.Reader }{conn}, buffer)
+			conn.Close()
+		}
+	}()
+	// A closed connection must leave conntrack at once, or its port comes round first.
+	s.host.SetSysctl("netfilter/nf_conntrack_tcp_timeout_close", "0")
+	return path{s, net.TCPAddrFromAddrPort(netip.AddrPortFrom(s.host.IPv4, uint16(b.ports[ports-1].HostPort)))}
+}
+
+// rate repeats step from the client for a burst, and returns its yield a second.
+func (p path) rate(step func() (int, error)) float64 {
+	var total int
+	var took time.Duration
+	p.client.MustDo(func() error {
+		for began := time.Now(); took < burst; took = time.Since(began) {
+			n, err := step()
+			if err != nil {
+				return err
+			}
+			total += n
+		}
+		return nil
+	})
+	return float64(total) / took.Seconds()
+}
+
+func (p path) connections() float64 {
+	return p.rate(func() (int, error) {
+		conn, err := net.DialTCP("tcp4", nil, p.to)
+		if err != nil {
+			return 0, err
+		}
+		_ = conn.SetLinger(0)
+		return 1, conn.Close()
+	})
+}
+
+func (p path) bytes() float64 {
+	var conn net.Conn
+	p.client.MustDo(func() (err error) { conn, err = net.DialTCP("tcp4", nil, p.to); return err })
+	defer conn.Close()
+	block := make([]byte, 1<<20)
+	return p.rate(func() (int, error) { return conn.Write(block) })
+}
+
+func TestPackets(t *testing.T) {
+	one, many := newPath(t, ours, 1), newPath(t, ours, 5000)
+	theirs := []path{newPath(t, peers[1], 1), newPath(t, peers[2], 1)}
+	var throughOne, throughMany, oursBytes samples
+	theirBytes := make([]samples, len(theirs))
+	for range *rounds/2 + 1 {
+		throughOne, throughMany = append(throughOne, one.connections()), append(throughMany, many.connections())
+		oursBytes = append(oursBytes, one.bytes())
+		for i, p := range theirs {
+			theirBytes[i] = append(theirBytes[i], p.bytes())
+		}
+	}
+	best := max(theirBytes[0].median(), theirBytes[1].median())
+	other("New connections a second, through one port and through the last of 5,000", "%.0f and %.0f", throughOne.median(), throughMany.median())
+	other("TCP through a published port, gangway and reference", "%.1f and %.1f Gbit/s", oursBytes.median()*8/1e9, best*8/1e9)
+	atLeast("gangway: connection rate with 5,000 ports to one", throughMany.median()/throughOne.median(), 0.9)
+	atLeast("Throughput: gangway to reference", oursBytes.median()/best, 1)
+}
