@@ -33,7 +33,7 @@ func (p *parser) link(top fields) Link {
 			(top.has("isGateway") || defaultGateway) && top.has("ipMasq") && !blank(top["ingressPolicy"]),
 	}
 	if link.Hairpin && link.Promisc {
-		p.invalid(top["hairpinMode"], "cannot be used with promiscMode, which does the same job; remove one of the two")
+		p.invalid(top["hairpinMode"], "cannot be used with promiscMode, as in the reference bridge plugin; remove one of the two")
 	}
 	return link
 }
