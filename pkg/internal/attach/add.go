@@ -3,6 +3,7 @@ package attach
 import (
 	"errors"
 	"fmt"
+	"slices"
 	"time"
 
 	"github.com/gangway-cni/gangway/pkg/internal/config"
@@ -147,7 +148,8 @@ func (a *addition) attempt() error {
 		}
 	}
 	a.plan.Settled = settled
-	if a.planned && a.before != nil {
+	tookGateway := slices.ContainsFunc(a.record.Addresses, func(own state.Address) bool { return a.isGateway(own.Prefix.Addr()) })
+	if a.planned && a.before != nil || tookGateway {
 		a.repairQuietly() // new settings reach the old containers, and unused subnets go
 	}
 	a.sweep()

@@ -50,11 +50,12 @@ func (a *addition) pickAddresses() ([]state.Address, error) {
 	}
 	// The usual ADD takes the next address and reads no lease. Any other first
 	// makes sure that the leases are whole.
-	_, audited := a.plan.LeaseDirs[dir]
+	_, audited := a.plan.LeaseStamps[dir]
 	usual := audited && a.previous == nil && len(a.request.IPAM.Fixed) == 0
 	picks := make([]netip.Addr, len(sets))
 	for i := 0; usual && i < len(sets); i++ {
 		picks[i], usual = leases.Next(i, sets[i])
+		usual = usual && !a.isGateway(picks[i])
 	}
 	if !usual {
 		if picks, err = a.pickWithCare(leases); err != nil {
@@ -92,6 +93,10 @@ func (a *addition) pickWithCare(leases *ipam.Leases) ([]netip.Addr, error) {
 		return nil, a.heldBy(a.previous, fmt.Sprintf("address %s is already allocated to", own[0]), "DEL it first")
 	}
 
+	gateways, err := a.gatewaysInUse()
+	if err != nil {
+		return nil, err
+	}
 	var picks []netip.Addr
 	for i, set := range a.request.IPAM.Ranges {
 		inSet := func(addr netip.Addr) bool {
@@ -100,18 +105,46 @@ func (a *addition) pickWithCare(leases *ipam.Leases) ([]netip.Addr, error) {
 		}
 		var addr netip.Addr
 		if at := slices.IndexFunc(a.request.IPAM.Fixed, inSet); at >= 0 {
-			addr = a.request.IPAM.Fixed[at]
+			if addr = a.request.IPAM.Fixed[at]; slices.Contains(gateways, addr) {
+				return nil, fmt.Errorf("address %s is still the gateway of older containers on network %s; stop those, or ask for another", addr, r.Network.Name)
+			}
 			if err := a.vacate(leases, addr); err != nil {
 				return nil, err
 			}
-		} else if at := slices.IndexFunc(own, inSet); at >= 0 {
+		} else if at := slices.IndexFunc(own, inSet); at >= 0 && !slices.Contains(gateways, own[at]) {
 			addr = own[at]
-		} else if addr, _ = leases.Next(i, set); !addr.IsValid() {
+		} else if addr, _ = leases.Next(i, set, gateways...); !addr.IsValid() {
 			return nil, a.makeRoom(set)
 		}
 		picks = append(picks, addr)
 	}
 	return picks, nil
+}
+
+// isGateway reports whether the network has addr as a gateway, if only an old one.
+func (a *addition) isGateway(addr netip.Addr) bool {
+	return a.network != nil && slices.ContainsFunc(a.network.Subnets, func(s state.Subnet) bool { return s.Gateway == addr })
+}
+
+// gatewaysInUse returns the old gateways that live containers still have.
+func (a *addition) gatewaysInUse() ([]netip.Addr, error) {
+	if a.network == nil {
+		return nil, nil
+	}
+	var gateways []netip.Addr
+	for _, s := range a.network.Subnets {
+		if !s.Retired {
+			continue
+		}
+		live, err := a.alive()
+		if err != nil {
+			return nil, err
+		}
+		if slices.ContainsFunc(live, func(r *state.Record) bool { return usesSubnet(r, a.network, s) }) {
+			gateways = append(gateways, s.Gateway)
+		}
+	}
+	return gateways, nil
 }
 
 // othersMayAttach reports whether a link that gangway did not make could be

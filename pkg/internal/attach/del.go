@@ -104,6 +104,12 @@ func (h *Host) remove(r *state.Record, parts config.Parts) error {
 
 // forget drops parts from the record, last of all, and tidies up after them.
 func (h *Host) forget(r *state.Record, parts config.Parts) error {
+	// Were the lock dropped after this, an audit would give the dead record its leases back.
+	if parts.Has(config.PartAddress) && r.Delegate == nil {
+		if err := h.releaseAddresses(r); err != nil {
+			return err
+		}
+	}
 	n := h.plan.Find(r.Network)
 	leavesWork := r.SpoofCheck || slices.Contains(h.plan.Sharing, r.Name) ||
 		n != nil && (n.Retired || slices.ContainsFunc(n.Subnets, func(s state.Subnet) bool { return s.Retired && usesSubnet(r, n, s) }))

@@ -105,7 +105,7 @@ func (h *Host) withLock(readOnly bool, f func() error) error {
 	if err != nil {
 		return err
 	}
-	plan.Settled = plan.Settled && plan.Records == state.Stamp()
+	plan.Settled = plan.Settled && plan.Records == state.Stamp(state.RecordDir)
 	h.locked = &locked{plan: plan, readOnly: readOnly, commits: h.tables.Commits, leases: map[string]*ipam.Leases{}}
 	defer func() {
 		for _, leases := range h.leases {
@@ -131,7 +131,12 @@ func (h *Host) savePlan() error {
 			h.plan.Generation, h.commits = now, h.tables.Commits
 		}
 	}
-	h.plan.Records = state.Stamp()
+	h.plan.Records = state.Stamp(state.RecordDir)
+	for dir := range h.leases {
+		if _, audited := h.plan.LeaseStamps[dir]; audited {
+			h.plan.LeaseStamps[dir] = state.Stamp(dir)
+		}
+	}
 	return h.plan.Save()
 }
 
@@ -148,10 +153,13 @@ func (h *Host) leasesIn(dir string, create bool) (*ipam.Leases, error) {
 		return leases, nil
 	}
 	leases, err := ipam.OpenLeases(dir, create)
-	if err == nil {
-		h.leases[dir] = leases
+	if err != nil {
+		return nil, err
 	}
-	return leases, err
+	if h.leases[dir] = leases; h.plan.LeaseStamps[dir] != state.Stamp(dir) {
+		delete(h.plan.LeaseStamps, dir)
+	}
+	return leases, nil
 }
 
 // The kernel usually removes a veth tens of milliseconds after its namespace

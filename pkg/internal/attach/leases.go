@@ -29,7 +29,7 @@ func (h *Host) verifyLeases(r *state.Record, _ *state.Network) ([]drift.Fault, e
 		if err != nil {
 			return nil, err
 		}
-		if lease.Names(r.Key) {
+		if found && lease.Names(r.Key) {
 			continue
 		}
 		fault := drift.Fault{
@@ -103,8 +103,15 @@ func (h *Host) auditLeases(run *walk, dir, network string) {
 			}
 		}
 	}
+	// A lease with no interface name may be an old host-local's. Beside a torn
+	// record, it was cut short along with that.
+	records := c.sorted()
+	powerCut := slices.ContainsFunc(records, isBlank)
 	for _, addr := range slices.SortedFunc(maps.Keys(all), netip.Addr.Compare) {
-		if all[addr].Torn() && !slices.ContainsFunc(c.sorted(), func(r *state.Record) bool { return r.LeaseDir == dir && !r.Adopted && r.Holds(addr) }) {
+		key := all[addr].Key()
+		torn := all[addr].Torn() || powerCut && key.IfName == "" && c.records[key.Name()] == nil
+		if torn && !slices.ContainsFunc(records, func(r *state.Record) bool { return r.LeaseDir == dir && !r.Adopted && r.Holds(addr) }) {
+			delete(all, addr)
 			run.handle([]drift.Fault{{
 				Piece: drift.Lease, Network: network, Minor: true, Text: fmt.Sprintf("the lease of %s in %s is empty or torn", addr, dir),
 				Mend: func() error { return leases.Remove(addr) },
@@ -112,7 +119,7 @@ func (h *Host) auditLeases(run *walk, dir, network string) {
 		}
 	}
 	if run.mend && !run.failed(h.adopt(dir, network, all)) {
-		h.plan.LeaseDirs[dir] = network
+		h.plan.LeaseDirs[dir], h.plan.LeaseStamps[dir] = network, state.Stamp(dir)
 	}
 }
 
@@ -142,7 +149,7 @@ func (h *Host) adopt(dir, network string, all map[netip.Addr]ipam.Lease) error {
 		case r == nil:
 			r = &state.Record{Name: key.Name(), Created: time.Now().UTC(), Origin: h.links.Origin, Epoch: h.plan.Epoch, Adopted: true}
 			fallthrough
-		case r.ContainerID == "" && r.Addresses == nil: // a torn record shows that gangway wrote the lease
+		case isBlank(r): // a torn record shows that gangway wrote the lease
 			r.Key, r.Network.Name, r.Addresses = key, network, addresses
 		case r.Parts.Has(config.PartAddress) || r.Origin != h.links.Origin:
 			continue

@@ -44,6 +44,9 @@ func (a *addition) claimNetwork() error {
 	if err := a.inspectBridge(); err != nil {
 		return err
 	}
+	if err := a.refuseHeldGateway(); err != nil {
+		return err
+	}
 	if err := a.displaceNetworks(); err != nil || a.call.Role != config.RoleGangway {
 		return err
 	}
@@ -190,6 +193,22 @@ func (a *addition) displaceNetworks() error {
 		return errAgain
 	}
 	return nil
+}
+
+// refuseHeldGateway fails if the bridge would take a live container's address.
+func (a *addition) refuseHeldGateway() error {
+	if a.before == nil || !a.network.Link.Gateway {
+		return nil
+	}
+	live, err := a.alive()
+	for _, s := range a.network.Subnets {
+		for _, r := range live {
+			if !s.Retired && uses(r, a.network) && r.Holds(s.Gateway) {
+				return cnierr.New(types.ErrInvalidNetworkConfig, "ipam gateway %s is the address of %s; stop it, or pick another gateway", s.Gateway, r)
+			}
+		}
+	}
+	return err
 }
 
 // refuseOverlap fails if the host already reaches one of the subnets by another link.

@@ -39,6 +39,9 @@ func (h *Host) rebuild(lost func(name string) bool) ([]*state.Record, error) {
 			if err := h.rebuildNetwork(r, veth, links); err != nil {
 				return nil, err
 			}
+			if err := h.rebuildKey(r); err != nil {
+				return nil, err
+			}
 			records = append(records, h.complete(r, owned[name]))
 			delete(owned, name)
 		}
@@ -99,6 +102,22 @@ func (h *Host) rebuildNetwork(r *state.Record, veth netlink.Link, links []netlin
 		}
 	}
 	return nil
+}
+
+// rebuildKey takes from a lease an ID that the alias had no room for.
+func (h *Host) rebuildKey(r *state.Record) error {
+	if r.ContainerID != "" || r.LeaseDir == "" || len(r.Addresses) == 0 {
+		return nil
+	}
+	leases, err := h.leasesIn(r.LeaseDir, false)
+	if err != nil {
+		return err
+	}
+	lease, _, err := leases.Get(r.Addresses[0].Prefix.Addr())
+	if lease.Key().Name() == r.Name {
+		r.Key = lease.Key()
+	}
+	return err
 }
 
 func (h *Host) rebuildForeign(name string, elements []nat.Element) *state.Record {

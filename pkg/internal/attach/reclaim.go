@@ -73,6 +73,8 @@ func (h *Host) heldBy(holder *state.Record, what, remedy string) error {
 	switch {
 	case !holder.Parts.Has(config.PartLink):
 		return fmt.Errorf("%s %s; %s, %s", what, holder, remedy, detach)
+	case holder.Sandbox.Path == "": // its record was rebuilt
+		return passing{fmt.Errorf("%s %s; %s, %s", what, holder, remedy, detach)}
 	case !sandboxMounted(holder):
 		return passing{fmt.Errorf("%s %s, whose network namespace lingers; %s, %s", what, holder, remedy, detach)}
 	default:
@@ -180,7 +182,7 @@ func (h *Host) GC(call Call, hints config.Hints) error {
 	kept := slices.Clone(hints.Valid)
 	for _, a := range view.Attachments {
 		listed := slices.ContainsFunc(hints.Valid, func(v types.GCAttachment) bool {
-			return v.ContainerID == a.ContainerID && (v.IfName == a.IfName || a.IfName == "")
+			return state.Key(v).Name() == a.Name || v.ContainerID == a.ContainerID && a.IfName == ""
 		})
 		switch {
 		case a.Network.Name != hints.Network || listed:

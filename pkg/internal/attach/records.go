@@ -101,6 +101,8 @@ func (h *Host) takeCensus() (*census, error) {
 // blank is the record of a dead attachment of which only the name is known.
 func blank(name string) *state.Record { return &state.Record{Name: name, Parts: config.AllParts} }
 
+func isBlank(r *state.Record) bool { return r.Created.IsZero() && r.ContainerID == "" }
+
 // alive returns the records of the live attachments, oldest first.
 func (h *Host) alive() ([]*state.Record, error) {
 	c, err := h.takeCensus()

@@ -42,14 +42,15 @@ func steps() []step {
 //
 // The veth goes first: the kernel's slow work on it then overlaps the rest, and
 // an attachment that is killed halfway is a dead one, which others reclaim. The
-// address goes last, and only if nothing is left that leads to it.
+// address goes last, and only if nothing is left that leads to it. A lease goes
+// with the record, in forget.
 func (h *Host) undo(r *state.Record, parts config.Parts) error {
 	if parts.Has(config.PartLink) {
 		if err := h.links.Delete(r.Name); err != nil {
 			return err
 		}
 	}
-	if err := h.removeElements(r, parts); err != nil || !parts.Has(config.PartAddress) {
+	if err := h.removeElements(r, parts); err != nil || !parts.Has(config.PartAddress) || r.Delegate == nil {
 		return err
 	}
 	return h.releaseAddresses(r)

@@ -13,15 +13,15 @@ import (
 
 // Next returns the first address with no lease after the one last given from
 // set, which is the index-th of its network. Going round keeps a freed address
-// unused for as long as can be.
+// unused for as long as can be. It passes over reserved.
 //
 // It is fresh unless the search started over from the set's beginning. The
 // address is zero if the set is full.
-func (l *Leases) Next(index int, set config.RangeSet) (addr netip.Addr, fresh bool) {
+func (l *Leases) Next(index int, set config.RangeSet, reserved ...netip.Addr) (addr netip.Addr, fresh bool) {
 	text, _ := os.ReadFile(l.cursorPath(index))
 	cursor, _ := netip.ParseAddr(string(text))
 	for addr, fresh := range round(set, cursor) {
-		if !exists(l.path(addr)) {
+		if !slices.Contains(reserved, addr) && !exists(l.path(addr)) {
 			return addr, fresh
 		}
 	}

@@ -58,7 +58,13 @@ func (l *Leases) Close() {
 // Lease is the text of a lease file.
 type Lease string
 
-func leaseOf(key state.Key) Lease { return Lease(key.ContainerID + separator + key.IfName) }
+// leaseOf is empty for a holder whose ID is lost, and then only keeps the address taken.
+func leaseOf(key state.Key) Lease {
+	if key.ContainerID == "" {
+		return ""
+	}
+	return Lease(key.ContainerID + separator + key.IfName)
+}
 
 // Key returns the holder. Old releases of host-local wrote no interface name.
 func (l Lease) Key() state.Key {

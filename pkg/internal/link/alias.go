@@ -1,6 +1,7 @@
 package link
 
 import (
+	"cmp"
 	"net"
 	"net/netip"
 	"strings"
@@ -24,15 +25,15 @@ const (
 )
 
 func alias(first string, r *state.Record) nlquery.Attrs {
-	addresses := "-"
-	for i, a := range r.Addresses {
-		if i == 0 {
-			addresses = ""
-		}
-		addresses = strings.TrimPrefix(addresses+","+a.Prefix.String(), ",")
+	var addresses []string
+	for _, a := range r.Addresses {
+		addresses = append(addresses, a.Prefix.String())
 	}
-	text := strings.Join([]string{first, r.IfName, addresses, r.ContainerID, r.Network.Name}, " ")
-	return nlquery.Attrs{}.Put(unix.IFLA_IFALIAS, []byte(text[:min(len(text), longestAlias)])...)
+	text := strings.Join([]string{first, r.IfName, cmp.Or(strings.Join(addresses, ","), "-"), r.ContainerID, r.Network.Name}, " ")
+	if len(text) > longestAlias { // part of an ID or an address would pass for another
+		text = text[:strings.LastIndexAny(text[:longestAlias+1], " ,")]
+	}
+	return nlquery.Attrs{}.Put(unix.IFLA_IFALIAS, []byte(text)...)
 }
 
 // Owner returns as much of a record as a host veth's alias holds. Whatever was

@@ -21,6 +21,9 @@ type Plan struct {
 	Networks []*Network `json:"networks,omitempty"`
 	// LeaseDirs maps each folder of leases that has been audited to its network.
 	LeaseDirs map[string]string `json:"leaseDirs,omitempty"`
+	// LeaseStamps has the Stamp of each such folder in which only gangway has
+	// added and removed files since.
+	LeaseStamps map[string]int64 `json:"leaseStamps,omitempty"`
 	// Zoned holds what gangway added to firewalld, and so may take out.
 	Zoned []ZoneSource `json:"zoned,omitempty"`
 	// Sharing names the attachments whose ports another attachment of the same
@@ -30,7 +33,7 @@ type Plan struct {
 	// Settled is false from before a change to the networks until after it, so
 	// that the next call finishes what a killed one began.
 	Settled bool `json:"settled"`
-	// Records is the Stamp after gangway's last change. Any other means damage.
+	// Records is the Stamp of RecordDir after gangway's last change. Any other means damage.
 	Records int64 `json:"records,omitzero"`
 	// Writer is the release that last verified the rules.
 	Writer string `json:"writer,omitzero"`
@@ -142,6 +145,9 @@ func LoadPlan(origin Origin) (*Plan, error) {
 	}
 	if plan.LeaseDirs == nil {
 		plan.LeaseDirs = map[string]string{}
+	}
+	if plan.LeaseStamps == nil {
+		plan.LeaseStamps = map[string]int64{}
 	}
 	return plan, nil
 }

@@ -90,10 +90,10 @@ func Names() ([]string, error) {
 	return names, err
 }
 
-// Stamp returns a number that changes when a record comes or goes.
-func Stamp() int64 {
+// Stamp returns a number that changes when a file comes or goes in dir.
+func Stamp(dir string) int64 {
 	var stat unix.Stat_t
-	_ = unix.Stat(RecordDir, &stat) // a missing folder has the stamp 0
+	_ = unix.Stat(dir, &stat) // a missing folder has the stamp 0
 	return stat.Mtim.Nano()
 }
 
