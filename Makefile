@@ -75,6 +75,12 @@ bench: test-setup
 	programs=$$(scripts/e2e-setup.sh --bench) && cd test/bench && \
 		PATH="$$PATH:$$programs" $(GOTEST) -tags bench -timeout 60m $(TESTFLAGS) -chart '$(CURDIR)/docs/add-time.svg'
 
+# The model test at length, and 1,000 kills each of ADD and DEL. For example: make soak SEED=7
+SEED ?= 100
+.PHONY: soak
+soak: test-setup
+	$(GOTEST) -timeout 3h -parallel 4 ./test -v -run '^Test(Model|Killed)' -seed $(SEED) -runs 10 -steps 200 -kills 1000 -stride 1 $(TESTFLAGS)
+
 .PHONY: demo
 demo: build reference
 	@scripts/need.sh unshare ip iptables socat

@@ -91,7 +91,7 @@ func TestNewerRecordIsNeverTouched(t *testing.T) {
 	s := newSite(t)
 	conflist := mynetOfSize(2)
 	web := s.attach("web", conflist, rig.Publish(8080, 80))
-	record := gangwayRecords + s.hostVeth(web) + ".json"
+	record := gangwayRecords + attachmentName(web.ID) + ".json"
 	const newer = `{"format": 2, "parts": "of another type"}`
 	s.host.WriteFile(record, newer)
 

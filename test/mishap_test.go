@@ -1,7 +1,10 @@
 package test
 
 import (
+	"crypto/sha256"
+	"encoding/base32"
 	"fmt"
+	"net/netip"
 	"os"
 	"slices"
 	"strings"
@@ -34,22 +37,12 @@ func (s *site) idleWith(conflist string) rig.Snapshot {
 	return s.host.Snapshot()
 }
 
-// hostVeth returns the name of the host's end of c's link.
-func (s *site) hostVeth(c *rig.Container) string {
-	s.t.Helper()
-	for _, line := range s.host.Node.Snapshot().Matching("link vethg").Matching(" " + c.ID + " ") {
-		return strings.Fields(line)[1]
-	}
-	s.t.Fatalf("no veth names %s", c.ID)
-	return ""
-}
-
 // lose ends containers with no DEL, and waits until the kernel has removed their veths.
 func (s *site) lose(containers ...*rig.Container) {
 	s.t.Helper()
 	var veths []string
 	for _, c := range containers {
-		veths = append(veths, "link "+s.hostVeth(c))
+		veths = append(veths, "link "+attachmentName(c.ID))
 		c.Destroy()
 	}
 	rig.Eventually(s.t, kernelPatience, func() error {
@@ -136,4 +129,23 @@ func wantSameFacts(t *testing.T, want, got rig.Snapshot) {
 	if diff := facts(want).Diff(facts(got)); diff != "" {
 		t.Errorf("the host differs (-want +got):\n%s", diff)
 	}
+}
+
+// attachmentName is the name of the host veth and the record of a container's
+// eth0, as docs/reliability.md gives it.
+func attachmentName(id string) string {
+	sum := sha256.Sum256([]byte(id + "\x00eth0"))
+	return "vethg" + strings.ToLower(base32.StdEncoding.EncodeToString(sum[:]))[:10]
+}
+
+// addressesInside reads the addresses of a container whose ADD gave no result.
+func addressesInside(c *rig.Container) (ipv4, ipv6 netip.Addr) {
+	for _, line := range c.Snapshot().Matching("addr ").Matching("dev eth0") {
+		if addr := netip.MustParsePrefix(strings.Fields(line)[1]).Addr(); addr.Is4() {
+			ipv4 = addr
+		} else {
+			ipv6 = addr
+		}
+	}
+	return ipv4, ipv6
 }

@@ -42,7 +42,7 @@ var hostDamages = []hostDamage{
 
 func (s *site) inflict(d hostDamage, web *rig.Container) {
 	s.t.Helper()
-	s.host.Sh("veth=%s gangway='%s'; %s", s.hostVeth(web), rig.Gangway(s.t), d.script)
+	s.host.Sh("veth=%s gangway='%s'; %s", attachmentName(web.ID), rig.Gangway(s.t), d.script)
 }
 
 func (s *site) wantPortBroken(port int) {
