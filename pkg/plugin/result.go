@@ -18,10 +18,7 @@ import (
 func (r *request) result(parsed *config.Request, made attach.Outcome) *types100.Result {
 	result := &types100.Result{CNIVersion: types100.ImplementedSpecVersion, DNS: made.DNS}
 	if !r.Role.Parts().Has(config.PartAddress) {
-		if parsed.Prev != nil {
-			return parsed.Prev
-		}
-		return result
+		return parsed.Prev
 	}
 	var inner *int
 	if pair := made.Pair; pair != nil {

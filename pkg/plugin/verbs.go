@@ -44,8 +44,11 @@ func (r *request) add() error {
 		return err
 	case r.Role == config.RoleLoopback:
 		return r.addLoopback(parsed)
+	case r.Role.Parts().Has(config.PartAddress):
+	case parsed.Prev == nil:
+		return cnierr.New(types.ErrInvalidNetworkConfig, "%s has no prevResult; put it after the plugin that makes the link, such as bridge", r.Role)
 	case r.Role == config.RolePortmap && len(parsed.Ports) == 0,
-		!r.Role.Parts().Has(config.PartAddress) && len(attach.ContainerAddresses(parsed.Prev, r.Key.IfName)) == 0:
+		len(attach.ContainerAddresses(parsed.Prev, r.Key.IfName)) == 0 && !parsed.Network.Closed():
 		return types.PrintResult(r.result(parsed, attach.Outcome{}), parsed.CNIVersion)
 	}
 	return onHost(func(host *attach.Host) error {

@@ -141,7 +141,7 @@ func (a *addition) attempt() error {
 		return err
 	}
 	for _, s := range steps() {
-		if a.parts.Has(s.parts) {
+		if s.apply != nil && a.parts.Has(s.parts) {
 			if err := s.apply(a); err != nil {
 				return err
 			}

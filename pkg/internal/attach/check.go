@@ -26,6 +26,11 @@ func (h *Host) Check(call Call, hints config.Hints) error {
 	}
 	defer lock.Unlock()
 
+	if r, err := state.Load(call.Key.Name()); call.Role.Parts().Has(config.PartAddress) && h.mayBeForeign(call, r, err) {
+		if known, err := h.checkForeign(call, hints, r); known || err != nil {
+			return err
+		}
+	}
 	r, faults, err := h.examine(call, hints)
 	if err == nil && hints.RepairOnCheck && slices.ContainsFunc(faults, func(f drift.Fault) bool { return f.Mend != nil }) {
 		if err = h.writing(func() error { h.repairQuietly(); return nil }); err == nil {

@@ -25,6 +25,11 @@ func (h *Host) Del(call Call, hints config.Hints) error {
 
 	// The usual DEL starts on the veth without waiting for the host's lock.
 	r, err := state.Load(name)
+	if err == nil || state.Lost(err) {
+		if err := h.removeForeign(call, hints, r); err != nil {
+			return err
+		}
+	}
 	if state.Lost(err) {
 		err = h.writing(func() (err error) { r, err = h.recall(call, hints); return err })
 	}
@@ -60,26 +65,13 @@ func (h *Host) recall(call Call, hints config.Hints) (*state.Record, error) {
 	if !r.Parts.Has(config.PartAddress) {
 		return r, nil
 	}
-	for _, dir := range append(slices.Collect(maps.Keys(h.plan.LeaseDirs)), hints.LeaseDir) {
-		if dir != "" {
-			err = errors.Join(err, h.releaseByKey(dir, call.Key))
+	leased, err := h.leasedTo(call.Key, hints)
+	for dir, addresses := range leased {
+		for _, addr := range addresses {
+			err = errors.Join(err, h.leases[dir].Remove(addr))
 		}
 	}
 	return r, err
-}
-
-func (h *Host) releaseByKey(dir string, key state.Key) error {
-	leases, err := h.leasesIn(dir, false)
-	if err != nil {
-		return err
-	}
-	all, err := leases.All()
-	for addr, lease := range all {
-		if lease.Names(key) {
-			err = errors.Join(err, leases.Remove(addr))
-		}
-	}
-	return err
 }
 
 // remove undoes parts of r, and then forgets them. Without its address or its
@@ -153,7 +145,7 @@ func (h *Host) Detach(id string) ([]*state.Record, error) {
 	}
 	var removed []*state.Record
 	for _, a := range found {
-		if err := h.removeUnchanged(a.Record, config.AllParts); err != nil {
+		if err := h.removeUnchanged(a.Record, config.RoleGangway, ""); err != nil {
 			return removed, err
 		}
 		removed = append(removed, a.Record)
@@ -165,9 +157,9 @@ func errElsewhere(r *state.Record) error {
 	return fmt.Errorf("%s was attached from another network namespace than this one; run gangway there", r)
 }
 
-// removeUnchanged removes parts of a record that was read without its lock,
-// unless an ADD has replaced it since.
-func (h *Host) removeUnchanged(r *state.Record, parts config.Parts) error {
+// removeUnchanged removes a role's parts of a record that was read without its
+// lock, unless an ADD has replaced it since. bridge is the network's, if known.
+func (h *Host) removeUnchanged(r *state.Record, role config.Role, bridge string) error {
 	lock, err := state.LockAttachment(r.Name)
 	if err != nil {
 		return err
@@ -182,7 +174,12 @@ func (h *Host) removeUnchanged(r *state.Record, parts config.Parts) error {
 	case !now.Created.Equal(r.Created):
 		return nil
 	}
-	return h.remove(now, parts)
+	if now.Adopted {
+		if err := h.removeAdopted(now, role, bridge); err != nil {
+			return err
+		}
+	}
+	return h.remove(now, role.Parts())
 }
 
 // Purge removes the rules, bridges and state that gangway made. It refuses

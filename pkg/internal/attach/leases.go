@@ -5,11 +5,13 @@ import (
 	"maps"
 	"net/netip"
 	"slices"
+	"sync"
 	"time"
 
 	"github.com/gangway-cni/gangway/pkg/internal/config"
 	"github.com/gangway-cni/gangway/pkg/internal/drift"
 	"github.com/gangway-cni/gangway/pkg/internal/ipam"
+	"github.com/gangway-cni/gangway/pkg/internal/link"
 	"github.com/gangway-cni/gangway/pkg/internal/state"
 )
 
@@ -130,7 +132,7 @@ func (h *Host) adopt(dir, network string, all map[netip.Addr]ipam.Lease) error {
 	held := map[state.Key][]state.Address{}
 	for _, addr := range slices.SortedFunc(maps.Keys(all), netip.Addr.Compare) {
 		if lease := all[addr]; !lease.Torn() {
-			held[lease.Key()] = append(held[lease.Key()], state.Address{Prefix: netip.PrefixFrom(addr, addr.BitLen())})
+			held[lease.Key()] = append(held[lease.Key()], hostAddress(addr))
 		}
 	}
 	for _, r := range h.census.sorted() {
@@ -141,8 +143,19 @@ func (h *Host) adopt(dir, network string, all map[netip.Addr]ipam.Lease) error {
 			}
 		}
 	}
+	peers := sync.OnceValues(h.links.Peers)
 	for key, addresses := range held {
 		r := h.census.records[key.Name()]
+		// After a node went back to the reference plugins, they may have attached the same ID again.
+		if r != nil && h.lifeOf(r) == Dead {
+			all, err := peers()
+			if err != nil {
+				return err
+			}
+			if slices.ContainsFunc(all, func(p link.Peer) bool { return p.Foreign() && p.Holds(addresses[0].Prefix.Addr()) }) {
+				r = nil
+			}
+		}
 		switch {
 		case slices.Contains(h.census.newer, key.Name()):
 			continue

@@ -38,6 +38,9 @@ func (a *addition) claimNetwork() error {
 		return nil
 	}
 	a.changed = true
+	if err := a.noteIsolation(); err != nil {
+		return err
+	}
 	if err := firewall.Require(n); err != nil || !a.parts.Has(config.PartLink) {
 		return err
 	}

@@ -161,7 +161,7 @@ func (h *Host) closeLoopback(n *state.Network) error {
 		return nil
 	}
 	foreign, err := h.foreignPorts(n.Bridge)
-	if err != nil || len(foreign) > 0 && !n.LAN && n.Parts.Has(config.PartLink) {
+	if err != nil || len(foreign) > 0 && (!n.LAN && n.Parts.Has(config.PartLink) || len(h.leftovers(config.PartPorts)) > 0) {
 		return err
 	}
 	return link.CloseLoopback(n.Bridge)

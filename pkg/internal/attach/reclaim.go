@@ -189,12 +189,13 @@ func (h *Host) GC(call Call, hints config.Hints) error {
 		case hints.Valid == nil || a.Life == Elsewhere && state.HasPlan(a.Origin):
 			kept = append(kept, types.GCAttachment{ContainerID: a.ContainerID, IfName: a.IfName})
 		case a.Parts.Has(call.Role.Parts()):
-			err := h.removeUnchanged(a.Record, call.Role.Parts())
+			err := h.removeUnchanged(a.Record, call.Role, hints.Bridge)
 			if errs = append(errs, err); err == nil {
 				journal.Notice("reclaimed %s, which the runtime no longer lists", a.Record)
 			}
 		}
 	}
+	errs = append(errs, h.collectLeftovers(call.Role, hints))
 	if d := call.delegate(hints.Delegate); d != nil {
 		errs = append(errs, delegateGC(d, kept))
 	}

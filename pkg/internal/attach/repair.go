@@ -135,6 +135,9 @@ func (h *Host) walkHost(run *walk) {
 		return
 	}
 	run.handle(h.verifyOwners())
+	if len(h.plan.Networks) > 0 {
+		run.handle(h.verifyLeftovers(live...))
+	}
 	h.plan.Sharing = nil
 	planned(h.verifyElements, config.PartLink|config.PartPorts)
 	if run.mend {

@@ -29,6 +29,7 @@ func steps() []step {
 	return []step{
 		{networked, (*addition).claimNetwork, (*addition).planNetwork, nil},
 		{config.PartAddress, (*addition).claimAddresses, (*addition).leaseAddresses, (*Host).verifyLeases},
+		{config.PartLink | config.PartPorts, (*addition).displaceLeftovers, nil, (*Host).verifyUnshadowed},
 		{config.PartLink, nil, (*addition).makeBridge, (*Host).verifyBridge},
 		{config.PartLink, (*addition).claimInterface, (*addition).makeVeth, (*Host).verifyVeth},
 		{networked, nil, (*addition).writeTables, (*Host).verifyTables},

@@ -8,6 +8,8 @@ import (
 	"strings"
 	"time"
 
+	"github.com/vishvananda/netlink"
+
 	"github.com/gangway-cni/gangway/pkg/internal/config"
 	"github.com/gangway-cni/gangway/pkg/internal/state"
 )
@@ -24,15 +26,37 @@ const startingFor = 10 * time.Second
 // ADD. If the ADD wins, waiting for the DEL is in vain, and refusing fails the
 // update.
 func (a *addition) succeeds(holder *state.Record) bool {
-	if holder.Workload != a.record.Workload || holder.ContainerID == a.record.ContainerID ||
-		holder.Origin != a.links.Origin || !isUUID(holder.ContainerID) ||
-		!strings.HasPrefix(programOf(fmt.Sprint("/proc/", os.Getppid())), "nomad") {
+	// The reference portmap refuses no port, so under its name any job may follow.
+	sameJob := holder.Workload == a.record.Workload || a.call.Role == config.RolePortmap
+	if !sameJob || holder.Origin != a.links.Origin || !a.followsAllocation(holder) {
 		return false
 	}
 	// Nomad never gives one host port to two allocations that are meant to run,
 	// but it knows nothing of fixed addresses.
-	sharesPort := slices.ContainsFunc(a.request.Ports, func(port config.Port) bool { return publishes(holder, port) })
-	return (sharesPort || time.Since(holder.Created) > startingFor) && deserted(holder.Sandbox)
+	if !a.sharesPort(holder) && time.Since(holder.Created) <= startingFor {
+		return false
+	}
+	sandbox, err := os.Stat(holder.Sandbox.Path)
+	return err == nil && deserted(func(path string) bool {
+		netns, err := os.Stat(path)
+		return err == nil && os.SameFile(netns, sandbox)
+	})
+}
+
+// succeedsForeign is succeeds for an allocation that the reference plugins
+// attached by veth, and whose job is not known.
+func (a *addition) succeedsForeign(holder *state.Record, veth netlink.Link) bool {
+	return a.followsAllocation(holder) && a.sharesPort(holder) && deserted(func(path string) bool { return a.links.LeadsTo(veth, path) })
+}
+
+// followsAllocation reports whether Nomad sent this ADD, and holder is another of its allocations.
+func (a *addition) followsAllocation(holder *state.Record) bool {
+	return holder.ContainerID != a.record.ContainerID && isUUID(holder.ContainerID) &&
+		strings.HasPrefix(programOf(fmt.Sprint("/proc/", os.Getppid())), "nomad")
+}
+
+func (a *addition) sharesPort(holder *state.Record) bool {
+	return slices.ContainsFunc(a.request.Ports, func(port config.Port) bool { return publishes(holder, port) })
 }
 
 func publishes(r *state.Record, port config.Port) bool {
@@ -50,15 +74,10 @@ func isUUID(id string) bool {
 
 // deserted reports whether no process is in a sandbox, but for the one that
 // holds it open for Docker.
-func deserted(s state.Sandbox) bool {
-	sandbox, err := os.Stat(s.Path)
-	if err != nil {
-		return false
-	}
+func deserted(isSandbox func(path string) bool) bool {
 	processes, _ := filepath.Glob("/proc/[0-9]*") // only a bad pattern fails
 	return !slices.ContainsFunc(processes, func(process string) bool {
-		netns, err := os.Stat(process + "/ns/net")
-		return err == nil && os.SameFile(netns, sandbox) && programOf(process) != "pause"
+		return isSandbox(process+"/ns/net") && programOf(process) != "pause"
 	})
 }
 

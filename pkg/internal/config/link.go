@@ -40,11 +40,12 @@ func (p *parser) link(top fields) Link {
 
 func (p *parser) iface(in input, req *Request) Interface {
 	iface := Interface{
-		MTU:        p.mtu(in.top["mtu"], req.IPAM.Ranges),
-		MAC:        p.mac(in),
-		SpoofCheck: p.flag(in.top["macspoofchk"], false),
-		DAD:        p.flag(in.top["enabledad"], false),
-		LeaveDown:  p.flag(in.top["disableContainerInterface"], false),
+		MTU:         p.mtu(in.top["mtu"], req.IPAM.Ranges),
+		MAC:         p.mac(in),
+		SpoofCheck:  p.flag(in.top["macspoofchk"], false),
+		DAD:         p.flag(in.top["enabledad"], false),
+		HearRouters: !p.strict(),
+		LeaveDown:   p.flag(in.top["disableContainerInterface"], false),
 	}
 	if iface.LeaveDown && (req.IPAM.LeaseDir != "" || req.IPAM.Delegate != nil) {
 		p.invalid(in.top["disableContainerInterface"], `leaves no link for addresses; remove it, or write "ipam": {}`)

@@ -83,6 +83,11 @@ func (n Network) Isolated() bool {
 	return n.Link.PortIsolation || n.Firewall.Policy == PolicyIsolated
 }
 
+// Closed reports whether n's policy keeps other bridges out, as in the reference.
+func (n Network) Closed() bool {
+	return n.Firewall.Policy == PolicySameBridge || n.Firewall.Policy == PolicyIsolated
+}
+
 // Merge returns n with the sections that newer sets replaced by newer's.
 func (n Network) Merge(newer Network) Network {
 	n.Parts |= newer.Parts

@@ -60,7 +60,7 @@ func TestDefaultsOfEachRole(t *testing.T) {
 			Interface: Interface{DefaultRoute: DefaultRouteIfNone},
 			IPAM:      ipam,
 		},
-		RoleBridge:    {Network: Network{Bridge: "cni0", Link: Link{Deliberate: true}}, Interface: Interface{MTU: 1500}, IPAM: ipam},
+		RoleBridge:    {Network: Network{Bridge: "cni0", Link: Link{Deliberate: true}}, Interface: Interface{MTU: 1500, HearRouters: true}, IPAM: ipam},
 		RoleHostLocal: {IPAM: ipam},
 		RoleFirewall:  {Network: Network{Firewall: Firewall{AdminChain: "CNI-ADMIN", Zone: "trusted", Policy: PolicyOpen, AcceptFirst: true}}},
 		RolePortmap:   {Network: Network{Publish: publish}, TakeOverHostPorts: true},
@@ -349,7 +349,7 @@ func TestSalvageLosesOnlyWhatIsInvalid(t *testing.T) {
 		`"mtu": "x", "vlan": 7, "ipMask": 1, "prevResult": 1, "ipam": {"subnet": "bad"}`: func(*Hints) {},
 
 		`"cniVersion": "9", "repairOnCheck": true`: func(h *Hints) { h.CNIVersion, h.RepairOnCheck = "", true },
-		`"name": "../x"`:                           func(h *Hints) { h.Network, h.LeaseDir = "", "" },
+		`"name": "../x"`:                           func(h *Hints) { h.Network, h.Bridge, h.LeaseDir = "", "", "" },
 		`"ipam": {"dataDir": "/d"}`:                func(h *Hints) { h.LeaseDir = "/d/net" },
 		`"ipam": {"dataDir": 7}`:                   func(h *Hints) { h.LeaseDir = "" },
 		`"ipam": {"type": "../sh"}`:                func(h *Hints) { h.LeaseDir = "" },
@@ -359,10 +359,10 @@ func TestSalvageLosesOnlyWhatIsInvalid(t *testing.T) {
 		`"cni.dev/valid-attachments": []`:          func(h *Hints) { h.Valid = []types.GCAttachment{} },
 		`"cni.dev/attachments": ` + one:            func(h *Hints) { h.Valid = []types.GCAttachment{{ContainerID: "c", IfName: "eth0"}} },
 		`"name": 1, "ipam": {"type": "dhcp"}`: func(h *Hints) {
-			h.Network, h.LeaseDir, h.Delegate = "", "", &Delegate{Type: "dhcp", Config: conf(`"name": 1, "ipam": {"type": "dhcp"}`)}
+			h.Network, h.Bridge, h.LeaseDir, h.Delegate = "", "", "", &Delegate{Type: "dhcp", Config: conf(`"name": 1, "ipam": {"type": "dhcp"}`)}
 		},
 	} {
-		want := Hints{CNIVersion: "1.0.0", Network: "net", LeaseDir: leases}
+		want := Hints{CNIVersion: "1.0.0", Network: "net", Bridge: "gw-net", LeaseDir: leases}
 		change(&want)
 		same(t, keys, Salvage(RoleGangway, conf(keys)), want)
 	}

@@ -90,6 +90,8 @@ type Interface struct {
 	DefaultRoute DefaultRoute
 	SpoofCheck   bool
 	DAD          bool
+	// HearRouters leaves the container's accept_ra as it is, as the reference does.
+	HearRouters bool
 	// LeaveDown is disableContainerInterface.
 	LeaveDown bool
 }
@@ -187,6 +189,8 @@ type Hints struct {
 	CNIVersion string
 	// Network is the network's name, if it is a valid one.
 	Network string
+	// Bridge is set where the role makes links.
+	Bridge string
 	// LeaseDir is set where the role has addresses from ranges.
 	LeaseDir string
 	Delegate *Delegate

@@ -17,6 +17,9 @@ func Salvage(role Role, stdin []byte) Hints {
 	top := p.top(root)
 	hints.CNIVersion = p.version(top["cniVersion"])
 	hints.Network = p.networkName(root, top["name"])
+	if role.Parts().Has(PartLink) && hints.Network != "" {
+		hints.Bridge = p.bridgeName(top["bridge"], hints.Network)
+	}
 	hints.RepairOnCheck = p.flag(top["repairOnCheck"], hints.RepairOnCheck)
 	hints.Prev = p.prevResult(top["prevResult"], hints.CNIVersion)
 	if top.has(validKey) {

@@ -114,14 +114,25 @@ func isLegacy(program string) bool {
 	return !strings.Contains(string(version), "nf_tables")
 }
 
-// legacyLoaded looks in /proc, since any call of the legacy program loads the table.
-func legacyLoaded(ipv6 bool) bool {
+// Program returns the host's program for one flavour of iptables, or "".
+func Program(ipv6, legacy bool) string {
+	if program := findProgram(command(ipv6)); program != "" && isLegacy(program) == legacy {
+		return program
+	}
+	return findProgram((&Filter{IPv6: ipv6, Legacy: legacy}).String())
+}
+
+func legacyLoaded(ipv6 bool) bool { return slices.Contains(LegacyTables(ipv6), table) }
+
+// LegacyTables lists the legacy tables that are loaded. It looks in /proc, since
+// any call of the legacy program loads the table that it is about.
+func LegacyTables(ipv6 bool) []string {
 	path := "/proc/thread-self/net/ip_tables_names"
 	if ipv6 {
 		path = "/proc/thread-self/net/ip6_tables_names"
 	}
 	names, _ := os.ReadFile(path)
-	return slices.Contains(strings.Fields(string(names)), table)
+	return strings.Fields(string(names))
 }
 
 func (f *Filter) nftTable() ruleset.Table {

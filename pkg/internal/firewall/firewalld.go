@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net/netip"
 	"os"
 	"slices"
 	"strings"
@@ -140,6 +141,30 @@ func verifyFirewalld(reader ruleset.Reader, plan *state.Plan) ([]drift.Fault, er
 		}
 	}
 	return faults, nil
+}
+
+// ReleaseAddresses takes a container's addresses out of the zones where another
+// plugin put them one by one.
+func ReleaseAddresses(reader ruleset.Reader, plan *state.Plan, addresses []netip.Addr) error {
+	if len(addresses) == 0 || !firewalldNearby(reader) {
+		return nil
+	}
+	d := ConnectFirewalld()
+	if d == nil {
+		return nil
+	}
+	defer d.Close()
+	for _, addr := range addresses {
+		s := state.ZoneSource{Source: netip.PrefixFrom(addr, addr.BitLen())}
+		var err error
+		if s.Zone, err = d.zone("getZoneOfSource", s.Source.String()); s.Zone != "" && !slices.Contains(plan.Zoned, s) {
+			err = changeZone(plan, s, false)
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 func changeZone(plan *state.Plan, s state.ZoneSource, add bool) error {

@@ -17,7 +17,7 @@ var builtinTargets = []string{
 func parseListing(lines []string) Chain {
 	chain := Chain{Exists: true}
 	for _, line := range lines {
-		switch words := splitWords(line); {
+		switch words := SplitWords(line); {
 		case len(words) == 3 && words[0] == "-P":
 			chain.Drops = words[2] == "DROP"
 		case len(words) >= 2 && words[0] == "-A":
@@ -48,8 +48,8 @@ func parseRule(words []string) ruleset.Rule {
 	return rule
 }
 
-// splitWords splits a line at spaces, undoing iptables' quotes and backslashes.
-func splitWords(line string) []string {
+// SplitWords splits a line at spaces, undoing iptables' quotes and backslashes.
+func SplitWords(line string) []string {
 	var words []string
 	var word strings.Builder
 	quoted, escaped, begun := false, false, false

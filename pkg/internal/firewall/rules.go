@@ -64,6 +64,9 @@ func wanted(networks []*state.Network, ipv6 bool) map[string][]rule {
 				forward = append(forward, accept(ctstate("DNAT", side.to...)...), accept(ctstate("DNAT", side.from...)...))
 				continue
 			case n.Firewall.AcceptFirst:
+				if n.IsolationChain != "" {
+					admin = append(admin, rule{n.Name, side.from, n.IsolationChain, true})
+				}
 				early = append(early, accept(side.from...), accept(ctstate("RELATED,ESTABLISHED", side.to...)...))
 			case n.LAN || !n.Link.Gateway:
 				// The host is not this bridge's router, and must not become the LAN's.

@@ -78,16 +78,22 @@ type Address struct {
 }
 
 // Addresses returns those of one link, or of all if index is 0.
-func (n namespace) Addresses(index int) ([]Address, error) {
+func (n namespace) Addresses(index int) ([]Address, error) { return n.addressesIn(index, nil) }
+
+// addressesIn is Addresses in the namespace that target names, if it names one.
+func (n namespace) addressesIn(index int, target nlquery.Attrs) ([]Address, error) {
 	request := nl.NewIfAddrmsg(unix.AF_UNSPEC)
 	request.Index = uint32(index)
-	replies, err := n.raw.Dump(unix.RTM_GETADDR, request.Serialize())
+	replies, err := n.raw.Dump(unix.RTM_GETADDR, append(request.Serialize(), target...))
 	if err != nil {
 		return nil, fmt.Errorf("list addresses: %w", err)
 	}
 	var addresses []Address
 	for _, reply := range replies {
 		header, attrs := nl.DeserializeIfAddrmsg(reply), nlquery.Attrs(reply[unix.SizeofIfAddrmsg:])
+		if target != nil && attrs.Get(unix.IFA_TARGET_NETNSID) == nil {
+			continue // an old kernel answers for this namespace
+		}
 		local := attrs.Get(unix.IFA_LOCAL)
 		if local == nil {
 			local = attrs.Get(unix.IFA_ADDRESS)

@@ -83,7 +83,7 @@ func (h *Host) Attach(r *state.Record, n *state.Network, s *Sandbox, settings co
 	if err := h.plug(p.Outer, bridge, n, alias(aliasPending, r)); err != nil {
 		return nil, err
 	}
-	return p, p.configure(n, settings.DAD)
+	return p, p.configure(n, settings)
 }
 
 // plug puts a host veth on the bridge with n's port settings, and brings it up.
@@ -105,8 +105,8 @@ func (h *Host) plug(veth, bridge netlink.Link, n *state.Network, also nlquery.At
 	return nil
 }
 
-func (p *Pair) configure(n *state.Network, detectDuplicates bool) error {
-	r, s := p.record, p.sandbox
+func (p *Pair) configure(n *state.Network, iface config.Interface) error {
+	r, s, detectDuplicates := p.record, p.sandbox, iface.DAD
 	// A later plugin may change the MAC, and these make the kernel announce that.
 	settings := []setting{{ipv4(r.IfName, "arp_notify"), "1"}, {ipv6(r.IfName, "ndisc_notify"), "1"}}
 	if detectDuplicates {
@@ -115,7 +115,7 @@ func (p *Pair) configure(n *state.Network, detectDuplicates bool) error {
 		settings = append(settings, setting{ipv6(r.IfName, "accept_dad"), "0"})
 	}
 	// Only a network that gangway does not route can have a router to hear from.
-	if len(r.Addresses) > 0 && (n.Link.Gateway || !n.LAN) {
+	if len(r.Addresses) > 0 && (n.Link.Gateway || !n.LAN) && !iface.HearRouters {
 		settings = append(settings, setting{ipv6(r.IfName, "accept_ra"), "0"})
 	}
 	if _, ok := r.Addr(true); ok {

@@ -185,7 +185,7 @@ func publishedOnly(n *state.Network) []rule {
 func fromClosed(networks []*state.Network) []rule {
 	var rules []rule
 	for _, n := range networks {
-		if p := n.Firewall.Policy; n.Bridge != "" && (p == config.PolicySameBridge || p == config.PolicyIsolated) {
+		if n.Bridge != "" && n.Closed() {
 			rules = append(rules, of(n, "same bridge only", oifname(is, n.Bridge), iifname(isNot, n.Bridge), drop()))
 		}
 	}

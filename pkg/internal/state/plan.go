@@ -60,6 +60,9 @@ type Network struct {
 	Loopback bool `json:"loopback,omitzero"`
 	// SpoofCheck says that a container has macspoofchk.
 	SpoofCheck bool `json:"spoofCheck,omitzero"`
+	// IsolationChain is another plugin's chain that keeps this bridge from the
+	// bridges that gangway does not serve yet. It has its say before any accept.
+	IsolationChain string `json:"isolationChain,omitzero"`
 	// Retired networks go with their last container.
 	Retired bool `json:"retired,omitzero"`
 }
