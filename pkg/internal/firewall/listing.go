@@ -29,20 +29,26 @@ func parseListing(lines []string) Chain {
 
 func parseRule(words []string) ruleset.Rule {
 	var rule ruleset.Rule
-	for ; len(words) >= 2; words = words[2:] {
-		switch option, value := words[0], words[1]; {
-		case option == "-j" || option == "-g":
-			rule.Target, rule.Jumps = value, !slices.Contains(builtinTargets, value)
+	var match string
+	for i := 0; i < len(words); i++ {
+		var next string
+		if i+1 < len(words) {
+			next = words[i+1]
+		}
+		// A match's text may look like an option, but then another option follows it.
+		named := next != "" && next[0] != '-'
+		switch word := words[i]; {
+		case named && (word == "-j" || word == "-g"):
+			rule.Target, rule.Jumps = next, !slices.Contains(builtinTargets, next)
 			return rule // the rest is the target's options
-		case option == "--comment":
-			rule.Comment = value
-		case option == "--limit" || option == "--limit-burst" || option == "-m" && value == "limit":
-			rule.Limited = true
-		case option != "-m" || value != "comment":
+		case named && word == "-m":
+			match, i = next, i+1
+			rule.Limited = rule.Limited || match == "limit"
+			rule.Selective = rule.Selective || match != "limit" && match != "comment"
+		case match == "comment" && word == "--comment":
+			rule.Comment, i = next, i+1
+		case match != "limit":
 			rule.Selective = true
-			if !strings.HasPrefix(option, "-") || strings.HasPrefix(value, "-") {
-				words = append([]string{""}, words...) // it takes no value: step by one
-			}
 		}
 	}
 	return rule
@@ -53,17 +59,17 @@ func SplitWords(line string) []string {
 	var words []string
 	var word strings.Builder
 	quoted, escaped, begun := false, false, false
-	for _, r := range line + " " {
+	for _, r := range []byte(line + " ") {
 		switch {
 		case escaped:
-			word.WriteRune(r)
+			word.WriteByte(r)
 			escaped = false
 		case r == '\\' && quoted:
 			escaped = true
 		case r == '"':
 			quoted, begun = !quoted, true
 		case r != ' ' || quoted:
-			word.WriteRune(r)
+			word.WriteByte(r)
 			begun = true
 		case begun:
 			words, begun = append(words, word.String()), false
