@@ -299,6 +299,37 @@ func TestRulesStayReadableAndLoadAgain(t *testing.T) {
 	web.MustCheck(conflist)
 }
 
+// A host that saves with nft gets gangway's iptables rules back as native ones.
+func TestWholeRulesetSavedAndLoadedByNft(t *testing.T) {
+	s := newSite(t)
+	web := s.attach("web", mynet, rig.Publish(8080, 80))
+	s.host.Sh("nft list ruleset >/run/saved; nft flush ruleset; nft -f /run/saved")
+	s.wantThrough(web, 8080)
+	s.wantThrough(s.attach("db", othernet, rig.Publish(9090, 80)), 9090)
+	s.wantThrough(web, 8080)
+	web.MustCheck(mynet)
+}
+
+func TestWhatAFlushOpensIsClosedAgain(t *testing.T) {
+	eachCure(t, func(s *site, cure func()) {
+		s.host.DropForward()
+		web, db := s.attach("web", mynet, rig.Publish(8080, 80)), s.attach("db", mynet)
+		service := rig.Targets(2379, rig.Localhost4)
+		s.host.ServeOn(service...)
+		routeVia(s.client, s.host.Node, web.Addrs()...)
+		loopbackVia(db.Node, gatewayOf(db))
+
+		s.host.Run("nft", "flush", "ruleset")
+		s.wantCutOff(web, 8080)
+		wantReach(s.client, web, true)
+		db.ReachesAll(service, "host")
+		cure()
+		s.wantThrough(web, 8080)
+		wantReach(s.client, web, false)
+		db.Blocked(service...)
+	})
+}
+
 func TestOtherNftablesTablesAreLeftAlone(t *testing.T) {
 	s := newOpenSite(t)
 	s.host.Run("nft", "add table inet filter; add chain inet filter forward { type filter hook forward priority 0; policy drop; }")

@@ -176,8 +176,11 @@ func TestRouteLocalnetOnlyWhereNeeded(t *testing.T) {
 	s.attach("bound", mynet, tcpOn(s.host.IPv4.String(), 8080), tcpOn("::", 8081))
 	s.attach("plain", numbered(24, `"snat": false`), rig.Publish(8082, 80))
 	wantOn("")
-	s.attach("web", mynet, rig.Publish(8083, 80))
+	web := s.attach("web", mynet, rig.Publish(8083, 80))
 	wantOn(mynetBridge)
+	web.MustDel(mynet)
+	s.host.MustGangway("repair")
+	wantOn("")
 }
 
 func TestRouteLocalnetWaitsForItsGuard(t *testing.T) {

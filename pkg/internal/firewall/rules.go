@@ -41,7 +41,7 @@ func (r rule) spec() []string {
 }
 
 func ctstate(states string, match ...string) []string {
-	return append(match, "-m", "conntrack", "--ctstate", states)
+	return slices.Concat(match, []string{"-m", "conntrack", "--ctstate", states})
 }
 
 // wanted returns the rules of each chain for one family, or nil if no network needs any.
@@ -79,7 +79,8 @@ func wanted(networks []*state.Network, ipv6 bool) map[string][]rule {
 			default:
 				forward = append(forward, accept(side.from...))
 			}
-			forward = append(forward, accept(ctstate("RELATED,ESTABLISHED,DNAT", side.to...)...))
+			// Two rules, since nft lists the three states as DNAT alone, and some hosts load that listing at boot.
+			forward = append(forward, accept(ctstate("RELATED,ESTABLISHED", side.to...)...), accept(ctstate("DNAT", side.to...)...))
 			for _, source := range admitted(n, ipv6) {
 				forward = append(forward, accept(append([]string{"-s", source.String()}, side.to...)...))
 			}
