@@ -4,10 +4,10 @@
 #
 # Programs from conda-forge go to a cache folder, GANGWAY_E2E_CACHE (by default
 # ~/.cache/gangway/e2e). Debian packages are installed on this machine, except
-# containerd and runc, which are unpacked there too so that no service starts.
+# those with a service, which are unpacked there too so that none starts.
 #
-# Installing ufw or firewalld can switch it on, so they are installed only with
-# --firewalls or GANGWAY_E2E_FIREWALLS=1.
+# ufw and firewalld are fetched only with --firewalls or GANGWAY_E2E_FIREWALLS=1.
+# They too are only unpacked, so neither is ever switched on for this machine.
 #
 # With --bench it fetches what `make bench` needs instead.
 set -eu
@@ -67,17 +67,26 @@ apt_update() {
 
 # debian PACKAGE PROGRAM
 debian() {
-	have "$2" && return
-	have apt-get || die "$2 is not on PATH; install this system's package for $1"
-	[ "$(id -u)" = 0 ] || die "$2 is not on PATH; run: sudo apt-get install $1"
+	have "$2" || apt_install "$1" "$2 is not on PATH"
+}
+
+# python PACKAGE MODULE
+python() {
+	/usr/bin/python3 -c "import $2" 2>/dev/null || apt_install "$1" "Python has no module $2"
+}
+
+# apt_install PACKAGE REASON
+apt_install() {
+	have apt-get || die "$2; install this system's package for $1"
+	[ "$(id -u)" = 0 ] || die "$2; run: sudo apt-get install $1"
 	apt_update
 	DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=300 install --yes --no-install-recommends "$1"
 }
 
-# unpack PACKAGE PROGRAM...
-# Provides programs from a Debian package without installing it.
+# unpack PACKAGE[,PACKAGE]... PROGRAM...
+# Provides programs from Debian packages without installing those.
 unpack() {
-	package=$1
+	packages=$1 package=${1%%,*}
 	shift
 	prefix=$cache/$package
 	for program; do
@@ -87,7 +96,9 @@ unpack() {
 			[ "$(id -u)" != 0 ] || apt_update
 			rm -rf "$prefix.new"
 			mkdir "$prefix.new"
-			(cd "$prefix.new" && apt-get -qq -o APT::Sandbox::User=root download "$package" && dpkg-deb --extract ./*.deb . && rm ./*.deb)
+			for name in $(echo "$packages" | tr , ' '); do
+				(cd "$prefix.new" && apt-get -qq -o APT::Sandbox::User=root download "$name" && dpkg-deb --extract ./*.deb . && rm ./*.deb)
+			done
 			mv "$prefix.new" "$prefix"
 		fi
 		ln -sf "$(find "$prefix/usr" -type f -path "*bin/$program")" "$cache/bin/$program"
@@ -112,9 +123,11 @@ else
 fi
 
 if [ "$firewalls" = 1 ]; then
-	debian dbus dbus-daemon
-	debian firewalld firewalld
-	debian ufw ufw
+	debian dbus-daemon dbus-daemon
+	python python3-dbus dbus
+	python python3-gi gi
+	unpack firewalld,python3-firewall,python3-nftables firewalld firewall-cmd
+	unpack ufw ufw
 fi
 
 echo "$cache/bin" >&3

@@ -1,0 +1,211 @@
+//go:build e2e
+
+package e2e
+
+import (
+	"errors"
+	"fmt"
+	"os/exec"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/gangway-cni/gangway/test/rig"
+)
+
+const (
+	firewalldPatience = time.Minute
+	// privateBus is a system bus on the host's own /run, which starts no services.
+	privateBus = `<busconfig>
+		<type>system</type>
+		<listen>unix:path=/run/dbus/system_bus_socket</listen>
+		<auth>EXTERNAL</auth>
+		<policy context="default"><allow own="*"/><allow send_destination="*"/><allow receive_sender="*"/></policy>
+	</busconfig>`
+)
+
+// startFirewalld starts firewalld with its defaults, but for the back end.
+func (s *walledSite) startFirewalld(backend string) {
+	s.t.Helper()
+	s.installFirewall("firewalld")
+	s.host.WriteFile("/run/dbus/bus.conf", privateBus)
+	s.host.WriteFile("/run/firewalld-config/firewalld.conf", "CleanupModulesOnExit=no\nFirewallBackend="+backend+"\n")
+	s.host.Sh("dbus-daemon --config-file /run/dbus/bus.conf --fork >/dev/null 2>&1")
+	s.host.Start(exec.Command("firewalld", "--nofork", "--system-config", "/run/firewalld-config"))
+	rig.Eventually(s.t, firewalldPatience, func() error {
+		if out := s.host.Try("firewall-cmd", "--state"); out.ExitCode != 0 {
+			return errors.New(out.String() + s.host.Try("cat", "/var/log/firewalld").Stdout)
+		}
+		return nil
+	})
+}
+
+func (s *walledSite) wantSources(zone, want string) {
+	s.t.Helper()
+	if got := strings.TrimSpace(s.host.Sh("firewall-cmd --zone %s --list-sources | xargs -n1 | sort | xargs", zone)); got != want {
+		s.t.Errorf("zone %s has the sources %q, want %q", zone, got, want)
+	}
+}
+
+const walledSubnets = "172.22.0.0/24 fd00:22::/64"
+
+func TestFirewalld(t *testing.T) {
+	t.Parallel()
+	for _, backend := range []string{"nftables", "iptables"} {
+		t.Run(backend, func(t *testing.T) {
+			s := newWalledSite(t)
+			s.startFirewalld(backend)
+			conflist := walledNetwork()
+			web := s.attach("web", conflist, rig.Publish(8080, 80))
+			s.wantThrough(web)
+			s.wantSources("trusted", walledSubnets)
+			s.wantWalled(s.client)
+			s.routeTo(s.client, web)
+			s.client.Blocked(web.Port(80)...)
+
+			for name, cure := range map[string]func(){
+				"ADD":    func() { s.attach("next", conflist) },
+				"repair": func() { s.host.MustGangway("repair") },
+			} {
+				t.Log("a reload, and then", name)
+				s.host.Run("firewall-cmd", "--reload")
+				s.wantNoEgress(web)
+				if web.Check(conflist) == nil {
+					t.Error("CHECK passes after a reload")
+				}
+				cure()
+				s.wantThrough(web)
+				s.wantSources("trusted", walledSubnets)
+				web.MustCheck(conflist)
+			}
+		})
+	}
+}
+
+func TestFirewalldAndTheWatcher(t *testing.T) {
+	s := newWalledSite(t)
+	web := s.attach("web", walledNetwork(), rig.Publish(8080, 80))
+	s.host.Start(exec.Command(rig.Gangway(t), "repair", "--watch"))
+	s.startFirewalld("nftables")
+	s.wantWalled(s.client)
+	s.wantThrough(web)
+	s.host.Run("firewall-cmd", "--reload")
+	s.wantThrough(web)
+	s.wantSources("trusted", walledSubnets)
+}
+
+func TestFirewalldZoneAndBackend(t *testing.T) {
+	s := newWalledSite(t)
+	s.startFirewalld("nftables")
+
+	before := s.host.Snapshot()
+	if _, err := s.host.Container("lost").Add(walledNetwork(`"firewalldZone": "nowhere"`)); err == nil || !strings.Contains(err.Error(), "no such zone") {
+		t.Errorf("ADD with an unknown zone: %v", err)
+	}
+	if diff := before.Matching("link", "addr", "file", "gangway").Diff(s.host.Snapshot().Matching("link", "addr", "file", "gangway")); diff != "" {
+		t.Errorf("the refused ADD left:\n%s", diff)
+	}
+
+	web := s.attach("web", walledNetwork(`"backend": "iptables"`), rig.Publish(8080, 80))
+	s.wantSources("trusted", "")
+	s.wantNoEgress(web)
+
+	s.attach("second", walledNetwork(`"backend": "firewalld"`))
+	s.wantSources("trusted", walledSubnets)
+	s.wantThrough(web)
+	if rules := s.host.IptablesSave("iptables"); strings.Contains(rules, "GANGWAY") {
+		t.Errorf("backend firewalld has iptables rules:\n%s", rules)
+	}
+	s.host.Serve(2380)
+	web.ReachesAll(s.host.Port(2380), "host")
+
+	// The recipe in docs/firewall.md for a zone that keeps containers from the host.
+	s.host.Sh(`firewall-cmd --permanent --new-zone containers
+		firewall-cmd --permanent --new-policy containers-out
+		firewall-cmd --permanent --policy containers-out --add-ingress-zone containers
+		firewall-cmd --permanent --policy containers-out --add-egress-zone ANY
+		firewall-cmd --permanent --policy containers-out --set-target ACCEPT
+		firewall-cmd --reload`)
+	s.host.MustGangway("repair")
+	s.wantSources("trusted", walledSubnets)
+	s.attach("third", walledNetwork(`"firewalldZone": "containers"`))
+	s.wantSources("trusted", "")
+	s.wantSources("containers", walledSubnets)
+	s.wantThrough(web)
+	web.Blocked(s.host.Port(2380)...)
+
+	// A reload empties the admin chain, but for firewalld's own direct rules.
+	s.host.Sh(`iptables -A CNI-ADMIN -p sctp -j DROP
+		for ip in ipv4 ipv6; do
+			firewall-cmd --permanent --direct --add-chain $ip filter CNI-ADMIN
+			firewall-cmd --permanent --direct --add-rule $ip filter CNI-ADMIN 0 -p udp --dport 443 -j DROP
+		done
+		firewall-cmd --reload`)
+	s.host.MustGangway("repair")
+	for _, addr := range s.lan.Internet.Addrs() {
+		web.Reaches(rig.TCP(addr, 443), "internet")
+		web.Blocked(rig.UDP(addr, 443))
+	}
+	if rules := s.host.IptablesSave("iptables"); strings.Contains(rules, "sctp") {
+		t.Errorf("a rule added by hand outlived the reload:\n%s", rules)
+	}
+}
+
+func TestFirewalldAndAdmittedSources(t *testing.T) {
+	s := newWalledSite(t)
+	s.startFirewalld("nftables")
+	far := &walledSite{t, s.lan, s.lan.Host("far"), s.client}
+	const cluster = `"clusterCIDRs": ["172.16.0.0/12", "fd00::/16"]`
+	web := s.attach("web", walledNetwork(cluster, fmt.Sprintf(`"ingressCIDRs": ["%s/32", "%s/128"]`, far.host.IPv4, far.host.IPv6)), rig.Publish(8080, 80))
+	pod := far.attach("pod", rig.Conflist("mynet", cluster+`, "ipam": {"ranges": [[{"subnet": "172.23.0.0/24"}], [{"subnet": "fd00:23::/64"}]]}`))
+	s.routeTo(far.host.Node, web)
+	s.routeTo(s.client, web)
+	far.routeTo(s.host.Node, pod)
+
+	s.wantThrough(web)
+	for _, pair := range [][2]*rig.Container{{web, pod}, {pod, web}} {
+		for i, target := range pair[1].Port(80) {
+			if seen := pair[0].Reaches(target, pair[1].Name); seen != pair[0].Addrs()[i/2] {
+				t.Errorf("%s saw %s as %v", pair[1].Name, pair[0].Name, seen)
+			}
+		}
+	}
+
+	// ingressCIDRs needs the recipe in docs/firewall.md, which opens nothing else.
+	far.host.Blocked(web.Port(80)...)
+	s.host.Sh(`firewall-cmd --permanent --new-policy containers-in
+		firewall-cmd --permanent --policy containers-in --add-ingress-zone ANY
+		firewall-cmd --permanent --policy containers-in --add-egress-zone trusted
+		firewall-cmd --permanent --policy containers-in --add-rich-rule 'rule family=ipv4 source address=%s accept'
+		firewall-cmd --permanent --policy containers-in --add-rich-rule 'rule family=ipv6 source address=%s accept'
+		firewall-cmd --reload`, rig.LAN4, rig.LAN6)
+	s.host.MustGangway("repair")
+	far.host.ReachesAll(web.Port(80), "web")
+	s.client.Blocked(web.Port(80)...)
+	s.wantWalled(far.host.Node)
+
+	// A NodePort on the other node, which hides the client behind the node's address.
+	far.host.Run("nft", fmt.Sprintf(`table inet proxy {
+		chain services { type nat hook prerouting priority -100; th dport 30080 meta l4proto { tcp, udp } dnat ip to %s:80; th dport 30080 meta l4proto { tcp, udp } dnat ip6 to [%s]:80; }
+		chain masquerading { type nat hook postrouting priority 100; ct status dnat masquerade; }
+	}`, web.IPv4, web.IPv6))
+	s.client.ReachesAll(far.host.Port(30080), "web")
+}
+
+func TestFirewalldAndABridgeThatIsNotRouted(t *testing.T) {
+	s := newWalledSite(t)
+	if s.host.Try("test", "-d", "/proc/sys/net/bridge").ExitCode != 0 {
+		t.Skip("br_netfilter is not loaded, and loading it would change the real machine; run: sudo modprobe br_netfilter")
+	}
+	s.host.SetSysctl("bridge/bridge-nf-call-iptables", "1")
+	s.host.SetSysctl("bridge/bridge-nf-call-ip6tables", "1")
+	s.startFirewalld("nftables")
+	conflist := walledNetwork(`"isGateway": false, "ipMasq": false`)
+	web, db := s.attach("web", conflist), s.attach("db", conflist)
+	s.wantSources("trusted", "")
+	// As on a LAN, the host has a route, without which firewalld's IPv6_rpfilter drops everything.
+	s.host.Sh("ip route add fd00:22::/64 dev gw-mynet")
+	web.Blocked(db.Port(80)...)
+	s.host.Sh("firewall-cmd --zone public --add-interface gw-mynet")
+	web.ReachesAll(db.Port(80), "db")
+}
