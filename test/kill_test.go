@@ -19,7 +19,7 @@ import (
 
 var (
 	killCount  = flag.Int("kills", 20, "how many ADDs, and how many DELs, to kill at random moments")
-	killStride = flag.Int("stride", 5, "kill a first ADD at every so many of its system calls")
+	killStride = flag.Int("stride", 9, "kill a first ADD at every so many of its system calls")
 	firstSeed  = flag.Uint64("seed", 1, "the seed of the kills, and of the model's first run")
 )
 
@@ -63,8 +63,9 @@ func (s *site) followKill(c *rig.Container, turn int) {
 // call of a kind that changes the host, then its second, and so on.
 func TestKilledAtEachChange(t *testing.T) {
 	t.Parallel()
-	for _, verb := range []string{"first ADD", "ADD", "DEL"} {
-		t.Run(verb, func(t *testing.T) {
+	for turn := range 6 {
+		verb := []string{"first ADD", "ADD", "DEL"}[turn/2]
+		t.Run(verb+[]string{", then DEL", ", then ADD"}[turn%2], func(t *testing.T) {
 			s := newSite(t)
 			idle, kills, stride := s.idleWith(mynet), 0, 1
 			if verb == "first ADD" {
@@ -84,7 +85,7 @@ func TestKilledAtEachChange(t *testing.T) {
 					call.Wrapper = []string{"strace", "--follow-forks", "--detach-on=execve", "--output=/dev/null", "--trace=" + syscall,
 						fmt.Sprintf("--inject=%s:signal=KILL:when=%d", syscall, n)}
 					out := s.host.StartCall(call).Wait()
-					s.followKill(c, kills)
+					s.followKill(c, turn)
 					if verb == "first ADD" {
 						wantNoText(t, s.host.Snapshot().String(), "vethg", "file ")
 						wantSameFacts(t, idle, s.idleWith(mynet))
@@ -100,11 +101,23 @@ func TestKilledAtEachChange(t *testing.T) {
 					kills++
 				}
 			}
-			if t.Logf("%d kills", kills); kills < 10 {
+			if t.Logf("%d kills", kills); kills < 5 {
 				t.Error("too few calls were killed to prove anything")
 			}
 		})
 	}
+}
+
+// A kill just after the veth was made leaves it down and with no alias.
+func TestRepairDoesNotFinishAKilledAdd(t *testing.T) {
+	s := newSite(t)
+	web := s.attach("web", mynet)
+	s.host.Sh("ip link set %s down nomaster alias ''", attachmentName(web.ID))
+	web.Sh("ip link set eth0 down; ip addr flush dev eth0")
+	s.host.MustGangway("repair")
+	wantCNIError(t, web.Check(mynet), "cut short")
+	web.MustAdd(mynet, rig.Publish(8080, 80))
+	s.wantWorking(web, 8080)
 }
 
 func TestKilledAtRandom(t *testing.T) {

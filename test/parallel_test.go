@@ -35,7 +35,7 @@ func (s *site) crowd(prefix string, count int) []*rig.Container {
 }
 
 func TestTwoHundredAddsAndDelsAtOnce(t *testing.T) {
-	s := newSite(t)
+	s := newSerialSite(t)
 	conflist := mynetWith(ipamV4)
 	containers, owners := s.crowd("c", 200), map[netip.Addr]string{}
 	// Each link would otherwise flood all the others with its IPv6 announcements.
@@ -88,7 +88,7 @@ func TestExactlyOneRacerGetsAPort(t *testing.T) {
 // An audit gives the dead their lost leases back. It must not do so for one
 // whose DEL has just released them.
 func TestDelsRacingRepairsLeaveNoLease(t *testing.T) {
-	s := newSite(t)
+	s := newSerialSite(t)
 	idle := s.idleWith(mynet)
 	containers := s.crowd("c", 30)
 	for _, c := range containers {

@@ -51,6 +51,12 @@ type site struct {
 func newSite(t *testing.T) *site {
 	t.Helper()
 	t.Parallel()
+	return newSerialSite(t)
+}
+
+// newSerialSite is for a test whose load would make others time out.
+func newSerialSite(t *testing.T) *site {
+	t.Helper()
 	lan := rig.NewLAN(t)
 	s := &site{t: t, lan: lan, host: lan.Host("host"), client: lan.Client("client"), internet: lan.Internet}
 	s.host.DropForward()

@@ -12,10 +12,11 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/state"
 )
 
-// VerifyPort checks the host's end of r's veth.
+// VerifyPort checks the host's end of r's veth. One that is unfinished is left
+// to its ADD: brought up with no alias, it would pass for finished.
 func (h *Host) VerifyPort(r *state.Record, n *state.Network) ([]drift.Fault, error) {
 	veth, err := h.Link(r.Name)
-	if veth == nil {
+	if veth == nil || Unfinished(veth) {
 		return nil, err
 	}
 	bridge, err := h.Link(n.Bridge)
@@ -73,6 +74,8 @@ func (h *Host) VerifyInside(r *state.Record, s *Sandbox, routes []config.Route) 
 		fault(drift.Link, "the container has no link %s", r.IfName)
 	case outer == nil || inner.Attrs().ParentIndex != outer.Attrs().Index:
 		fault(drift.Link, "link %s in the container is not the peer of %s", r.IfName, r.Name)
+	case Unfinished(outer):
+		fault(drift.Link, "the ADD of %s was cut short", r)
 	case inner.Attrs().Flags&net.FlagUp == 0 && !r.LeaveDown:
 		fault(drift.Link, "link %s in the container is down", r.IfName)
 	}
