@@ -31,6 +31,9 @@ Exit status: 0 if all is well, 1 for a failure or faults found, 2 for misuse.`,
 		},
 	}
 	for _, newCommand := range []func() *cobra.Command{
+		newLsCommand,
+		newNetworksCommand,
+		newDoctorCommand,
 		newRepairCommand,
 		newGCCommand,
 		newDetachCommand,

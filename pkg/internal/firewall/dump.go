@@ -30,7 +30,7 @@ func Dump(ipv6, legacy bool, table string) (lines [][]string, name string, err e
 		return nil, name, fmt.Errorf("list table %s with %s: %w", table, name, err)
 	}
 	for line := range strings.Lines(string(out)) {
-		lines = append(lines, splitWords(strings.TrimSuffix(line, "\n")))
+		lines = append(lines, SplitWords(strings.TrimSuffix(line, "\n")))
 	}
 	return lines, name, nil
 }

@@ -66,6 +66,11 @@ func (d *Firewalld) zone(method string, args ...any) (string, error) {
 	return zone, nil
 }
 
+// ZoneOf returns the zone that a source is bound to, or "".
+func (d *Firewalld) ZoneOf(source netip.Prefix) (string, error) {
+	return d.zone("getZoneOfSource", source.String())
+}
+
 func requireFirewalld() error {
 	d := ConnectFirewalld()
 	if d == nil {
@@ -128,7 +133,7 @@ func verifyFirewalld(reader ruleset.Reader, plan *state.Plan) ([]drift.Fault, er
 		}
 	}
 	for _, s := range want {
-		zone, err := d.zone("getZoneOfSource", s.Source.String())
+		zone, err := d.ZoneOf(s.Source)
 		if err != nil {
 			return nil, err
 		}

@@ -17,6 +17,9 @@ const (
 	closedChain  = "from_closed"
 )
 
+// DNATPriority puts published ports just behind iptables' DNAT.
+const DNATPriority = -99
+
 // inetChains is the packet path. docs/architecture.md gives the reason for each
 // hook and priority. A chain comes before any that jumps to it.
 func inetChains(networks []*state.Network) []chain {
@@ -24,11 +27,11 @@ func inetChains(networks []*state.Network) []chain {
 		{name: publishChain, rules: publish(networks)},
 		{name: closedChain, rules: fromClosed(networks)},
 		{"guard", "filter", unix.NF_INET_PRE_ROUTING, -300, guard(networks)},
-		{"prerouting", "nat", unix.NF_INET_PRE_ROUTING, -99, []rule{
+		{"prerouting", "nat", unix.NF_INET_PRE_ROUTING, DNATPriority, []rule{
 			fixed("127.0.0.1 is for the host alone", ip4.only(), ip4.daddr(is, loopback4), leave()),
 			fixed("ports, from outside", toLocalAddress(), jump(publishChain)),
 		}},
-		{"output", "nat", unix.NF_INET_LOCAL_OUT, -99, []rule{
+		{"output", "nat", unix.NF_INET_LOCAL_OUT, DNATPriority, []rule{
 			fixed("ports, from the host", toLocalAddress(), jump(publishChain)),
 		}},
 		{"forward", "filter", unix.NF_INET_FORWARD, -10, forward(networks)},

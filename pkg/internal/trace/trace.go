@@ -33,7 +33,7 @@ type Link struct {
 	Index int
 }
 
-// Packet is an imagined packet, as it is at one hook.
+// Packet is an imagined packet, as it is after any DNAT and routing.
 type Packet struct {
 	Protocol config.Protocol
 	Src, Dst netip.AddrPort
@@ -209,7 +209,15 @@ func (t *Tracer) Drops(hook Hook, p *Packet) []Verdict {
 		if b.nat || !b.sees(hook, p) {
 			continue
 		}
-		end := b.walk(b.name, p, nil)
+		seen := *p
+		if hook == Prerouting && b.priority < priorities["nat"] && p.Published.IsValid() {
+			seen.Dst, seen.ToHost, seen.Published = p.Published, true, netip.AddrPort{}
+		}
+		if hook == Prerouting {
+			seen.Out = Link{}
+		}
+		end := b.walk(b.name, &seen, nil)
+		p.mark, p.markUnsure = seen.mark, seen.markUnsure
 		if end.verb == leave && b.drops {
 			end.verb, end.path = drop, []Place{{Chain: b.name}}
 		}

@@ -1,0 +1,78 @@
+package cli
+
+import (
+	"errors"
+	"net/netip"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"github.com/gangway-cni/gangway/pkg/internal/attach"
+	"github.com/gangway-cni/gangway/pkg/internal/config"
+	"github.com/gangway-cni/gangway/pkg/internal/state"
+)
+
+// portFlag is a host port, with a protocol of 0 for any.
+type portFlag struct {
+	number   uint16
+	protocol config.Protocol
+}
+
+func (*portFlag) Type() string   { return "port" }
+func (*portFlag) String() string { return "" }
+
+func (f *portFlag) Set(text string) error {
+	digits, name, named := strings.Cut(strings.ToLower(text), "/")
+	number, err := strconv.ParseUint(digits, 10, 16)
+	protocol := map[string]config.Protocol{"tcp": config.TCP, "udp": config.UDP, "sctp": config.SCTP}[name]
+	if err != nil || number == 0 || named && protocol == 0 {
+		return errors.New("give a port from 1 to 65535, alone or with /tcp, /udp or /sctp")
+	}
+	*f = portFlag{uint16(number), protocol}
+	return nil
+}
+
+func (f *portFlag) within(run state.PortRun) bool {
+	return (f.protocol == 0 || f.protocol == run.Protocol) && f.number >= run.HostPort && f.number-run.HostPort < run.Count
+}
+
+// addressFlag is an address or a subnet.
+type addressFlag struct{ netip.Prefix }
+
+func (*addressFlag) Type() string   { return "address" }
+func (*addressFlag) String() string { return "" }
+
+func (f *addressFlag) Set(text string) (err error) {
+	if addr, err := netip.ParseAddr(text); err == nil {
+		f.Prefix = netip.PrefixFrom(addr.Unmap(), addr.Unmap().BitLen())
+		return nil
+	}
+	if f.Prefix, err = netip.ParsePrefix(text); err != nil {
+		return errors.New("give an address such as 172.22.0.5, or a subnet such as 172.22.0.0/24")
+	}
+	return nil
+}
+
+// completeFlag has the shell complete a flag from the host's attachments.
+func completeFlag(cmd *cobra.Command, flag string, values func(attach.Attachment) []string) {
+	// This fails only for a flag that does not exist.
+	_ = cmd.RegisterFlagCompletionFunc(flag, func(*cobra.Command, []string, string) ([]cobra.Completion, cobra.ShellCompDirective) {
+		view, _ := attach.With((*attach.Host).View) // without privilege there is nothing to offer
+		var all []cobra.Completion
+		for _, a := range view.Attachments {
+			all = append(all, values(a)...)
+		}
+		slices.Sort(all)
+		return slices.Compact(all), cobra.ShellCompDirectiveNoFileComp
+	})
+}
+
+func firstHostPorts(a attach.Attachment) []string {
+	var ports []string
+	for _, run := range a.Ports {
+		ports = append(ports, strconv.Itoa(int(run.HostPort)))
+	}
+	return ports
+}
