@@ -52,6 +52,8 @@ type addition struct {
 	previous  *state.Record
 	returning bool
 	grant     ipam.Grant
+	// unheard says that no neighbour can have the addresses in its cache.
+	unheard bool
 	// routes are those to report.
 	routes []config.Route
 	pair   *link.Pair
@@ -118,7 +120,7 @@ func (a *addition) run() error {
 	if err := a.patiently(a.attempt); err != nil || a.pair == nil {
 		return err
 	}
-	if err := a.pair.Settle(); err != nil {
+	if err := a.pair.Settle(!a.unheard); err != nil {
 		return err
 	}
 	return a.pair.Commit()

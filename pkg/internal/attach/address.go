@@ -57,7 +57,7 @@ func (a *addition) pickAddresses() ([]state.Address, error) {
 		picks[i], usual = leases.Next(i, sets[i])
 		usual = usual && !a.isGateway(picks[i])
 	}
-	if !usual {
+	if a.unheard = usual; !usual {
 		if picks, err = a.pickWithCare(leases); err != nil {
 			return nil, err
 		}

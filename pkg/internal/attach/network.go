@@ -119,6 +119,11 @@ func (a *addition) inspectBridge() error {
 	bridge, err := a.links.Link(n.Bridge)
 	if bridge == nil {
 		n.LAN = false
+		for i, s := range n.Subnets {
+			if a.before == nil {
+				n.Subnets[i].Unused = s.Prefix.Addr()
+			}
+		}
 		return err
 	}
 	if bridge.Type() != "bridge" {

@@ -85,6 +85,11 @@ func (h *Host) verifyBridge(_ *state.Record, n *state.Network) ([]drift.Fault, e
 }
 
 func (a *addition) makeVeth() (err error) {
+	// An announcement goes to every port of the bridge, so it is saved for the
+	// addresses that may have been there before.
+	for _, addr := range a.record.Addresses {
+		a.unheard = a.network.Use(addr.Prefix.Addr()) && a.unheard
+	}
 	a.pair, err = a.links.Attach(a.record, a.network, a.sandbox, a.request.Interface)
 	return err
 }

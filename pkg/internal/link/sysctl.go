@@ -7,6 +7,7 @@ import (
 	"os"
 	"path"
 	"strings"
+	"sync"
 
 	"golang.org/x/sys/unix"
 
@@ -14,8 +15,8 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/state"
 )
 
-// Sysctl is a setting's path under /proc/sys/net, in the calling thread's
-// namespace. Paths keep an interface name with a dot in it whole.
+// Sysctl is the path of one of the host's settings under /proc/sys/net. Paths
+// keep an interface name with a dot in it whole.
 type Sysctl string
 
 // The switches that make the host a router.
@@ -31,9 +32,26 @@ func ipv6(link, key string) Sysctl { return Sysctl(path.Join("ipv6/conf", link, 
 
 func (s Sysctl) String() string { return "net." + strings.ReplaceAll(string(s), "/", ".") }
 
-// Get returns the value, or "" if the kernel has no such setting.
-func (s Sysctl) Get() string {
-	fd, err := unix.Open(sysctlRoot+string(s), unix.O_RDONLY|unix.O_CLOEXEC, 0)
+// The kernel keeps the folders ipv4 and ipv6 of all namespaces in one hash
+// chain, so each lookup of them costs as much as there are containers. They are
+// looked up once.
+var hostIPv4, hostIPv6 = lazyFolder("ipv4"), lazyFolder("ipv6")
+
+func lazyFolder(name string) func() folder {
+	return sync.OnceValue(func() folder { return openFolder(name) })
+}
+
+// folder is an open folder of settings, or -1 if the kernel has none such.
+type folder int
+
+// openFolder opens a folder of the calling thread's namespace.
+func openFolder(name string) folder {
+	fd, _ := unix.Open(sysctlRoot+name, unix.O_PATH|unix.O_CLOEXEC, 0)
+	return folder(fd)
+}
+
+func (f folder) get(name string) string {
+	fd, err := unix.Openat(int(f), name, unix.O_RDONLY|unix.O_CLOEXEC, 0)
 	if err != nil {
 		return ""
 	}
@@ -44,13 +62,38 @@ func (s Sysctl) Get() string {
 }
 
 // set does nothing where the kernel has no such setting, as without IPv6.
-func (s Sysctl) set(value string) error {
-	fd, err := unix.Open(sysctlRoot+string(s), unix.O_WRONLY|unix.O_CLOEXEC, 0)
+func (f folder) set(name, value string) error {
+	fd, err := unix.Openat(int(f), name, unix.O_WRONLY|unix.O_CLOEXEC, 0)
 	if err == nil {
 		_, err = unix.Write(fd, []byte(value))
 		_ = unix.Close(fd)
 	}
-	if err != nil && !errors.Is(err, fs.ErrNotExist) && s.Get() != value {
+	if err == nil || f == -1 || errors.Is(err, fs.ErrNotExist) || f.get(name) == value {
+		return nil
+	}
+	return err
+}
+
+func (s Sysctl) locate() (folder, string) {
+	switch top, rest, _ := strings.Cut(string(s), "/"); top {
+	case "ipv4":
+		return hostIPv4(), rest
+	case "ipv6":
+		return hostIPv6(), rest
+	default:
+		return unix.AT_FDCWD, sysctlRoot + string(s)
+	}
+}
+
+// Get returns the value, or "" if the kernel has no such setting.
+func (s Sysctl) Get() string {
+	in, name := s.locate()
+	return in.get(name)
+}
+
+func (s Sysctl) set(value string) error {
+	in, name := s.locate()
+	if err := in.set(name, value); err != nil {
 		return fmt.Errorf("set %s to %s: %w", s, value, err)
 	}
 	return nil
@@ -61,13 +104,18 @@ type setting struct {
 	value string
 }
 
-func apply(settings ...setting) error {
-	for _, s := range settings {
-		if err := s.set(s.value); err != nil {
-			return err
+// applyIPv6 writes settings from under ipv6 in the container.
+func (s *Sandbox) applyIPv6(settings []setting) error {
+	return s.Do(func() error {
+		in := openFolder("ipv6")
+		defer unix.Close(int(in))
+		for _, each := range settings {
+			if err := in.set(strings.TrimPrefix(string(each.Sysctl), "ipv6/"), each.value); err != nil {
+				return fmt.Errorf("set %s to %s in the container: %w", each.Sysctl, each.value, err)
+			}
 		}
-	}
-	return nil
+		return nil
+	})
 }
 
 func verifySettings(network string, minor bool, settings ...setting) []drift.Fault {

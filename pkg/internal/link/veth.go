@@ -107,8 +107,11 @@ func (h *Host) plug(veth, bridge netlink.Link, n *state.Network, also nlquery.At
 
 func (p *Pair) configure(n *state.Network, iface config.Interface) error {
 	r, s, detectDuplicates := p.record, p.sandbox, iface.DAD
-	// A later plugin may change the MAC, and these make the kernel announce that.
-	settings := []setting{{ipv4(r.IfName, "arp_notify"), "1"}, {ipv6(r.IfName, "ndisc_notify"), "1"}}
+	// A later plugin may change the MAC, and these two make the kernel announce that.
+	const arpNotify = 22 // IPV4_DEVCONF_ARP_NOTIFY
+	notify := nlquery.Attrs{}.Nest(unix.IFLA_AF_SPEC, nlquery.Attrs{}.Nest(unix.AF_INET,
+		nlquery.Attrs{}.Nest(unix.IFLA_INET_CONF, nlquery.Attrs{}.PutNative(arpNotify, 1))))
+	settings := []setting{{ipv6(r.IfName, "ndisc_notify"), "1"}}
 	if detectDuplicates {
 		settings = append(settings, setting{ipv6(r.IfName, "accept_dad"), "1"}, setting{ipv6(r.IfName, "enhanced_dad"), "1"})
 	} else if len(r.Addresses) > 0 {
@@ -125,14 +128,11 @@ func (p *Pair) configure(n *state.Network, iface config.Interface) error {
 	if p.Inner, err = s.nl.LinkByName(r.IfName); err != nil {
 		return fmt.Errorf("look up %s in the container: %w", r.IfName, err)
 	}
-	if err := s.Do(func() error { return apply(settings...) }); err != nil {
+	if err := s.applyIPv6(settings); err != nil {
 		return err
 	}
-	if r.LeaveDown {
-		return s.SetLoopback(true)
-	}
-	if err := s.change(p.Inner.Attrs().Index, true, nil); err != nil {
-		return fmt.Errorf("bring %s up in the container: %w", r.IfName, err)
+	if err := s.change(p.Inner.Attrs().Index, !r.LeaveDown, notify); err != nil {
+		return fmt.Errorf("set %s up in the container: %w", r.IfName, err)
 	}
 	for _, a := range r.Addresses {
 		if err := s.addAddress(p.Inner, a.Prefix, detectDuplicates); err != nil {
@@ -149,9 +149,9 @@ func (p *Pair) configure(n *state.Network, iface config.Interface) error {
 	return s.SetLoopback(true)
 }
 
-// Settle waits until the first packet will get through, and tells the
-// neighbours, whose caches may hold the address's last MAC. It needs no lock.
-func (p *Pair) Settle() error {
+// Settle waits until the first packet will get through. With announce it tells
+// the neighbours, whose caches may hold an address's last MAC. It needs no lock.
+func (p *Pair) Settle(announce bool) error {
 	r, s, h := p.record, p.sandbox, p.host
 	if r.LeaveDown {
 		return nil
@@ -177,7 +177,7 @@ func (p *Pair) Settle() error {
 			return err
 		}
 	}
-	if len(r.Addresses) == 0 {
+	if !announce || len(r.Addresses) == 0 {
 		return nil
 	}
 	// Setting the MAC, even to itself, sends a gratuitous ARP and a neighbour advertisement.

@@ -73,6 +73,8 @@ type Subnet struct {
 	Gateway netip.Addr   `json:"gateway,omitzero"`
 	// Borrowed says that the bridge had the gateway address before gangway came.
 	Borrowed bool `json:"borrowed,omitzero"`
+	// Unused is the address from which on none has been on the bridge, if that is known.
+	Unused netip.Addr `json:"unused,omitzero"`
 	// Retired subnets go with their last container.
 	Retired bool `json:"retired,omitzero"`
 }
@@ -97,6 +99,22 @@ func (n *Network) Clone() *Network {
 	clone := *n
 	clone.Subnets = slices.Clone(n.Subnets)
 	return &clone
+}
+
+// Use notes that addr is on n's bridge, and reports whether that is the first time.
+func (n *Network) Use(addr netip.Addr) bool {
+	first, known := true, false
+	for i, s := range n.Subnets {
+		if !s.Prefix.Contains(addr) {
+			continue
+		}
+		if known = true; !s.Unused.IsValid() || addr.Less(s.Unused) {
+			first = false
+		} else {
+			n.Subnets[i].Unused = addr.Next()
+		}
+	}
+	return first && known
 }
 
 // Prefixes returns n's subnets of one family, each once.
