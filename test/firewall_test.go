@@ -186,6 +186,22 @@ func TestUsualAddOnALegacyHostStartsNoProcess(t *testing.T) {
 	s.wantForward(viaLegacy, "GANGWAY-ADMIN", "DROP", "GANGWAY-FORWARD")
 }
 
+// Some distributions, and Kubernetes' images, make iptables a script.
+func TestIptablesThatIsAWrapper(t *testing.T) {
+	t.Parallel()
+	for _, f := range []flavour{viaNft, viaLegacy} {
+		t.Run(string(f), func(t *testing.T) {
+			s := newOpenSite(t)
+			s.host.Sh(`mkdir /run/wrappers; cd /run/wrappers
+				for name in iptables ip6tables; do printf '#!/bin/sh\nexec %%s "$@"\n' "$(command -v $name-%s)" >$name; chmod +x $name; done`, f)
+			web := s.attachWithPath("/run/wrappers", "web", mynet, rig.Publish(8080, 80))
+			f.run(s.host, "-P FORWARD DROP")
+			s.wantThrough(web, 8080)
+			s.wantForward(f, "GANGWAY-ADMIN", "GANGWAY-FORWARD")
+		})
+	}
+}
+
 func TestIptablesIsFoundWithAnEmptyPath(t *testing.T) {
 	s := newSite(t)
 	viaLegacy.run(s.host, "-P FORWARD DROP")

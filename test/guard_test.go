@@ -185,15 +185,14 @@ func TestRouteLocalnetOnlyWhereNeeded(t *testing.T) {
 
 func TestRouteLocalnetWaitsForItsGuard(t *testing.T) {
 	s := newSite(t)
-	call := s.host.Container("web").Call("ADD", mynet, rig.Publish(8080, 80))
-	call.Wrapper = []string{"strace", "-f", "-s", "65536", "-e", "trace=openat,sendmsg,sendto", "-o", "/run/trace"}
+	// With no back end, the only rules in the trace are those of gangway's table.
+	call := s.host.Container("web").Call("ADD", mynetWith(ipamDual, `"backend": "none"`), rig.Publish(8080, 80))
+	call.Wrapper = []string{"strace", "-f", "-e", "trace=openat,sendmsg,sendto", "-o", "/run/trace"}
 	if _, err := s.host.Invoke(call); err != nil {
 		t.Fatal(err)
 	}
 	trace := s.host.ReadFile("/run/trace")
-	guard := regexp.MustCompile(`NFT_MSG_NEWRULE`).FindStringIndex(trace)
-	on := regexp.MustCompile(`route_localnet", O_WRONLY`).FindStringIndex(trace)
-	if guard == nil || on == nil || on[0] < guard[0] {
+	if guard, on := strings.LastIndex(trace, "NFT_MSG_NEWRULE"), strings.Index(trace, `route_localnet", O_WRONLY`); guard < 0 || on < guard {
 		t.Errorf("the rules are written at %v of the trace, and route_localnet at %v", guard, on)
 	}
 }
