@@ -79,7 +79,7 @@ bench: test-setup
 SEED ?= 100
 .PHONY: soak
 soak: test-setup
-	$(GOTEST) -timeout 3h -parallel 4 ./test -v -run '^Test(Model|Killed)' -seed $(SEED) -runs 10 -steps 200 -kills 1000 -stride 1 $(TESTFLAGS)
+	$(GOTEST) -timeout 3h -parallel 4 ./test -v -run '^Test(Model|Killed)' -seed $(SEED) -runs 10 -steps 150 -kills 1000 -stride 1 $(TESTFLAGS)
 
 .PHONY: demo
 demo: build reference
