@@ -155,13 +155,15 @@ func (p *Plan) Put(n *Network) {
 func planPath(origin Origin) string { return fmt.Sprintf("%s/plan-%d.json", RunDir, origin.Netns) }
 
 // LoadPlan returns origin's plan, or an empty one that is not settled.
-func LoadPlan(origin Origin) (*Plan, error) {
+func LoadPlan(origin Origin) (*Plan, error) { return loadPlan(planPath(origin), origin) }
+
+func loadPlan(path string, origin Origin) (*Plan, error) {
 	plan := &Plan{}
-	err := readJSON(planPath(origin), plan, &plan.Format)
+	err := readJSON(path, plan, &plan.Format)
 	if err != nil && !Lost(err) {
 		return nil, err
 	}
-	if err != nil || plan.Origin != origin {
+	if err != nil || plan.Origin != origin || slices.Contains(plan.Networks, nil) {
 		plan = &Plan{Format: Format, Origin: origin, Epoch: time.Now().UnixNano()}
 	}
 	if plan.LeaseDirs == nil {
