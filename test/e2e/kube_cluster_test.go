@@ -1,0 +1,171 @@
+//go:build e2e
+
+package e2e
+
+import (
+	"crypto/rand"
+	"crypto/rsa"
+	"crypto/x509"
+	"encoding/pem"
+	"fmt"
+	"net/netip"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/gangway-cni/gangway/test/rig"
+)
+
+const (
+	kubeClusterCIDR = "10.244.0.0/16"
+	// kubePodPort is where every test pod answers, over TCP and UDP.
+	kubePodPort = 9000
+)
+
+// A kubeCluster is a control plane, on a host of its own.
+type kubeCluster struct {
+	t          *testing.T
+	host       *rig.Host
+	kubeconfig string
+	proxyMode  string
+}
+
+func newKubeCluster(t *testing.T, lan *rig.LAN, proxyMode string) *kubeCluster {
+	t.Helper()
+	if _, err := os.Stat("/proc/sys/net/bridge"); err != nil {
+		t.Fatalf(`Services need br_netfilter (%v); run "modprobe br_netfilter"`, err)
+	}
+	dir := t.TempDir() // every host sees it
+	c := &kubeCluster{t: t, host: lan.Host("control"), kubeconfig: dir + "/kubeconfig", proxyMode: proxyMode}
+	key, err := rsa.GenerateKey(rand.Reader, 2048)
+	kubeMust(t, err)
+	token := rand.Text()
+	c.host.WriteFile("/run/accounts.key", string(pem.EncodeToMemory(&pem.Block{Type: "RSA PRIVATE KEY", Bytes: x509.MarshalPKCS1PrivateKey(key)})))
+	c.host.WriteFile("/run/tokens.csv", token+",admin,admin,system:masters\n")
+	c.host.WriteFile(c.kubeconfig, fmt.Sprintf(`apiVersion: v1
+kind: Config
+current-context: test
+contexts: [{name: test, context: {cluster: test, user: admin}}]
+clusters: [{name: test, cluster: {server: "https://%s:6443", certificate-authority: apiserver.crt}}]
+users: [{name: admin, user: {token: %q}}]
+`, c.host.IPv4, token))
+
+	startKubeDaemon(t, c.host, nil, "etcd", "--data-dir", "/var/lib/etcd",
+		"--listen-client-urls", "http://127.0.0.1:2379", "--advertise-client-urls", "http://127.0.0.1:2379",
+		"--listen-peer-urls", "http://127.0.0.1:2380")
+	// The admission plugins that are off need controllers that do not run here.
+	startKubeDaemon(t, c.host, nil, "kube-apiserver", "--etcd-servers", "http://127.0.0.1:2379",
+		"--advertise-address", c.host.IPv4.String(), "--cert-dir", dir, "--token-auth-file", "/run/tokens.csv",
+		"--service-account-key-file", "/run/accounts.key", "--service-account-signing-key-file", "/run/accounts.key",
+		"--service-account-issuer", "test", "--service-cluster-ip-range", "10.96.0.0/16",
+		"--disable-admission-plugins", "ServiceAccount,TaintNodesByCondition")
+	rig.Eventually(t, kubePatience, func() error {
+		_, err := os.Stat(filepath.Join(dir, "apiserver.crt"))
+		return err
+	})
+	c.await("ok", "get", "--raw", "/readyz")
+	common := []string{"--kubeconfig", c.kubeconfig, "--leader-elect=false", "--secure-port", "0"}
+	startKubeDaemon(t, c.host, nil, append([]string{"kube-scheduler"}, common...)...)
+	startKubeDaemon(t, c.host, nil, append([]string{"kube-controller-manager", "--controllers", "endpointslice"}, common...)...)
+	return c
+}
+
+func (c *kubeCluster) tryKubectl(stdin string, args ...string) rig.Output {
+	c.t.Helper()
+	cmd := exec.Command("kubectl", append([]string{"--kubeconfig", c.kubeconfig, "--cache-dir", "/run/kubectl"}, args...)...)
+	cmd.Stdin = strings.NewReader(stdin)
+	return c.host.Start(cmd).Wait()
+}
+
+func (c *kubeCluster) kubectl(stdin string, args ...string) string {
+	c.t.Helper()
+	out := c.tryKubectl(stdin, args...)
+	if out.ExitCode != 0 {
+		c.t.Fatalf("kubectl %s: %v", strings.Join(args, " "), out)
+	}
+	return out.Stdout
+}
+
+// await repeats a kubectl command until it prints want, and returns all that it printed.
+func (c *kubeCluster) await(want string, args ...string) string {
+	c.t.Helper()
+	var out rig.Output
+	rig.Eventually(c.t, kubePatience, func() error {
+		if out = c.tryKubectl("", args...); out.ExitCode == 0 && strings.Contains(out.Stdout, want) {
+			return nil
+		}
+		time.Sleep(300 * time.Millisecond) // kubectl is costly to start
+		return fmt.Errorf("kubectl %s does not print %q: %v", strings.Join(args, " "), want, out)
+	})
+	return out.Stdout
+}
+
+// join registers a node, and starts its kubelet and kube-proxy. The test picks
+// podCIDR because the controller manager does not hand them out in a fixed order.
+func (c *kubeCluster) join(n *kubeNode, podCIDR string) {
+	c.t.Helper()
+	c.create(fmt.Sprintf("apiVersion: v1\nkind: Node\nmetadata: {name: %s}\nspec: {podCIDR: %s}\n", n.Name, podCIDR))
+	n.startKubelet("--kubeconfig", c.kubeconfig)
+	c.await(n.IPv4.String(), "get", "node", n.Name, "-o", "jsonpath={.status.addresses}")
+	n.start("kube-proxy", "--kubeconfig", c.kubeconfig, "--proxy-mode", c.proxyMode, "--cluster-cidr", kubeClusterCIDR,
+		"--conntrack-max-per-core", "0", "--oom-score-adj", "0")
+}
+
+// create makes the objects in a manifest.
+func (c *kubeCluster) create(manifest string) {
+	c.t.Helper()
+	c.kubectl(manifest, "create", "--validate=false", "-f", "-")
+}
+
+// createPod asks for an idle pod on a node. With a hostPort other than 0, it
+// publishes kubePodPort there.
+func (c *kubeCluster) createPod(name string, n *kubeNode, hostPort int) {
+	c.t.Helper()
+	c.create(fmt.Sprintf(`apiVersion: v1
+kind: Pod
+metadata: {name: %[1]s, labels: {app: %[1]s}}
+spec:
+  nodeName: %[2]s
+  terminationGracePeriodSeconds: 1
+  containers:
+    - name: idle
+      image: %[3]s
+      ports:
+        - {containerPort: %[4]d, hostPort: %[5]d, protocol: TCP}
+        - {containerPort: %[4]d, hostPort: %[5]d, protocol: UDP}
+`, name, n.Name, busyboxImage, kubePodPort, hostPort))
+}
+
+// awaitPod waits for a pod to run, and returns its network namespace with a
+// server on kubePodPort.
+func (c *kubeCluster) awaitPod(name string, n *kubeNode) *rig.Node {
+	c.t.Helper()
+	status := c.await("Running ", "get", "pod", name, "-o", "jsonpath={.status.phase} {.status.podIP}")
+	addr, err := netip.ParseAddr(strings.TrimPrefix(status, "Running "))
+	kubeMust(c.t, err)
+	pod := n.Adopt(name, addr)
+	pod.Serve(kubePodPort)
+	return pod
+}
+
+// createService puts a Service in front of a pod, and returns its cluster IP.
+// spec is further keys, in YAML's flow style; nodePort may be 0.
+func (c *kubeCluster) createService(name string, pod *rig.Node, nodePort int, spec string) netip.Addr {
+	c.t.Helper()
+	c.create(fmt.Sprintf(`apiVersion: v1
+kind: Service
+metadata: {name: %[1]s}
+spec: {
+  %[2]s,
+  selector: {app: %[3]s},
+  ports: [
+    {name: tcp, protocol: TCP, port: 80, targetPort: %[4]d, nodePort: %[5]d},
+    {name: udp, protocol: UDP, port: 80, targetPort: %[4]d, nodePort: %[5]d}]}
+`, name, spec, pod.Name, kubePodPort, nodePort))
+	addr, err := netip.ParseAddr(c.kubectl("", "get", "service", name, "-o", "jsonpath={.spec.clusterIP}"))
+	kubeMust(c.t, err)
+	return addr
+}
