@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -302,6 +303,36 @@ func TestDoctorNotesAHostThatHasBecomeARouter(t *testing.T) {
 	s.client.Blocked(behind)
 	s.wantPublished(web, 8080)
 	s.host.Diagnose().WantNone()
+}
+
+func TestDoctorUnderTheReferencesNames(t *testing.T) {
+	for _, names := range [][]string{referenceNames, {"portmap"}, {"firewall", "portmap"}, {"host-local"}} {
+		t.Run(strings.Join(names, ","), func(t *testing.T) {
+			s := newSite(t)
+			useNames(t, s.host, names...)
+			s.host.SetSysctl("ipv6/conf/default/accept_dad", "0")
+			web := s.attach("web", oldChain("iptables", 20), rig.Publish(8080, 80))
+			s.wantEgress(web)
+			s.host.Diagnose().WantNone()
+			wantText(t, s.host.MustGangway("ls"), "172.22.0.2,fd00:22::2", "alive")
+			if !slices.Contains(names, "portmap") {
+				return
+			}
+			s.wantPublished(web, 8080)
+			s.host.Diagnose("--port", "8080").WantNone()
+			s.sh(nftForward("policy drop"))
+			s.host.Mend(s.host.Diagnose("--port", "8080").Want("fault", "nftables-drop"))
+			s.client.Reaches(rig.TCP(s.host.IPv4, 8080), "web")
+		})
+	}
+}
+
+func TestDoctorSaysWhatItCouldNotRead(t *testing.T) {
+	s := newSite(t)
+	s.attach("web", mynet)
+	s.host.WriteFile("/run/broken/iptables-legacy", "#!/bin/sh\necho out of order >&2; exit 3\n")
+	s.sh("iptables-legacy -t mangle -P FORWARD DROP; chmod +x /run/broken/iptables-legacy")
+	wantText(t, s.host.Sh("PATH=/run/broken:$PATH %s doctor", rig.Gangway(t)), "note: list table mangle with iptables-legacy", "out of order")
 }
 
 func TestDoctorOnAnUntouchedHost(t *testing.T) {

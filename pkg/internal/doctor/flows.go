@@ -207,13 +207,23 @@ func (e *exam) portFlows(n *state.Network, ports []published) []flow {
 	return flows
 }
 
-// forwarded returns what would drop a forwarded packet.
-func (e *exam) forwarded(p trace.Packet) []trace.Verdict {
-	return append(e.tracer.Drops(trace.Prerouting, &p), e.tracer.Drops(trace.Forward, &p)...)
+// forwarded returns what would drop a client's packets: its first, or its later ones.
+func (e *exam) forwarded(first trace.Packet) []trace.Verdict {
+	later := first
+	later.Established = true
+	return append(e.passing(first), e.passing(later)...)
 }
 
-// answered returns what would drop the reply to a forwarded packet.
+// answered returns what would drop the replies to a client's packet.
 func (e *exam) answered(p trace.Packet) []trace.Verdict {
-	p.Src, p.Dst, p.In, p.Out, p.Reply = p.Dst, p.Src, p.Out, p.In, true
-	return e.tracer.Drops(trace.Forward, &p)
+	p.Src, p.Dst, p.In, p.Out, p.Established, p.Reply = p.Dst, p.Src, p.Out, p.In, true, true
+	return e.passing(p)
+}
+
+func (e *exam) passing(p trace.Packet) []trace.Verdict {
+	early := e.tracer.Drops(trace.Prerouting, &p)
+	if p.Established {
+		early = nil // a reply is still masqueraded there, so only the marks count
+	}
+	return append(early, e.tracer.Drops(trace.Forward, &p)...)
 }

@@ -116,7 +116,7 @@ func (e *exam) followAll(a attach.Attachment, ports []config.Port) []Path {
 }
 
 func (s *Step) noteIdle(p config.Port) {
-	if s.Message != "" {
+	if s.Name == "listener" && s.Message != "" {
 		s.Message += fmt.Sprintf("; %s is published too, with no listener", p)
 	}
 }

@@ -78,15 +78,25 @@ func absence(a attach.Attachment) []Finding {
 
 // enter calls visit with r's namespace, and reports whether that could be found.
 func (e *exam) enter(r *state.Record, visit func(*link.Sandbox) error) bool {
-	if !link.Mounted(r.Sandbox) {
+	noted := r.Sandbox.Inode != 0
+	if noted && !link.Mounted(r.Sandbox) {
 		return false
 	}
 	sandbox, err := link.OpenSandbox(r.Sandbox.Path)
 	if err != nil {
-		e.failed(fmt.Errorf("%s: %w", r, err))
+		if noted {
+			e.failed(fmt.Errorf("%s: %w", r, err))
+		}
 		return false
 	}
 	defer sandbox.Close()
+	// Where another plugin made the link, only an address shows that the path is still r's.
+	if !noted {
+		have, err := sandbox.Addresses(0)
+		if e.failed(err) || !slices.ContainsFunc(have, func(a link.Address) bool { return r.Holds(a.Prefix.Addr()) }) {
+			return false
+		}
+	}
 	return !e.failed(visit(sandbox))
 }
 

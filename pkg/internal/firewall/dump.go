@@ -11,12 +11,12 @@ import (
 // Flavour returns the name of the program for one flavour of iptables.
 func Flavour(ipv6, legacy bool) string { return (&Filter{IPv6: ipv6, Legacy: legacy}).String() }
 
-// Dump returns the words of each line that iptables -S prints for a whole
-// table, and the command that printed them. The table must be loaded.
-func Dump(ipv6, legacy bool, table string) (lines [][]string, name string, err error) {
+// Dump returns what iptables -S prints for a whole table, and the command that
+// printed it. A legacy table must be loaded.
+func Dump(ipv6, legacy bool, table string) (listing, name string, err error) {
 	name, program := Flavour(ipv6, legacy), Program(ipv6, legacy)
 	if program == "" {
-		return nil, name, fmt.Errorf("%s is not installed", name)
+		return "", name, fmt.Errorf("table %s cannot be listed, as %s is not installed", table, name)
 	}
 	if findProgram(name) == "" {
 		name = command(ipv6)
@@ -24,13 +24,10 @@ func Dump(ipv6, legacy bool, table string) (lines [][]string, name string, err e
 	// go-iptables lists one chain a call, and a Kubernetes node has thousands.
 	out, err := exec.Command(program, "--wait", strconv.Itoa(lockSeconds), "-t", table, "-S").Output()
 	if exit, ok := errors.AsType[*exec.ExitError](err); ok {
-		err = errors.New(strings.Join(strings.Fields(string(exit.Stderr)), " "))
+		err = fmt.Errorf("%w: %s", err, strings.Join(strings.Fields(string(exit.Stderr)), " "))
 	}
 	if err != nil {
-		return nil, name, fmt.Errorf("list table %s with %s: %w", table, name, err)
+		return "", name, fmt.Errorf("list table %s with %s: %w", table, name, err)
 	}
-	for line := range strings.Lines(string(out)) {
-		lines = append(lines, SplitWords(strings.TrimSuffix(line, "\n")))
-	}
-	return lines, name, nil
+	return string(out), name, nil
 }

@@ -130,7 +130,7 @@ func (t *iptablesTable) find(reader ruleset.Reader, parts config.Parts) ([]Lefto
 	if t.program = firewall.Program(t.ipv6, t.legacy); t.program == "" {
 		return nil, fmt.Errorf("table %s has rules of the reference plugins, and the iptables that wrote them is not installed", t.name)
 	}
-	listing, err := run(exec.Command(t.program, "--wait", lockSeconds, "-t", t.name, "-S"))
+	listing, _, err := firewall.Dump(t.ipv6, t.legacy, t.name)
 	if err != nil {
 		return nil, err
 	}
@@ -226,16 +226,8 @@ func (r listed) dnat() (config.Port, netip.Addr, bool) {
 func (t *iptablesTable) apply(commands []string) error {
 	restore := exec.Command(t.program+"-restore", "--noflush", "--wait", lockSeconds)
 	restore.Stdin = strings.NewReader(fmt.Sprintf("*%s\n%s\nCOMMIT\n", t.name, strings.Join(commands, "\n")))
-	_, err := run(restore)
-	return err
-}
-
-func run(cmd *exec.Cmd) (string, error) {
-	var stderr strings.Builder
-	cmd.Stderr = &stderr
-	out, err := cmd.Output()
-	if err != nil {
-		return "", fmt.Errorf("%s: %w: %s", cmd, err, strings.TrimSpace(stderr.String()))
+	if out, err := restore.CombinedOutput(); err != nil {
+		return fmt.Errorf("%s: %w: %s", restore, err, bytes.TrimSpace(out))
 	}
-	return string(out), nil
+	return nil
 }

@@ -43,13 +43,13 @@ func (t *Tracer) addLegacy() {
 }
 
 func list(table ruleset.Table, legacy bool) (*listing, error) {
-	lines, program, err := firewall.Dump(table.Family == unix.NFPROTO_IPV6, legacy, table.Name)
+	text, program, err := firewall.Dump(table.Family == unix.NFPROTO_IPV6, legacy, table.Name)
 	if err != nil {
 		return nil, err
 	}
 	l := &listing{Table{table, program, legacy}, map[string]string{}, map[string][]rule{}}
-	for _, words := range lines {
-		switch {
+	for line := range strings.SplitSeq(text, "\n") {
+		switch words := firewall.SplitWords(line); {
 		case len(words) == 3 && words[0] == "-P":
 			l.policies[words[1]] = words[2]
 		case len(words) == 2 && words[0] == "-N":
@@ -179,7 +179,7 @@ func (o option) matches(p *Packet) truth {
 		return truthOf(p.Reply == (value == "REPLY"))
 	case "--ctstate", "--state":
 		return truthOf(slices.ContainsFunc(strings.Split(value, ","), func(state string) bool {
-			return state == "NEW" && !p.Reply || state == "ESTABLISHED" && p.Reply || state == "DNAT" && p.Published.IsValid()
+			return state == "NEW" && !p.Established || state == "ESTABLISHED" && p.Established || state == "DNAT" && p.Published.IsValid()
 		}))
 	case "--src-type":
 		return typeMatches(value, p.FromHost)

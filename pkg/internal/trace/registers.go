@@ -128,7 +128,7 @@ func (p *Packet) meta(key int) []byte {
 }
 
 func (p *Packet) state() uint32 {
-	if p.Reply {
+	if p.Established {
 		return expr.CtStateBitESTABLISHED
 	}
 	return expr.CtStateBitNEW
@@ -138,8 +138,11 @@ func (p *Packet) conntrack(key int, ofReply bool) []byte {
 	const seenReply, confirmed, destinationNAT = 1 << 1, 1 << 3, 1 << 5
 	var status uint32
 	var direction byte
+	if p.Established {
+		status = seenReply | confirmed
+	}
 	if p.Reply {
-		status, direction = seenReply|confirmed, 1
+		direction = 1
 	}
 	if p.Published.IsValid() {
 		status |= destinationNAT
@@ -182,8 +185,8 @@ func (p *Packet) header(layer int) []byte {
 		return append([]byte{0: 0x45, 3: 60, 8: hops, 9: byte(p.Protocol), 11: 0}, addresses...)
 	case layer == unix.NFT_PAYLOAD_TRANSPORT_HEADER:
 		flags := byte(syn)
-		if p.Reply {
-			flags |= ack
+		if p.Established {
+			flags = ack
 		}
 		return slices.Concat(port(p.Src), port(p.Dst), []byte{8: 0x50, 9: flags})
 	default:

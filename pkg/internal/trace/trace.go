@@ -40,8 +40,9 @@ type Packet struct {
 	In, Out  Link
 	// FromHost and ToHost say that an address is one of the host's own.
 	FromHost, ToHost bool
-	// Reply says that the packet answers the first one of its connection.
-	Reply bool
+	// Established is false for a connection's first packet, and Reply true for
+	// those that go back to its client.
+	Established, Reply bool
 	// Published is where the connection was aimed, if DNAT sent it elsewhere.
 	Published netip.AddrPort
 
@@ -210,7 +211,7 @@ func (t *Tracer) Drops(hook Hook, p *Packet) []Verdict {
 			continue
 		}
 		seen := *p
-		if hook == Prerouting && b.priority < priorities["nat"] && p.Published.IsValid() {
+		if hook == Prerouting && b.priority < priorities["nat"] && p.Published.IsValid() && !p.Reply {
 			seen.Dst, seen.ToHost, seen.Published = p.Published, true, netip.AddrPort{}
 		}
 		if hook == Prerouting {

@@ -1,0 +1,68 @@
+//go:build e2e
+
+package e2e
+
+import (
+	"fmt"
+	"testing"
+
+	"github.com/gangway-cni/gangway/test/rig"
+)
+
+// wantHealthy checks that traffic flows, and that doctor agrees.
+func (s *walledSite) wantHealthy(c *rig.Container) {
+	s.t.Helper()
+	s.wantThrough(c)
+	s.host.Diagnose().WantNone()
+	s.host.Diagnose("--port", "8080").WantNone()
+}
+
+func TestDoctorWithFirewalld(t *testing.T) {
+	t.Parallel()
+	for _, backend := range []string{"nftables", "iptables"} {
+		t.Run(backend, func(t *testing.T) {
+			s := newWalledSite(t)
+			s.startFirewalld(backend)
+			web := s.attach("web", walledNetwork(), rig.Publish(8080, 80))
+			s.wantHealthy(web)
+
+			s.host.Run("firewall-cmd", "--reload")
+			before := s.host.Snapshot()
+			found := s.host.Diagnose().Want("fault", "firewall-rules", "firewalld zone trusted lacks the source 172.22.0.0/24")
+			s.host.Unchanged(before)
+			s.wantNoEgress(web)
+			s.host.Mend(found)
+			s.wantHealthy(web)
+		})
+	}
+}
+
+func TestDoctorWithAFirewalldZoneThatDoesNotForward(t *testing.T) {
+	s := newWalledSite(t)
+	s.startFirewalld("nftables")
+	web := s.attach("web", walledNetwork(`"firewalldZone": "work"`), rig.Publish(8080, 80))
+	s.wantNoEgress(web)
+	s.host.Mend(s.host.Diagnose().Want("fault", "firewalld-zone", "172.22.0.0/24 is in firewalld zone work", "egress from 172.22.0.2"))
+	s.wantHealthy(web)
+	s.host.Sh("firewall-cmd --reload")
+	s.host.MustGangway("repair")
+	s.wantHealthy(web)
+
+	s.attach("next", walledNetwork(fmt.Sprintf(`"ingressCIDRs": ["%s/32"]`, s.client.IPv4)))
+	s.routeTo(s.client, web)
+	s.client.Blocked(rig.TCP(web.IPv4, 80))
+	s.host.Diagnose().Want("fault", "firewalld-zone", "ingressCIDRs", "policy")
+}
+
+func TestDoctorWithUfw(t *testing.T) {
+	s := newUfwSite(t)
+	s.host.Sh("ufw --force enable")
+	web := s.attach("web", walledNetwork(), rig.Publish(8080, 80))
+	s.wantHealthy(web)
+
+	s.host.Sh("ufw route deny out on gw-mynet to any port 80")
+	s.client.Blocked(s.host.Port(8080)...)
+	s.host.Diagnose().Want("fault", "iptables-drop", "ufw-user-forward", "8080/tcp", "ufw delete")
+	s.host.Sh("ufw route delete deny out on gw-mynet to any port 80")
+	s.wantHealthy(web)
+}
