@@ -14,18 +14,41 @@ import (
 	"github.com/gangway-cni/gangway/test/rig"
 )
 
+// asConflist returns the text of a file as a list, which a .conf is not.
+func asConflist(t *testing.T, name, text string) string {
+	t.Helper()
+	if filepath.Ext(name) != ".conf" {
+		return text
+	}
+	conf, err := libcni.NetworkPluginConfFromBytes([]byte(text))
+	if err != nil {
+		t.Fatal(err)
+	}
+	return rig.Chain(conf.Network.CNIVersion, conf.Network.Name, text)
+}
+
+// eachSample calls visit with each conflist that people really use.
+func eachSample(t *testing.T, visit func(name, text string)) {
+	t.Helper()
+	paths, _ := filepath.Glob(rig.Path(t, "..", "shared", "conflists", "*.conf*"))
+	if len(paths) == 0 {
+		t.Skip("the sample conflists are not beside this checkout")
+	}
+	for _, path := range paths {
+		text, err := os.ReadFile(path)
+		if err != nil {
+			t.Fatal(err)
+		}
+		visit(filepath.Base(path), string(text))
+	}
+}
+
 // attachedBy attaches a container on a new host by the file that name and text
 // describe, and lists its addresses, routes, DNS and MTU: both those that the
 // runtime is told and those that the kernel has.
 func attachedBy(t *testing.T, host *rig.Host, name, text string) []string {
 	t.Helper()
-	if filepath.Ext(name) == ".conf" {
-		conf, err := libcni.NetworkPluginConfFromBytes([]byte(text))
-		if err != nil {
-			t.Fatal(err)
-		}
-		text = rig.Chain(conf.Network.CNIVersion, conf.Network.Name, text)
-	}
+	text = asConflist(t, name, text)
 	host.WriteFile("/run/resolv.conf", "nameserver 192.0.2.53\nsearch lan\n")
 	web := host.Container("web")
 	result := web.MustAdd(text, rig.Publish(8080, 80))
@@ -87,15 +110,5 @@ func TestMigratedChainsGiveTheSameNetwork(t *testing.T) {
 
 func TestMigratedConflistsInUseGiveTheSameNetwork(t *testing.T) {
 	t.Parallel()
-	paths, _ := filepath.Glob(rig.Path(t, "..", "shared", "conflists", "*.conf*"))
-	if len(paths) == 0 {
-		t.Skip("the sample conflists are not beside this checkout")
-	}
-	for _, path := range paths {
-		text, err := os.ReadFile(path)
-		if err != nil {
-			t.Fatal(err)
-		}
-		checkMigration(t, filepath.Base(path), string(text))
-	}
+	eachSample(t, func(name, text string) { checkMigration(t, name, text) })
 }

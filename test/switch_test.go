@@ -480,3 +480,24 @@ func TestNomadsReplacementTakesAPortFromTheReference(t *testing.T) {
 	second.MustDel(old)
 	s.wantPublished(third, 8080)
 }
+
+// These are the steps in docs/migrating.md.
+func TestGoingBackFromTheNamesWithoutDraining(t *testing.T) {
+	s := newSite(t)
+	dir := t.TempDir()
+	s.host.CNIPath = []string{dir}
+	s.host.Sh("cp %s/* %s", rig.ReferenceDir(t), dir)
+	s.host.MustGangway("install", "--dir", dir, "--conf-dir", t.TempDir(), "--drop-in")
+	ours := s.attach("ours", namesChain, rig.Publish(8080, 80))
+
+	s.host.Sh("install /var/lib/gangway/originals%[1]s/* %[1]s", dir)
+	theirs := s.attach("theirs", namesChain, rig.Publish(8081, 80))
+	s.wantPublished(ours, 8080)
+	wantCNIError(t, ours.Check(namesChain, rig.Publish(8080, 80)), "not found")
+	ours.MustDel(namesChain, rig.Publish(8080, 80))
+	s.host.MustGangway("gc")
+	s.host.MustGangway("uninstall")
+	wantNoText(t, s.host.Snapshot().String(), "gangway", "GANGWAY")
+	theirs.MustCheck(namesChain, rig.Publish(8081, 80))
+	s.wantEgress(theirs)
+}

@@ -25,7 +25,7 @@ func (r *request) result(parsed *config.Request, made attach.Outcome) *types100.
 		withMTU, _ := cniversion.GreaterThanOrEqualTo(parsed.CNIVersion, "1.1.0")
 		for _, l := range []netlink.Link{pair.Bridge, pair.Outer, pair.Inner} {
 			i := &types100.Interface{Name: l.Attrs().Name, Mac: l.Attrs().HardwareAddr.String()}
-			if withMTU {
+			if withMTU && r.Role == config.RoleGangway { // the reference bridge reports none
 				i.Mtu = l.Attrs().MTU
 			}
 			result.Interfaces = append(result.Interfaces, i)

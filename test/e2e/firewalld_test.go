@@ -209,3 +209,21 @@ func TestFirewalldAndABridgeThatIsNotRouted(t *testing.T) {
 	s.host.Sh("firewall-cmd --zone public --add-interface gw-mynet")
 	web.ReachesAll(db.Port(80), "db")
 }
+
+func TestFirewalldAfterTheReference(t *testing.T) {
+	s := newWalledSite(t)
+	s.startFirewalld("nftables")
+	s.host.WriteFile("/run/old.conflist", rig.Chain("1.0.0", "mynet",
+		`{"type": "bridge", "isDefaultGateway": true, "ipMasq": true, "ipam": {"type": "host-local", "subnet": "172.22.0.0/24"}}`,
+		`{"type": "firewall", "backend": "firewalld"}`))
+	first, second := s.attach("first", s.host.ReadFile("/run/old.conflist")), s.attach("second", s.host.ReadFile("/run/old.conflist"))
+	s.wantSources("trusted", "172.22.0.2/32 172.22.0.3/32")
+
+	migrated := s.host.MustGangway("migrate", "/run/old.conflist")
+	fresh := s.attach("fresh", migrated)
+	first.MustDel(migrated)
+	s.wantSources("trusted", "172.22.0.0/24 172.22.0.3/32")
+	for _, c := range []*rig.Container{second, fresh} {
+		c.ReachesAll(rig.Targets(443, s.lan.Internet.IPv4), "internet")
+	}
+}

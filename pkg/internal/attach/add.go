@@ -21,6 +21,9 @@ type Call struct {
 	Key  state.Key
 	// Netns, Path and Args are CNI_NETNS, CNI_PATH and CNI_ARGS.
 	Netns, Path, Args string
+
+	// name is that of the record, once the call has its lock.
+	name string
 }
 
 func (c Call) delegate(d *config.Delegate) *state.Delegate {
@@ -79,12 +82,13 @@ func (h *Host) Add(call Call, request *config.Request) (Outcome, error) {
 	if err != nil {
 		return Outcome{}, err
 	}
-	lock, err := state.LockAttachment(call.Key.Name())
+	lock, err := a.call.lock(request.IPAM.LeaseDir)
 	if err != nil {
 		return Outcome{}, err
 	}
 	defer lock.Unlock()
 
+	a.keepApart()
 	if err := a.run(); err != nil {
 		a.rollBack()
 		return Outcome{}, err
@@ -169,7 +173,7 @@ func (a *addition) begin() error {
 		return nil
 	}
 	a.record = &state.Record{
-		Key: a.call.Key, Name: a.call.Key.Name(), Network: a.request.Network, Workload: a.request.Workload,
+		Key: a.call.Key, Name: a.call.name, Network: a.request.Network, Workload: a.request.Workload,
 		Created: time.Now().UTC(), Origin: a.links.Origin, Epoch: a.plan.Epoch, Sandbox: state.Sandbox{Path: a.call.Netns},
 		LeaseDir: a.request.IPAM.LeaseDir, Delegate: a.call.delegate(a.request.IPAM.Delegate),
 	}

@@ -20,13 +20,13 @@ import (
 // Check compares an attachment with its record. It changes nothing, unless
 // hints.RepairOnCheck has it mend the host's side first.
 func (h *Host) Check(call Call, hints config.Hints) error {
-	lock, err := state.LockAttachment(call.Key.Name())
+	lock, err := call.lock(hints.LeaseDir)
 	if err != nil {
 		return err
 	}
 	defer lock.Unlock()
 
-	if r, err := state.Load(call.Key.Name()); call.Role.Parts().Has(config.PartAddress) && h.mayBeForeign(call, r, err) {
+	if r, err := state.Load(call.name); call.Role.Parts().Has(config.PartAddress) && h.mayBeForeign(call, r, err) {
 		if known, err := h.checkForeign(call, hints, r); known || err != nil {
 			return err
 		}
@@ -90,7 +90,7 @@ func summarize(faults []drift.Fault) error {
 func (h *Host) examine(call Call, hints config.Hints) (r *state.Record, faults []drift.Fault, err error) {
 	parts, run := call.Role.Parts(), &walk{}
 	err = h.reading(func() (err error) {
-		if r, err = h.find(call.Key.Name()); err != nil {
+		if r, err = h.find(call.name); err != nil {
 			return err
 		}
 		if r == nil && !parts.Has(config.PartAddress) {

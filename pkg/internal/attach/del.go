@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"net/netip"
 	"slices"
 	"strings"
 
@@ -16,15 +17,19 @@ import (
 // Del removes an attachment, or the role's part of it. It needs only the key:
 // hints help where the record is lost, or another program attached the container.
 func (h *Host) Del(call Call, hints config.Hints) error {
-	name := call.Key.Name()
-	lock, err := state.LockAttachment(name)
+	lock, err := call.lock(hints.LeaseDir)
 	if err != nil {
 		return err
 	}
 	defer lock.Unlock()
 
 	// The usual DEL starts on the veth without waiting for the host's lock.
-	r, err := state.Load(name)
+	r, err := state.Load(call.name)
+	if err == nil && call.isGuestOf(r, hints.LeaseDir) {
+		if done, err := h.releaseGuest(call, hints, r); done || err != nil {
+			return err
+		}
+	}
 	if err == nil || state.Lost(err) {
 		if err := h.removeForeign(call, hints, r); err != nil {
 			return err
@@ -48,8 +53,7 @@ func (h *Host) Del(call Call, hints config.Hints) error {
 // recall stands in for a record that is lost or never was. It rebuilds a live
 // attachment's. Of a dead one it frees what can be found by the key alone.
 func (h *Host) recall(call Call, hints config.Hints) (*state.Record, error) {
-	name := call.Key.Name()
-	r, err := h.find(name)
+	r, err := h.find(call.name)
 	if err != nil {
 		return nil, err
 	}
@@ -60,18 +64,24 @@ func (h *Host) recall(call Call, hints config.Hints) (*state.Record, error) {
 	if r != nil {
 		h.plan.Settled = false // its elements are orphans now, which repair removes
 	}
-	r = blank(name)
+	r = blank(call.name)
 	r.Key, r.Parts = call.Key, call.Role.Parts()
 	if !r.Parts.Has(config.PartAddress) {
 		return r, nil
 	}
 	leased, err := h.leasedTo(call.Key, hints)
 	for dir, addresses := range leased {
-		for _, addr := range addresses {
-			err = errors.Join(err, h.leases[dir].Remove(addr))
-		}
+		err = errors.Join(err, h.releaseIn(dir, addresses))
 	}
 	return r, err
+}
+
+// releaseIn frees addresses that leasedTo found.
+func (h *Host) releaseIn(dir string, addresses []netip.Addr) (err error) {
+	for _, addr := range addresses {
+		err = errors.Join(err, h.leases[dir].Remove(addr))
+	}
+	return err
 }
 
 // remove undoes parts of r, and then forgets them. Without its address or its

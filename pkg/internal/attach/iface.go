@@ -46,8 +46,8 @@ func (a *addition) claimInterface() error {
 // filled in. A route of a family that the container lacks is left out.
 func chooseRoutes(r *state.Record, given []config.Route, wantDefault bool, taken []netip.Prefix) (reported, installed []config.Route) {
 	given = slices.Clone(given)
-	for _, ipv6 := range []bool{false, true} {
-		addr, _ := r.Addr(ipv6)
+	for _, own := range r.Addresses {
+		addr, _ := r.Addr(own.Prefix.Addr().Is6())
 		everywhere := netip.PrefixFrom(addr.Gateway, 0).Masked()
 		if !wantDefault || !addr.Gateway.IsValid() || slices.Contains(taken, everywhere) {
 			continue

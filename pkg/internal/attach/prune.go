@@ -111,13 +111,22 @@ func (h *Host) removeSubnet(n *state.Network, s state.Subnet) error {
 		return nil
 	}
 	bridge, err := h.links.Link(n.Bridge)
-	if bridge != nil {
+	if bridge != nil && !h.othersUse(bridge, s.Prefix) {
 		err = h.links.RemoveAddress(bridge, s.GatewayAddress())
 	}
 	if err != nil {
 		n.Subnets = before
 	}
 	return err
+}
+
+// othersUse reports whether another plugin's container on a bridge may have an
+// address in subnet, as after a node went back to the reference plugins.
+func (h *Host) othersUse(bridge netlink.Link, subnet netip.Prefix) bool {
+	peers, err := h.links.Peers()
+	return err != nil || slices.ContainsFunc(peers, func(p link.Peer) bool {
+		return p.Foreign() && p.Attrs().MasterIndex == bridge.Attrs().Index && slices.ContainsFunc(p.Addresses, subnet.Contains)
+	})
 }
 
 // removeNetwork takes n out of the plan, and so its rules, after what they guard.

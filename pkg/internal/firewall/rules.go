@@ -5,6 +5,7 @@
 package firewall
 
 import (
+	"cmp"
 	"fmt"
 	"net/netip"
 	"slices"
@@ -33,7 +34,7 @@ type rule struct {
 // release and flavour of iptables has its own way to store and print them.
 func (r rule) comment() string {
 	words := slices.DeleteFunc(slices.Clone(r.match), func(w string) bool { return w == "-m" || w == "conntrack" || w == "--ctstate" })
-	return fmt.Sprintf("gangway %.64s: %s", r.network, strings.Join(words, " "))
+	return fmt.Sprintf("gangway %.64s: %s", r.network, cmp.Or(strings.Join(words, " "), "everything"))
 }
 
 func (r rule) spec() []string {
@@ -52,8 +53,13 @@ func wanted(networks []*state.Network, ipv6 bool) map[string][]rule {
 			continue
 		}
 		accept := func(match ...string) rule { return rule{network: n.Name, match: match, target: "ACCEPT"} }
+		// The reference shows its admin chain all that is forwarded, once however many networks name it.
+		seesAll := func(r rule) bool { return r.match == nil && r.target == n.Firewall.AdminChain }
+		if n.Firewall.AcceptFirst && !slices.ContainsFunc(admin, seesAll) {
+			admin = append(admin, rule{network: n.Name, target: n.Firewall.AdminChain})
+		}
 		for _, side := range sides(n, ipv6) {
-			if n.Parts.Has(config.PartFirewall) {
+			if n.Parts.Has(config.PartFirewall) && !n.Firewall.AcceptFirst {
 				// The source's admin chain goes first, and sees traffic within the network once.
 				admin = append(admin,
 					rule{n.Name, side.from, n.Firewall.AdminChain, true},
