@@ -69,6 +69,7 @@ func TestKubernetesCluster(t *testing.T) {
 				{"ClusterIP", s.clusterIP},
 				{"NodePort", s.nodePort},
 				{"NodePort, externalTrafficPolicy Local", s.localNodePort},
+				{"doctor and ls", s.doctor},
 				{"a hostPort that a host process holds", s.heldHostPort},
 				{"the example pod", s.examplePod},
 				{"a change of pod subnet", s.subnetChange},

@@ -68,6 +68,8 @@ func TestNomadPihole(t *testing.T) {
 		host.start()
 		pihole := servePihole(host.run("pihole", piholeNetwork))
 		wantPiholeWorks(t, pihole, laptop)
+		host.Diagnose().WantNone()
+		host.Diagnose("--port", "53").WantNone()
 
 		t.Log("what is not published stays closed, even to a neighbour with a route")
 		laptop.Sh("ip route add 172.22.0.0/16 via %s", host.IPv4)
