@@ -31,7 +31,9 @@ package() {
 	*:iptables-legacy) echo iptables ;;
 	apt-get:conntrack) echo conntrack ;;
 	*:conntrack) echo conntrack-tools ;;
-	*:unshare | *:setpriv) echo util-linux ;;
+	*:unshare | *:nsenter | *:setpriv) echo util-linux ;;
+	apt-get:sysctl | zypper:sysctl) echo procps ;;
+	*:sysctl) echo procps-ng ;;
 	dnf:shellcheck) echo ShellCheck ;;
 	*) echo "$1" ;;
 	esac

@@ -201,6 +201,7 @@ func TestDoctorFindsADropOfIPv6OnAnIdleNetwork(t *testing.T) {
 
 func TestDoctorOnAKubernetesNode(t *testing.T) {
 	s := newSite(t)
+	s.setBridgeNetfilter("1") // skips where the module is not loaded
 	s.host.SetSysctl("bridge/bridge-nf-call-iptables", "0")
 	s.attach("job", othernet)
 	s.host.Diagnose().WantNone()
