@@ -32,7 +32,7 @@ package() {
 	apt-get:conntrack) echo conntrack ;;
 	*:conntrack) echo conntrack-tools ;;
 	*:unshare | *:nsenter | *:setpriv) echo util-linux ;;
-	apt-get:sysctl | zypper:sysctl) echo procps ;;
+	apt-get:sysctl) echo procps ;;
 	*:sysctl) echo procps-ng ;;
 	dnf:shellcheck) echo ShellCheck ;;
 	*) echo "$1" ;;
