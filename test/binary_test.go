@@ -38,11 +38,12 @@ func TestUsualAddStartsNoProcess(t *testing.T) {
 	programsRun := func(name, conflist string, options ...rig.Option) []string {
 		t.Helper()
 		call := s.host.Container(name).Call("ADD", conflist, options...)
-		call.Wrapper = []string{"strace", "--follow-forks", "-qq", "--signal=none", "--trace=execve,execveat", "--output=/run/trace"}
+		call.Wrapper = []string{"strace", "--follow-forks", "-qq", "--signal=none", "--trace=execve,execveat,ioctl", "--output=/run/trace"}
 		if _, err := s.host.Invoke(call); err != nil {
 			t.Fatal(err)
 		}
-		return rig.Snapshot(strings.Split(s.host.ReadFile("/run/trace"), "\n")).Matching("execve(", "execveat(")
+		// A kernel with modules runs modprobe when an ioctl names a link that is missing.
+		return rig.Snapshot(strings.Split(s.host.ReadFile("/run/trace"), "\n")).Matching("execve(", "execveat(", "ENODEV")
 	}
 	// The first ADD shows that the trace sees other programs.
 	wantText(t, strings.Join(programsRun("first", mynet), "\n"), "iptables")

@@ -65,9 +65,11 @@ func (n namespace) Links() ([]netlink.Link, error) {
 }
 
 // Exists reports whether there is a link called name. It takes no kernel lock.
+//
+// Binding looks the name up, and has no effect on a netlink socket. SIOCGIFINDEX
+// would have the kernel run modprobe, twice, for a name that it does not find.
 func (n namespace) Exists(name string) bool {
-	request, err := unix.NewIfreq(name)
-	return err == nil && !errors.Is(unix.IoctlIfreq(n.raw.Fd(), unix.SIOCGIFINDEX, request), unix.ENODEV)
+	return name != "" && len(name) < unix.IFNAMSIZ && !errors.Is(unix.BindToDevice(n.raw.Fd(), name), unix.ENODEV)
 }
 
 // Address is an address on a link.
