@@ -263,6 +263,11 @@ func TestHostLocalBehindAnotherIPAMPlugin(t *testing.T) {
 	web.MustCheck(conflist)
 	web.MustDel(conflist)
 	s.wantNoTraces(web)
+
+	lost := s.attach("lost", conflist, rig.Publish(8080, 80))
+	lost.Destroy()
+	s.host.MustGangway("detach", lost.ID)
+	s.wantNoTraces(lost)
 }
 
 func TestHostLocalDELByID(t *testing.T) {

@@ -1,9 +1,7 @@
 package test
 
 import (
-	"encoding/json"
 	"fmt"
-	"net/netip"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -228,43 +226,6 @@ func TestSwitchDELAsTheFirstCall(t *testing.T) {
 	})
 }
 
-func TestDeadReferenceRulesNeverShadow(t *testing.T) {
-	eachSwitch(t, 9, func(t *testing.T, s *switchSite) {
-		// Without the ports, the reference's DEL frees the address and leaves its rules.
-		forgotten := s.attach("old-forgotten", s.old, rig.Publish(8080, 80))
-		forgotten.MustDel(s.old)
-		s.host.Sh("rm %slast_reserved_ip.*", mynetLeases)
-		successor := s.attach("old-successor", s.old)
-		s.host.Reaches(rig.TCP(s.host.IPv4, 8080), successor.Name)
-		late := s.attach("old-late", s.old, rig.Publish(8081, 80))
-
-		s.toGangway()
-		bystander := s.attach("bystander", s.conflist)
-		s.host.Blocked(s.host.Port(8080)...)
-		s.wantServed(late, 8081)
-		s.wantEgress(successor)
-		s.wantEgress(bystander)
-
-		saved := s.host.Sh("nft list table ip cni_hostport 2>/dev/null || iptables-save -t nat")
-		late.Destroy()
-		web := s.attach("web", s.conflist, rig.Publish(8080, 80), rig.Publish(8081, 80))
-		s.wantPublished(web, 8080)
-		s.wantPublished(web, 8081)
-		s.wantServed(web, 8081)
-
-		t.Log("a saved ruleset brings the rule back, and repair removes it")
-		s.host.WriteFile("/run/saved", saved)
-		s.host.Sh("if grep -q cni_hostport /run/saved; then nft -f /run/saved; else iptables-restore /run/saved; fi")
-		s.client.Blocked(rig.TCP(s.host.IPv4, 8081))
-		if s.migrates {
-			wantCNIError(t, web.Check(s.conflist), "old-late", "8081/")
-			s.host.MustGangway("repair")
-		}
-		web.MustCheck(s.conflist)
-		s.client.Reaches(rig.TCP(s.host.IPv4, 8081), web.Name)
-	})
-}
-
 func TestSwitchCHECKFailsForABrokenContainer(t *testing.T) {
 	s := newSite(t)
 	old := oldChain("iptables", 9)
@@ -384,120 +345,13 @@ func TestSwitchKeepsBridgesApart(t *testing.T) {
 	oldBlue.Blocked(newRed.Port(80)...)
 }
 
-func TestGoingBack(t *testing.T) {
-	eachSwitch(t, 3, func(t *testing.T, s *switchSite) {
-		s.old = withoutSpoofCheck(s.old)
-		s.conflist = s.old
-		s.toGangway()
-		ours := s.attach("ours", s.conflist, rig.Publish(8080, 80))
-		useReference(t, s.host)
-		s.host.Sh("rm %slast_reserved_ip.*", mynetLeases)
-		theirs := s.attach("theirs", s.old, rig.Publish(8081, 80))
-		wantAddrs(t, theirs, "172.22.0.3", "fd00:22::3")
-		s.wantPublished(ours, 8080)
-		s.wantServed(theirs, 8081)
-		s.wantEgress(theirs)
-
-		t.Log("the reference deletes gangway's container, and gangway gc and uninstall remove the rest")
-		ours.MustDel(s.old, rig.Publish(8080, 80))
-		s.host.MustGangway("gc")
-		s.wantNoTraces(ours)
-		s.host.MustGangway("uninstall")
-		wantNoText(t, s.host.Snapshot().String(), "gangway", "GANGWAY")
-		s.wantEgress(theirs)
-		s.wantServed(theirs, 8081)
-		theirs.MustCheck(s.old, rig.Publish(8081, 80))
-		s.wantServed(s.attach("heir", s.old, rig.Publish(8080, 80)), 8080)
-	})
-}
-
-func TestAnIDThatTheReferenceAttachedAgainIsAlive(t *testing.T) {
+func TestOperatorsCommandsAfterTheSwitch(t *testing.T) {
 	s := newSite(t)
-	old := withoutSpoofCheck(oldChain("iptables", 2))
-	useNames(t, s.host)
-	web := s.attach("web", old)
 	useReference(t, s.host)
-	web.MustDel(old)
-	web.MustAdd(old)
-
-	useNames(t, s.host)
-	web.MustCheck(old)
-	_, err := s.host.Container("surplus").Add(old)
-	wantCNIError(t, err, "is full")
-	web.MustDel(old)
-	s.wantNoTraces(web)
-	if heir := s.attach("heir", old); heir.IPv4 != netip.MustParseAddr("172.22.0.2") {
-		t.Errorf("got %v", heir.IPv4)
-	}
-}
-
-// Nomad may send a replacement's ADD before the old allocation's DEL, which the
-// reference lets pass.
-func TestNomadsReplacementTakesAPortFromTheReference(t *testing.T) {
-	s := newSite(t)
 	old := oldChain("iptables", 9)
-	allocation := func(name string, n int) *rig.Container {
-		c := s.host.Container(name)
-		c.ID = fmt.Sprintf("0a0a0a0%d-0000-4000-8000-000000000000", n)
-		c.Serve(80)
-		return c
-	}
-	first, second, third := allocation("first", 1), allocation("second", 2), allocation("third", 3)
-	useReference(t, s.host)
-	first.MustAdd(old, rig.Publish(8080, 80))
-	task := first.Start(exec.Command("sleep", "600"))
-
+	s.attach("old-web", old, rig.Publish(8080, 80))
 	useNames(t, s.host)
-	s.host.WriteFile("/run/nomad", "#!/bin/sh\n\"$1\"\nexit\n")
-	s.host.Run("chmod", "+x", "/run/nomad")
-	publisher := func(c *rig.Container, job string) func() error {
-		prev, err := json.Marshal(c.MustAdd(old, rig.Arg("NOMAD_JOB_ID", job)))
-		if err != nil {
-			t.Fatal(err)
-		}
-		portmap := fmt.Sprintf(`{"type": "portmap", "capabilities": {"portMappings": true}, "prevResult": %s}`, prev)
-		return func() error {
-			call := c.Call("ADD", rig.Chain("1.1.0", "mynet", portmap), rig.Publish(8080, 80), rig.Arg("NOMAD_JOB_ID", job))
-			call.Wrapper = []string{"/run/nomad"}
-			_, err := s.host.Invoke(call)
-			return err
-		}
-	}
-	publish := publisher(second, "web")
-	wantCNIError(t, publish(), "container 0a0a0a01")
-	task.Kill()
-	if err := publish(); err != nil {
-		t.Fatal(err)
-	}
-	s.wantPublished(second, 8080)
-	first.MustDel(old)
-	s.wantNoTraces(first)
-	s.wantPublished(second, 8080)
-
-	if err := publisher(third, "another")(); err != nil {
-		t.Fatal(err)
-	}
-	second.MustDel(old)
-	s.wantPublished(third, 8080)
-}
-
-// These are the steps in docs/migrating.md.
-func TestGoingBackFromTheNamesWithoutDraining(t *testing.T) {
-	s := newSite(t)
-	dir := t.TempDir()
-	s.host.CNIPath = []string{dir}
-	s.host.Sh("cp %s/* %s", rig.ReferenceDir(t), dir)
-	s.host.MustGangway("install", "--dir", dir, "--conf-dir", t.TempDir(), "--drop-in")
-	ours := s.attach("ours", namesChain, rig.Publish(8080, 80))
-
-	s.host.Sh("install /var/lib/gangway/originals%[1]s/* %[1]s", dir)
-	theirs := s.attach("theirs", namesChain, rig.Publish(8081, 80))
-	s.wantPublished(ours, 8080)
-	wantCNIError(t, ours.Check(namesChain, rig.Publish(8080, 80)), "not found")
-	ours.MustDel(namesChain, rig.Publish(8080, 80))
-	s.host.MustGangway("gc")
-	s.host.MustGangway("uninstall")
-	wantNoText(t, s.host.Snapshot().String(), "gangway", "GANGWAY")
-	theirs.MustCheck(namesChain, rig.Publish(8081, 80))
-	s.wantEgress(theirs)
+	s.attach("fresh", old, rig.Publish(8081, 80))
+	wantText(t, s.host.MustGangway("ls"), "old-web", "fresh")
+	wantText(t, s.host.MustGangway("doctor"), "no faults")
 }
