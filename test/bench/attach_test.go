@@ -161,3 +161,10 @@ func TestFootprint(t *testing.T) {
 	}
 	other("Binary (goal: under 10 MB)", "%.1f MB; the five that it replaces, %.1f MB", size(rig.Gangway(t)), five)
 }
+
+func TestFirewalld(t *testing.T) {
+	stations := ready(t, func(s *station) { s.host.StartFirewalld("nftables") }, peers...)
+	add, _, del := cycle(stations, *rounds/5+1, 1, "tcp", "udp")
+	add.report("ADD, TCP and UDP, under firewalld", nil)
+	del.report("DEL, the same", nil)
+}

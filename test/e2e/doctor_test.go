@@ -23,7 +23,7 @@ func TestDoctorWithFirewalld(t *testing.T) {
 	for _, backend := range []string{"nftables", "iptables"} {
 		t.Run(backend, func(t *testing.T) {
 			s := newWalledSite(t)
-			s.startFirewalld(backend)
+			s.host.StartFirewalld(backend)
 			web := s.attach("web", walledNetwork(), rig.Publish(8080, 80))
 			s.wantHealthy(web)
 
@@ -40,7 +40,7 @@ func TestDoctorWithFirewalld(t *testing.T) {
 
 func TestDoctorWithAFirewalldZoneThatDoesNotForward(t *testing.T) {
 	s := newWalledSite(t)
-	s.startFirewalld("nftables")
+	s.host.StartFirewalld("nftables")
 	web := s.attach("web", walledNetwork(`"firewalldZone": "work"`), rig.Publish(8080, 80))
 	s.wantNoEgress(web)
 	s.host.Mend(s.host.Diagnose().Want("fault", "firewalld-zone", "172.22.0.0/24 is in firewalld zone work", "egress from 172.22.0.2"))

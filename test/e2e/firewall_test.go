@@ -3,9 +3,6 @@
 package e2e
 
 import (
-	"os"
-	"os/exec"
-	"path/filepath"
 	"strings"
 	"testing"
 
@@ -27,31 +24,6 @@ func newWalledSite(t *testing.T) *walledSite {
 	lan := rig.NewLAN(t)
 	lan.Internet.Serve(443)
 	return &walledSite{t, lan, lan.Host("host"), lan.Client("client")}
-}
-
-// installFirewall gives the host, and not the real machine, the files of the
-// package that has program, and an /etc that it can write to.
-func (s *walledSite) installFirewall(program string) {
-	s.t.Helper()
-	path, err := exec.LookPath(program)
-	if err != nil && os.Getenv("GANGWAY_E2E_FIREWALLS") != "1" {
-		s.t.Skipf("%s is not on PATH; to have it fetched, run: GANGWAY_E2E_FIREWALLS=1 make e2e", program)
-	}
-	if err == nil {
-		path, err = filepath.EvalSymlinks(path)
-	}
-	if err != nil {
-		s.t.Fatal(err)
-	}
-	// /etc is copied, as a user namespace may not put an overlay on a folder with mounts in it.
-	s.host.Run("sh", "-ec", `mkdir -p /run/own/etc /run/own/usr/lib
-		cp -RPp /etc/. /run/own/etc 2>/dev/null || true
-		if [ -d "$0/etc" ] && [ "$0" != / ]; then
-			cp -R "$0/etc" "$0/usr" /run/own
-			[ ! -d "$0/lib" ] || cp -R "$0/lib" /run/own/usr
-			for dir in lib share sbin; do mount -t overlay -o "lowerdir=/run/own/usr/$dir:/usr/$dir" overlay "/usr/$dir"; done
-		fi
-		mount --bind /run/own/etc /etc`, filepath.Join(path, "../../.."))
 }
 
 func walledNetwork(keys ...string) string {

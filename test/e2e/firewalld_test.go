@@ -3,42 +3,13 @@
 package e2e
 
 import (
-	"errors"
 	"fmt"
 	"os/exec"
 	"strings"
 	"testing"
-	"time"
 
 	"github.com/gangway-cni/gangway/test/rig"
 )
-
-const (
-	firewalldPatience = time.Minute
-	// privateBus is a system bus on the host's own /run, which starts no services.
-	privateBus = `<busconfig>
-		<type>system</type>
-		<listen>unix:path=/run/dbus/system_bus_socket</listen>
-		<auth>EXTERNAL</auth>
-		<policy context="default"><allow own="*"/><allow send_destination="*"/><allow receive_sender="*"/></policy>
-	</busconfig>`
-)
-
-// startFirewalld starts firewalld with its defaults, but for the back end.
-func (s *walledSite) startFirewalld(backend string) {
-	s.t.Helper()
-	s.installFirewall("firewalld")
-	s.host.WriteFile("/run/dbus/bus.conf", privateBus)
-	s.host.WriteFile("/run/firewalld-config/firewalld.conf", "CleanupModulesOnExit=no\nFirewallBackend="+backend+"\n")
-	s.host.Sh("dbus-daemon --config-file /run/dbus/bus.conf --fork >/dev/null 2>&1")
-	s.host.Start(exec.Command("firewalld", "--nofork", "--system-config", "/run/firewalld-config"))
-	rig.Eventually(s.t, firewalldPatience, func() error {
-		if out := s.host.Try("firewall-cmd", "--state"); out.ExitCode != 0 {
-			return errors.New(out.String() + s.host.Try("cat", "/var/log/firewalld").Stdout)
-		}
-		return nil
-	})
-}
 
 func (s *walledSite) wantSources(zone, want string) {
 	s.t.Helper()
@@ -54,7 +25,7 @@ func TestFirewalld(t *testing.T) {
 	for _, backend := range []string{"nftables", "iptables"} {
 		t.Run(backend, func(t *testing.T) {
 			s := newWalledSite(t)
-			s.startFirewalld(backend)
+			s.host.StartFirewalld(backend)
 			conflist := walledNetwork()
 			web := s.attach("web", conflist, rig.Publish(8080, 80))
 			s.wantThrough(web)
@@ -86,7 +57,7 @@ func TestFirewalldAndTheWatcher(t *testing.T) {
 	s := newWalledSite(t)
 	web := s.attach("web", walledNetwork(), rig.Publish(8080, 80))
 	s.host.Start(exec.Command(rig.Gangway(t), "repair", "--watch"))
-	s.startFirewalld("nftables")
+	s.host.StartFirewalld("nftables")
 	s.wantWalled(s.client)
 	s.wantThrough(web)
 	s.host.Run("firewall-cmd", "--reload")
@@ -96,7 +67,7 @@ func TestFirewalldAndTheWatcher(t *testing.T) {
 
 func TestFirewalldZoneAndBackend(t *testing.T) {
 	s := newWalledSite(t)
-	s.startFirewalld("nftables")
+	s.host.StartFirewalld("nftables")
 
 	before := s.host.Snapshot()
 	if _, err := s.host.Container("lost").Add(walledNetwork(`"firewalldZone": "nowhere"`)); err == nil || !strings.Contains(err.Error(), "no such zone") {
@@ -153,7 +124,7 @@ func TestFirewalldZoneAndBackend(t *testing.T) {
 
 func TestFirewalldAndAdmittedSources(t *testing.T) {
 	s := newWalledSite(t)
-	s.startFirewalld("nftables")
+	s.host.StartFirewalld("nftables")
 	far := &walledSite{t, s.lan, s.lan.Host("far"), s.client}
 	const cluster = `"clusterCIDRs": ["172.16.0.0/12", "fd00::/16"]`
 	web := s.attach("web", walledNetwork(cluster, fmt.Sprintf(`"ingressCIDRs": ["%s/32", "%s/128"]`, far.host.IPv4, far.host.IPv6)), rig.Publish(8080, 80))
@@ -199,7 +170,7 @@ func TestFirewalldAndABridgeThatIsNotRouted(t *testing.T) {
 	}
 	s.host.SetSysctl("bridge/bridge-nf-call-iptables", "1")
 	s.host.SetSysctl("bridge/bridge-nf-call-ip6tables", "1")
-	s.startFirewalld("nftables")
+	s.host.StartFirewalld("nftables")
 	conflist := walledNetwork(`"isGateway": false, "ipMasq": false`)
 	web, db := s.attach("web", conflist), s.attach("db", conflist)
 	s.wantSources("trusted", "")
@@ -212,7 +183,7 @@ func TestFirewalldAndABridgeThatIsNotRouted(t *testing.T) {
 
 func TestFirewalldAfterTheReference(t *testing.T) {
 	s := newWalledSite(t)
-	s.startFirewalld("nftables")
+	s.host.StartFirewalld("nftables")
 	s.host.WriteFile("/run/old.conflist", rig.Chain("1.0.0", "mynet",
 		`{"type": "bridge", "isDefaultGateway": true, "ipMasq": true, "ipam": {"type": "host-local", "subnet": "172.22.0.0/24"}}`,
 		`{"type": "firewall", "backend": "firewalld"}`))

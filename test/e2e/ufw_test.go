@@ -13,7 +13,7 @@ import (
 func newUfwSite(t *testing.T) *walledSite {
 	t.Helper()
 	s := newWalledSite(t)
-	s.installFirewall("ufw")
+	s.host.InstallFirewall("ufw")
 	// Modules and some sysctls belong to the real machine.
 	s.host.Sh(`cp /usr/share/ufw/ufw.conf /usr/share/ufw/iptables/*.rules /etc/ufw
 		sed -i 's/^IPT_MODULES=.*/IPT_MODULES=""/; s|^IPT_SYSCTL=.*|IPT_SYSCTL=/dev/null|' /etc/default/ufw`)

@@ -1,0 +1,62 @@
+package rig
+
+import (
+	"errors"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"time"
+)
+
+// InstallFirewall gives the host, and not the real machine, the files of the
+// package that has program, and an /etc that it can write to.
+func (h *Host) InstallFirewall(program string) {
+	h.t.Helper()
+	path, err := exec.LookPath(program)
+	if err != nil && os.Getenv("GANGWAY_E2E_FIREWALLS") != "1" {
+		h.t.Skipf("%s is not on PATH; to have it fetched, run make with GANGWAY_E2E_FIREWALLS=1", program)
+	}
+	if err == nil {
+		path, err = filepath.EvalSymlinks(path)
+	}
+	if err != nil {
+		h.t.Fatal(err)
+	}
+	// /etc is copied, as a user namespace may not put an overlay on a folder with mounts in it.
+	h.Run("sh", "-ec", `mkdir -p /run/own/etc /run/own/usr/lib
+		cp -RPp /etc/. /run/own/etc 2>/dev/null || true
+		if [ -d "$0/etc" ] && [ "$0" != / ]; then
+			cp -R "$0/etc" "$0/usr" /run/own
+			[ ! -d "$0/lib" ] || cp -R "$0/lib" /run/own/usr
+			for dir in lib share sbin; do mount -t overlay -o "lowerdir=/run/own/usr/$dir:/usr/$dir" overlay "/usr/$dir"; done
+		fi
+		mount --bind /run/own/etc /etc`, filepath.Join(path, "../../.."))
+}
+
+const (
+	firewalldPatience = time.Minute
+	// privateBus is a system bus on the host's own /run, which starts no services.
+	privateBus = `<busconfig>
+		<type>system</type>
+		<listen>unix:path=/run/dbus/system_bus_socket</listen>
+		<auth>EXTERNAL</auth>
+		<policy context="default"><allow own="*"/><allow send_destination="*"/><allow receive_sender="*"/></policy>
+	</busconfig>`
+)
+
+// StartFirewalld starts firewalld with its defaults, but for the back end.
+func (h *Host) StartFirewalld(backend string) {
+	h.t.Helper()
+	h.InstallFirewall("firewalld")
+	h.WriteFile("/run/dbus/bus.conf", privateBus)
+	h.WriteFile("/run/firewalld-config/firewalld.conf", "CleanupModulesOnExit=no\nFirewallBackend="+backend+"\n")
+	h.Sh("dbus-daemon --config-file /run/dbus/bus.conf --fork >/dev/null 2>&1")
+	h.Start(exec.Command("firewalld", "--nofork", "--system-config", "/run/firewalld-config"))
+	Eventually(h.t, firewalldPatience, func() error {
+		if out := h.Try("firewall-cmd", "--state"); out.ExitCode != 0 {
+			return errors.New(out.String() + h.Try("cat", "/var/log/firewalld").Stdout)
+		}
+		return nil
+	})
+}
+
