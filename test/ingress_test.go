@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"net/netip"
 	"slices"
+	"strings"
 	"testing"
 
 	"github.com/gangway-cni/gangway/test/rig"
@@ -189,6 +190,32 @@ func TestClusterUnderForwardDrop(t *testing.T) {
 			}
 		})
 	}
+}
+
+func TestNodeThatHasHadNoPod(t *testing.T) {
+	const cluster = `"clusterCIDRs": ["172.16.0.0/12", "fd00::/16"]`
+	s := newSite(t)
+	far := *s
+	far.host = s.lan.Host("far")
+	far.host.DropForward()
+	there := far.attach("there", numbered(25, cluster))
+	routeVia(s.host.Node, far.host.Node, there.Addrs()...)
+	nodePort(s.host, there, true)
+	s.client.Blocked(s.host.Port(30080)...)
+
+	const file = "/run/node.conflist"
+	s.host.WriteFile(file, numbered(24, cluster))
+	s.host.MustGangway("repair", "--conflist", file)
+	s.client.ReachesAll(s.host.Port(30080), "there")
+
+	before := s.host.Snapshot()
+	s.host.MustGangway("repair", "--conflist", file)
+	s.host.WriteFile(file, rig.Conflist("clash", `"ipam": {"subnet": "192.0.2.0/25"}`))
+	if out := s.host.Gangway("repair", "--conflist", file); out.ExitCode != 1 || !strings.Contains(out.Stderr, "overlaps") {
+		t.Errorf("setting up a network on the LAN's subnet: %v", out)
+	}
+	s.host.Unchanged(before)
+	s.wantEgress(s.attach("here", numbered(24, cluster)))
 }
 
 func TestForwardDropKeepsTheHostFromRouting(t *testing.T) {

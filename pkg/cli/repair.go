@@ -2,13 +2,16 @@ package cli
 
 import (
 	"cmp"
+	"fmt"
 	"os/signal"
 	"syscall"
 
 	"github.com/spf13/cobra"
 
 	"github.com/gangway-cni/gangway/pkg/internal/attach"
+	"github.com/gangway-cni/gangway/pkg/internal/config"
 	"github.com/gangway-cni/gangway/pkg/internal/drift"
+	"github.com/gangway-cni/gangway/pkg/internal/validate"
 	"github.com/gangway-cni/gangway/pkg/internal/watch"
 )
 
@@ -33,15 +36,25 @@ records that running containers need, and remove rules that have no owner. It pr
 what it mended, and changes nothing on a sound host.
 
 With --watch it stays, sleeps until the kernel reports a change, and mends within a
-second. It ends on SIGTERM or SIGINT.`,
+second. It ends on SIGTERM or SIGINT.
+
+With --conflist it first sets that file's network up, though no container is attached.
+A Kubernetes node then forwards NodePorts before it has had a pod.`,
 		Example: `  gangway repair
   gangway repair --json
-  gangway repair --watch`,
+  gangway repair --watch
+  gangway repair --conflist /etc/cni/net.d/10-gangway.conflist`,
 		Args:              cobra.NoArgs,
 		ValidArgsFunction: cobra.NoFileCompletions,
 	}
 	stay, asJSON := cmd.Flags().Bool("watch", false, "stay, and repair whenever the host is damaged"), jsonFlag(cmd)
+	conflist := cmd.Flags().String("conflist", "", "also set up the network in this `file`")
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
+		if *conflist != "" {
+			if err := setUp(newPrinter(cmd.ErrOrStderr()), *conflist); err != nil {
+				return err
+			}
+		}
 		if *stay {
 			return keepRepairing(cmd, *asJSON)
 		}
@@ -51,6 +64,29 @@ second. It ends on SIGTERM or SIGINT.`,
 		return cmp.Or(err, p.err)
 	}
 	return cmd
+}
+
+func setUp(notes *printer, path string) error {
+	file, err := validate.Read(path)
+	if err == nil {
+		err = file.Err()
+	}
+	if err != nil {
+		return err
+	}
+	entries := file.Find(config.RoleGangway)
+	if len(entries) == 0 {
+		return fmt.Errorf("%s has no entry of type gangway; convert it with `gangway migrate`", path)
+	}
+	request := entries[0].Request
+	if request.IPAM.Ranges == nil {
+		return fmt.Errorf("%s names no subnet of its own, so only an ADD can set its network up", path)
+	}
+	needed, err := attach.With(func(h *attach.Host) (bool, error) { return h.SetUp(request) })
+	if needed && err == nil {
+		notes.printf("set up network %s\n", request.Network.Name)
+	}
+	return err
 }
 
 // keepRepairing outlives a repair that fails: the next one may not.
