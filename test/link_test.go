@@ -101,6 +101,31 @@ func TestForwardingOnlyInTheNetworksFamilies(t *testing.T) {
 	}
 }
 
+func TestForwardingOnABridgeThatIsBornWithout(t *testing.T) {
+	s := newSite(t)
+	s.host.SetSysctl("ipv4/ip_forward", "1")
+	s.host.SetSysctl("ipv4/conf/default/forwarding", "0")
+	web := s.attach("web", mynet, rig.Publish(8080, 80))
+	s.wantEgress(web)
+	s.wantPublished(web, 8080)
+
+	s.host.SetSysctl("ipv4/conf/"+mynetBridge+"/forwarding", "0")
+	wantCNIError(t, web.Check(mynet), mynetBridge+".forwarding")
+}
+
+func TestSmallMTUMayNotEndABridgesIPv6(t *testing.T) {
+	s := newSite(t)
+	web := s.attach("web", mynet)
+	small := func(bridge string) string {
+		return rig.Conflist("small", `"mtu": 1000, "bridge": "`+bridge+`", "ipam": {"subnet": "172.23.0.0/24"}`)
+	}
+	_, err := s.host.Container("beside").Add(small(mynetBridge))
+	wantCNIError(t, err, "mtu 1000", mynetBridge)
+	s.wantEgress(web)
+	web.MustCheck(mynet)
+	s.wantEgress(s.attach("apart", small("br7")))
+}
+
 func TestMTU(t *testing.T) {
 	for name, tc := range map[string]struct{ setup, keys, want string }{
 		"from the uplink":  {"ip link set eth0 mtu 1400", ipamDual, "1400"},
@@ -167,6 +192,27 @@ func TestRoutes(t *testing.T) {
 
 	none := s.attach("none", mynetWith(`"isDefaultGateway": false`, ipamV4))
 	wantNoText(t, none.Snapshot().String(), defaultRoute)
+}
+
+func TestRouteByTheZeroGatewayIsOnLink(t *testing.T) {
+	s := newSite(t)
+	conflist := mynetWith(`"ipam": {"ranges": [[{"subnet": "172.22.0.0/24"}], [{"subnet": "fd00:22::/64"}]],
+		"routes": [{"dst": "203.0.113.0/24", "gw": "0.0.0.0"}, {"dst": "fd00:9::/64", "gw": "::"}]}`)
+	web := s.attach("web", conflist)
+	wantText(t, web.Sh("ip route; ip -6 route"), "203.0.113.0/24 dev eth0", "fd00:9::/64 dev eth0")
+	web.MustCheck(conflist)
+	web.Sh("ip route del 203.0.113.0/24")
+	wantCNIError(t, web.Check(conflist), "203.0.113.0/24")
+}
+
+func TestOverlapOffersOnlyABridgeAsTheBridge(t *testing.T) {
+	s := newSite(t)
+	web := s.host.Container("web")
+	s.host.Sh("ip link add br7 type bridge; ip addr add 172.22.0.1/24 dev br7; ip addr add 172.23.0.1/24 dev eth0")
+	s.wantRefused(web, mynet, nil, `set bridge to "br7"`)
+	_, err := web.Add(othernet)
+	wantCNIError(t, err, "eth0", "pick another subnet")
+	wantNoText(t, err.Error(), "set bridge")
 }
 
 func TestWithoutGateway(t *testing.T) {

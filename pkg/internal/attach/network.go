@@ -235,8 +235,11 @@ func (a *addition) refuseOverlap() error {
 				continue
 			}
 			if name := a.links.Name(have.Index); name != n.Bridge {
-				return cnierr.New(types.ErrInvalidNetworkConfig,
-					"ipam subnet %s overlaps %s on the host's link %s; pick another subnet, or set bridge to %[3]q if that is this network's bridge", s.Prefix, have.Prefix, name)
+				remedy := "pick another subnet"
+				if other, _ := a.links.Link(name); other != nil && other.Type() == "bridge" {
+					remedy += fmt.Sprintf(", or set bridge to %q if that is this network's bridge", name)
+				}
+				return cnierr.New(types.ErrInvalidNetworkConfig, "ipam subnet %s overlaps %s on the host's link %s; %s", s.Prefix, have.Prefix, name, remedy)
 			}
 		}
 	}

@@ -45,10 +45,18 @@ func (n namespace) routes(link netlink.Link) ([]route, error) {
 	return routes, nil
 }
 
+// nextHop returns r's gateway as the kernel holds it: 0.0.0.0 and :: mean none.
+func nextHop(r config.Route) netip.Addr {
+	if r.Via.IsUnspecified() {
+		return netip.Addr{}
+	}
+	return r.Via
+}
+
 // addRoute adds r beside any route that another interface has to the same place.
 func (n namespace) addRoute(link netlink.Link, r config.Route) error {
 	route := &netlink.Route{
-		LinkIndex: link.Attrs().Index, Dst: ipconv.IPNet(r.Dst), Gw: r.Via.AsSlice(), MTU: r.MTU, AdvMSS: r.AdvMSS, Priority: r.Priority,
+		LinkIndex: link.Attrs().Index, Dst: ipconv.IPNet(r.Dst), Gw: nextHop(r).AsSlice(), MTU: r.MTU, AdvMSS: r.AdvMSS, Priority: r.Priority,
 	}
 	if r.Table != nil {
 		route.Table = *r.Table

@@ -137,6 +137,10 @@ func VerifyRouting(n *state.Network) []drift.Fault {
 	var faults []drift.Fault
 	if n.Link.Gateway && len(n.Prefixes(false)) > 0 {
 		faults = verifySettings(n.Name, false, setting{Forwarding4, "1"})
+		// Turning that on covers every link, but a bridge made later takes the default.
+		if len(faults) == 0 && n.Bridge != "" {
+			faults = verifySettings(n.Name, false, setting{ipv4(n.Bridge, "forwarding"), "1"})
+		}
 	}
 	if n.Link.Gateway && len(n.Prefixes(true)) > 0 {
 		for _, f := range verifySettings(n.Name, false, setting{Forwarding6, "1"}) {

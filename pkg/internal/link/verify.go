@@ -97,7 +97,7 @@ func (h *Host) VerifyInside(r *state.Record, s *Sandbox, routes []config.Route) 
 		}
 	}
 	for _, want := range routes {
-		if !slices.Contains(have, route{want.Dst, want.Via}) {
+		if !slices.Contains(have, route{want.Dst, nextHop(want)}) {
 			fault(drift.Route, "the container lacks its route to %s by %s", want.Dst, want.Via)
 		}
 	}

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"net"
+	"net/netip"
 	"slices"
 	"time"
 
@@ -68,8 +69,8 @@ func (h *Host) Attach(r *state.Record, n *state.Network, s *Sandbox, settings co
 	} else if outer.MTU == 0 {
 		outer.MTU = h.UplinkMTU()
 	}
-	if _, ipv6 := r.Addr(true); ipv6 && outer.MTU < 1280 {
-		return nil, cnierr.New(types.ErrInvalidNetworkConfig, "mtu %d is below the 1280 that IPv6 needs; set mtu, or remove the IPv6 range", outer.MTU)
+	if err := h.spareIPv6(r, bridge, outer.MTU); err != nil {
+		return nil, err
 	}
 	mac, _ := net.ParseMAC(r.MAC)
 	p.Outer = &netlink.Veth{LinkAttrs: outer, PeerName: r.IfName, PeerHardwareAddr: mac, PeerNamespace: netlink.NsFd(s.fd), PeerTxQLen: -1}
@@ -84,6 +85,23 @@ func (h *Host) Attach(r *state.Record, n *state.Network, s *Sandbox, settings co
 		return nil, err
 	}
 	return p, p.configure(n, settings)
+}
+
+// spareIPv6 refuses an MTU that is too small for r's IPv6, or for the bridge's.
+// A bridge takes its smallest port's MTU, and below 1280 loses its IPv6 addresses.
+func (h *Host) spareIPv6(r *state.Record, bridge netlink.Link, mtu int) error {
+	if mtu >= 1280 {
+		return nil
+	}
+	if _, ipv6 := r.Addr(true); ipv6 {
+		return cnierr.New(types.ErrInvalidNetworkConfig, "mtu %d is below the 1280 that IPv6 needs; set mtu, or remove the IPv6 range", mtu)
+	}
+	have, err := h.Addresses(bridge.Attrs().Index)
+	if slices.ContainsFunc(routable(have), netip.Addr.Is6) {
+		return cnierr.New(types.ErrInvalidNetworkConfig,
+			"mtu %d is below the 1280 that IPv6 on bridge %s needs; raise mtu, or pick another bridge", mtu, bridge.Attrs().Name)
+	}
+	return err
 }
 
 // plug puts a host veth on the bridge with n's port settings, and brings it up.
