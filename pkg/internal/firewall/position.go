@@ -62,7 +62,8 @@ func (f *Filter) closing(rules []ruleset.Rule) (int, error) {
 		if err != nil {
 			return 0, err
 		}
-		if e.DropsAll {
+		// A RETURN from FORWARD hands the packet to the policy.
+		if e.DropsAll || rule.Target == "RETURN" && !rule.Selective && !rule.Limited {
 			break
 		}
 		effects = append(effects, e)

@@ -42,6 +42,8 @@ func TestForwardJumpGoesAheadOfTheCatchAll(t *testing.T) {
 		"-p udp -j DROP; |",
 		"-m limit --limit 1/s -j DROP; |",
 		"|; -m comment --comment end -j DROP",
+		"|; -j RETURN",
+		"-i a -j RETURN; |",
 		"|; -j REJECTS",
 		"|; -j NESTED",
 		"-i a -j REJECTS; |",
