@@ -2,6 +2,7 @@ package test
 
 import (
 	"fmt"
+	"net/netip"
 	"regexp"
 	"testing"
 
@@ -111,6 +112,22 @@ func TestForwardingOnABridgeThatIsBornWithout(t *testing.T) {
 
 	s.host.SetSysctl("ipv4/conf/"+mynetBridge+"/forwarding", "0")
 	wantCNIError(t, web.Check(mynet), mynetBridge+".forwarding")
+}
+
+func TestHostWithStrictReversePathsAndNoIPv6(t *testing.T) {
+	s := newSite(t)
+	for _, key := range []string{"ipv4/conf/all/rp_filter", "ipv4/conf/default/rp_filter", "ipv6/conf/all/disable_ipv6"} {
+		s.host.SetSysctl(key, "1")
+	}
+	conflist := mynetWith(ipamV4)
+	web, neighbour := s.attach("web", conflist, rig.Publish(8080, 80)), s.attach("neighbour", conflist)
+	s.wantEgress(web)
+	s.wantPublished(web, 8080)
+	s.host.Reaches(rig.TCP(netip.MustParseAddr("127.0.0.1"), 8080), "web")
+	for _, from := range []*rig.Container{web, neighbour} {
+		from.ReachesAll(inFamiliesOf(web.Node, s.host.Port(8080)), "web")
+	}
+	web.MustCheck(conflist)
 }
 
 func TestSmallMTUMayNotEndABridgesIPv6(t *testing.T) {

@@ -45,7 +45,7 @@ func Dial(protocol int) (*Conn, error) {
 // Close closes the socket.
 func (c *Conn) Close() { _ = unix.Close(c.fd) }
 
-// Fd returns the socket, which also serves interface ioctls.
+// Fd returns the socket, whose options tell of its namespace.
 func (c *Conn) Fd() int { return c.fd }
 
 // Change sends one request that has no reply but its outcome.
