@@ -59,4 +59,3 @@ func (h *Host) StartFirewalld(backend string) {
 		return nil
 	})
 }
-
