@@ -152,7 +152,7 @@ func TestKilledAtRandom(t *testing.T) {
 				}
 			}
 			s.wantWorking(neighbour, 9090)
-			t.Logf("%d kills of %s, %d of them between its first change and its last; none left anything", kills, verb, midway)
+			t.Logf("%d kills of %s, %d of them in mid-work; none left anything", kills, verb, midway)
 		})
 	}
 }
