@@ -122,8 +122,8 @@ func refuseListeners(ports state.Ports, want []nat.Element) error {
 			b, _ := want[i].Binding()
 			for _, l := range byPort[b.Host.Port()] {
 				if b.Protocol == protocol && shadows(b.Host.Addr(), l) {
-					return fmt.Errorf("host port %s is in use by the host's %s, listening on %s; pick another port, or set takeOverHostPorts",
-						b.Port(), cmp.Or(l.Owner(), "process"), l.Addr)
+					return fmt.Errorf("host port %s is in use by %s, listening on %s; pick another port, or set takeOverHostPorts",
+						b.Port(), l.Owner(), l.Addr)
 				}
 			}
 		}

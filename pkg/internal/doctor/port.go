@@ -1,7 +1,6 @@
 package doctor
 
 import (
-	"cmp"
 	"fmt"
 	"math"
 	"net/netip"
@@ -187,7 +186,7 @@ func (e *exam) unpublished(port uint16, protocol config.Protocol) Path {
 		listeners, err := sockets.Listeners(protocol, port, port)
 		e.failed(err)
 		for _, l := range listeners {
-			f.Details = append(f.Details, fmt.Sprintf("the host's %s listens on %s/%s", cmp.Or(l.Owner(), "process"), l.Addr, protocol))
+			f.Details = append(f.Details, fmt.Sprintf("%s listens on %s/%s", l.Owner(), l.Addr, protocol))
 		}
 		for _, everywhere := range []netip.Addr{netip.IPv4Unspecified(), netip.IPv6Unspecified()} {
 			for _, v := range e.redirects(protocol, netip.AddrPortFrom(everywhere, port), math.MaxInt32) {

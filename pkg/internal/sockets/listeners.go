@@ -89,8 +89,9 @@ func parse(protocol config.Protocol, reply []byte) Listener {
 	}
 }
 
-// Owner names the process that holds l, as in "nginx (pid 812)". It searches
-// every process, so it is for error messages only, and returns "" if none shows.
+// Owner names the process that holds l, as in "the host's nginx (pid 812)".
+// It searches every process, so it is for error messages only. None shows if the
+// socket is the kernel's, or is held in another PID namespace.
 func (l Listener) Owner() string {
 	want := fmt.Sprintf("socket:[%d]", l.inode)
 	processes, _ := os.ReadDir("/proc")
@@ -103,9 +104,9 @@ func (l Listener) Owner() string {
 		for _, fd := range fds {
 			if target, _ := os.Readlink(filepath.Join(dir, "fd", fd.Name())); target == want {
 				name, _ := os.ReadFile(filepath.Join(dir, "comm"))
-				return fmt.Sprintf("%s (pid %s)", strings.TrimSpace(string(name)), process.Name())
+				return fmt.Sprintf("the host's %s (pid %s)", strings.TrimSpace(string(name)), process.Name())
 			}
 		}
 	}
-	return ""
+	return "a socket on the host"
 }
