@@ -53,7 +53,7 @@ func TestDoctorSaysWhatHasAPortThatIsNotPublished(t *testing.T) {
 	follow := func(port string) rig.Diagnosis { return s.host.Diagnose("--port", port) }
 	follow("80").Want("fault", "unpublished", "publishes its port 80 as 8080/tcp")
 	follow("8080/udp").Want("fault", "unpublished", "as 8080/tcp")
-	follow("9000").Want("fault", "unpublished", "listens on 0.0.0.0:9000/tcp")
+	follow("9000").Want("fault", "unpublished", "a socket on the host listens on 0.0.0.0:9000/tcp")
 	follow("30080").Want("fault", "unpublished", "Kubernetes Service")
 	follow("8081").Want("note", "host-address", "only the host")
 	follow("8082").Want("fault", "host-address", "192.0.2.99, which the host does not have")
@@ -89,7 +89,7 @@ func TestDoctorJSON(t *testing.T) {
 	s.attach("web", mynetWith(ipamV4), tcpOn("", 8080))
 	s.host.SetSysctl("ipv4/ip_forward", "0")
 	const finding = `{"check": "sysctls", "severity": "fault", "network": "mynet", "message": "*", "details": [], "effect": "*", "remedy": "*", "commands": ["gangway repair"]}`
-	wantJSON(t, s.host.Gangway("doctor", "--json").Stdout, `{"networks": 1, "attachments": 1, "findings": [`+finding+`]}`)
+	wantJSON(t, s.host.Gangway("doctor", "--json").Stdout, `{"networkCount": 1, "attachmentCount": 1, "findings": [`+finding+`]}`)
 	wantJSON(t, s.host.Gangway("doctor", "--json", "--port", "8080").Stdout, `{"findings": [`+finding+`], "paths": [{"port": "8080/tcp", "containerID": "web", "steps": [
 		{"name": "published", "status": "ok", "message": "*", "findings": []},
 		{"name": "rules", "status": "fault", "message": "", "findings": [`+finding+`]},

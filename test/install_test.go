@@ -38,11 +38,11 @@ func TestInstallAttachUninstall(t *testing.T) {
 	conflist := host.ReadFile(installConf + "/nomad.conflist")
 	web := host.Container("web")
 	web.Serve(80)
-	web.MustAdd(conflist, rig.Publish(8080, 80))
+	web.MustAdd(conflist, rig.Publish(8080, 80), rig.Arg("NOMAD_JOB_ID", "two\nlines"))
 	laptop.ReachesAll(rig.Targets(8080, host.IPv4), "web")
 
 	files := installedFiles(host)
-	if out := host.Gangway("uninstall"); out.ExitCode != 1 || !strings.Contains(out.Stderr, "attached") || installedFiles(host) != files {
+	if out := host.Gangway("uninstall"); out.ExitCode != 1 || !strings.Contains(out.Stderr, `attached, such as job two\nlines`) || installedFiles(host) != files {
 		t.Errorf("uninstall with a container attached: %v", out)
 	}
 	laptop.ReachesAll(rig.Targets(8080, host.IPv4), "web")
@@ -80,6 +80,8 @@ func TestInstallRefusals(t *testing.T) {
 		{installArgs("--drop-in"), 1, []string{installConf + "/vlan.conflist", "plugins[0].vlan"}},
 		{[]string{"install", "--dir", installBin, "--conflist", "/run/good.txt"}, 2, []string{"--conf-dir"}},
 		{[]string{"install", "--dir", ""}, 2, []string{"--dir"}},
+		{installArgs("--conflist", ""), 2, []string{"--conflist"}},
+		{[]string{"uninstall", "--dir", ""}, 2, []string{"--dir"}},
 	} {
 		out := host.Gangway(tc.args...)
 		for _, text := range tc.says {

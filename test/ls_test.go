@@ -61,6 +61,7 @@ func TestLs(t *testing.T) {
 			{"protocol": "udp", "hostIP": "", "hostPort": 8080, "containerPort": 80, "count": 3}]}]}`)
 	wantText(t, s.host.MustGangway("__complete", "ls", "--network", ""), "mynet\nothernet\n")
 	wantText(t, s.host.MustGangway("__complete", "doctor", "--port", ""), "8080\n")
+	wantText(t, s.host.MustGangway("__complete", "detach", ""), "3f9a1c2e\nbare\npod\n")
 	followed := s.host.MustGangway("doctor", "--port", "53")
 	wantText(t, followed, `dns\x1b[2J`)
 	wantNoText(t, followed, "\x1b")
@@ -91,11 +92,11 @@ func TestNetworks(t *testing.T) {
 		"static 172.25.0.0/24 gw-static published 1 -",
 		"switch - gw-switch published - -")
 	wantJSON(t, s.host.MustGangway("networks", "--json"), `{"networks": [
-		{"name": "few", "bridge": "gw-few", "ingressPolicy": "open", "attachments": 1, "subnets": [{"subnet": "172.24.0.0/24", "gateway": "172.24.0.1", "used": 1, "free": 4}]},
-		{"name": "mynet", "bridge": "gw-mynet", "ingressPolicy": "published", "attachments": 2, "subnets": [
+		{"name": "few", "bridge": "gw-few", "ingressPolicy": "open", "attachmentCount": 1, "subnets": [{"subnet": "172.24.0.0/24", "gateway": "172.24.0.1", "used": 1, "free": 4}]},
+		{"name": "mynet", "bridge": "gw-mynet", "ingressPolicy": "published", "attachmentCount": 2, "subnets": [
 			{"subnet": "172.22.0.0/24", "gateway": "172.22.0.1", "used": 3, "free": 250},
 			{"subnet": "fd00:22::/64", "gateway": "fd00:22::1", "used": 2, "free": 9007199254740991}]},
-		{"name": "static", "bridge": "gw-static", "ingressPolicy": "published", "attachments": 1, "subnets": [{"subnet": "172.25.0.0/24", "gateway": "172.25.0.1", "used": 1, "free": null}]},
-		{"name": "switch", "bridge": "gw-switch", "ingressPolicy": "published", "attachments": 1, "subnets": []}]}`)
+		{"name": "static", "bridge": "gw-static", "ingressPolicy": "published", "attachmentCount": 1, "subnets": [{"subnet": "172.25.0.0/24", "gateway": "172.25.0.1", "used": 1, "free": null}]},
+		{"name": "switch", "bridge": "gw-switch", "ingressPolicy": "published", "attachmentCount": 1, "subnets": []}]}`)
 	s.host.Diagnose().WantNone()
 }

@@ -171,7 +171,8 @@ func TestGCCommand(t *testing.T) {
 	wantText(t, s.host.MustGangway("gc"), "reclaimed container dead", "reclaimed container far")
 	s.wantNoTraceOf(dead)
 	s.wantNoTraceOf(far)
-	wantText(t, s.host.MustGangway("gc", "--json"), `"attachments": []`)
+	wantJSON(t, s.host.MustGangway("gc", "--json"), `{"dryRun": false, "attachments": [], "error": ""}`)
+	wantJSON(t, s.host.Gangway("detach", "--json", "nobody").Stdout, `{"dryRun": false, "attachments": [], "error": "*"}`)
 	s.wantWorking(web, 8080)
 }
 

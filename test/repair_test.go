@@ -99,16 +99,16 @@ func TestRepairOnCheckLeavesTheContainersSideAlone(t *testing.T) {
 
 func TestRepairReportsInJSON(t *testing.T) {
 	s := newSite(t)
-	wantText(t, s.host.MustGangway("repair", "--json"), `"mended": []`)
+	wantJSON(t, s.host.MustGangway("repair", "--json"), `{"mended": [], "error": ""}`)
 	web := s.attach("web", mynet, rig.Publish(8080, 80))
 	s.host.SetSysctl("ipv4/conf/gw-mynet/route_localnet", "0")
 	var report struct {
-		Mended []struct{ Piece, Network, Message string }
+		Mended []struct{ Check, Network, Message string }
 	}
 	if err := json.Unmarshal([]byte(s.host.MustGangway("repair", "--json")), &report); err != nil {
 		t.Fatal(err)
 	}
-	wantText(t, fmt.Sprint(report), "{[{sysctl mynet sysctl net.ipv4.conf.gw-mynet.route_localnet is 0, not 1}]}")
+	wantText(t, fmt.Sprint(report), "{[{sysctls mynet sysctl net.ipv4.conf.gw-mynet.route_localnet is 0, not 1}]}")
 	s.host.Reaches(rig.TCP(rig.Localhost4, 8080), web.Name)
 
 	s.host.Sh("ip link del gw-mynet; ip link add gw-mynet type veth")

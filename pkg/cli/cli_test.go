@@ -32,11 +32,23 @@ func TestVersionAsJSON(t *testing.T) {
 }
 
 func TestMisuseExitsWithTwo(t *testing.T) {
-	for _, args := range [][]string{{"verison"}, {"--nope"}, {"version", "extra"}, {"version", "--nope"}, {"completion", "bash", "extra"}} {
+	for _, args := range [][]string{
+		{"verison"}, {"--nope"}, {"version", "extra"}, {"version", "--nope"},
+		{"help", "nope"}, {"completion"}, {"completion", "nope"}, {"completion", "bash", "extra"}, {"ls", "--network="},
+	} {
 		stdout, stderr, status := gangway(args...)
 		if status != exitMisuse || stdout != "" || !strings.Contains(stderr, "--help") {
 			t.Errorf("%q: status %d, stdout %q, stderr %q", args, status, stdout, stderr)
 		}
+	}
+}
+
+func TestVersionFlagAndHelpTopic(t *testing.T) {
+	if stdout, _, status := gangway("--version"); status != exitFine || stdout != versionLine()+"\n" {
+		t.Errorf("--version: status %d, stdout %q", status, stdout)
+	}
+	if stdout, _, status := gangway("help", "ls"); status != exitFine || !strings.Contains(stdout, "gangway ls --port") {
+		t.Errorf("help ls: status %d, stdout %q", status, stdout)
 	}
 }
 

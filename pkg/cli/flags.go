@@ -8,6 +8,7 @@ import (
 	"strings"
 
 	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
 
 	"github.com/gangway-cni/gangway/pkg/internal/attach"
 	"github.com/gangway-cni/gangway/pkg/internal/config"
@@ -55,10 +56,26 @@ func (f *addressFlag) Set(text string) (err error) {
 	return nil
 }
 
+// refuseEmptyFlags keeps a shell variable that is not set from passing for a
+// flag that was left out.
+func refuseEmptyFlags(cmd *cobra.Command, _ []string) (err error) {
+	cmd.Flags().Visit(func(flag *pflag.Flag) {
+		list, isList := flag.Value.(pflag.SliceValue)
+		if isList && slices.Contains(list.GetSlice(), "") || flag.Value.Type() == "string" && flag.Value.String() == "" {
+			err = misusef("--%s is empty; give it a value, or leave it out", flag.Name)
+		}
+	})
+	return err
+}
+
 // completeFlag has the shell complete a flag from the host's attachments.
 func completeFlag(cmd *cobra.Command, flag string, values func(attach.Attachment) []string) {
 	// This fails only for a flag that does not exist.
-	_ = cmd.RegisterFlagCompletionFunc(flag, func(*cobra.Command, []string, string) ([]cobra.Completion, cobra.ShellCompDirective) {
+	_ = cmd.RegisterFlagCompletionFunc(flag, fromAttachments(values))
+}
+
+func fromAttachments(values func(attach.Attachment) []string) cobra.CompletionFunc {
+	return func(*cobra.Command, []string, string) ([]cobra.Completion, cobra.ShellCompDirective) {
 		view, _ := attach.With((*attach.Host).View) // without privilege there is nothing to offer
 		var all []cobra.Completion
 		for _, a := range view.Attachments {
@@ -66,7 +83,7 @@ func completeFlag(cmd *cobra.Command, flag string, values func(attach.Attachment
 		}
 		slices.Sort(all)
 		return slices.Compact(all), cobra.ShellCompDirectiveNoFileComp
-	})
+	}
 }
 
 func firstHostPorts(a attach.Attachment) []string {

@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"io/fs"
 	"os"
-	"slices"
 
 	"github.com/spf13/cobra"
 
@@ -49,9 +48,6 @@ The files it replaces are kept in ` + install.LedgerDir + `, and uninstall puts 
 }
 
 func (o installOptions) run(cmd *cobra.Command) error {
-	if o.dir == "" || slices.Contains(o.confDirs, "") {
-		return misusef("--dir and --conf-dir take a folder's name, not an empty one")
-	}
 	if o.conflist != "" && len(o.confDirs) == 0 {
 		return misusef("--conflist needs --conf-dir: /opt/cni/config for Nomad, /etc/cni/net.d for Kubernetes")
 	}

@@ -30,7 +30,7 @@ type listedAttachment struct {
 	Ports       []listedPorts  `json:"ports"`
 	HostLink    string         `json:"hostLink"`
 	Netns       string         `json:"netns"`
-	Created     time.Time      `json:"created,omitzero"`
+	Created     *time.Time     `json:"created"`
 	State       attach.Life    `json:"state"`
 }
 
@@ -100,7 +100,10 @@ func newLsReport(attachments []attach.Attachment) lsReport {
 	for _, a := range attachments {
 		listed := listedAttachment{
 			ContainerID: a.ContainerID, IfName: a.IfName, Network: a.Network.Name, Workload: listedWorkload(a.Workload),
-			Addresses: []netip.Prefix{}, Ports: []listedPorts{}, Netns: a.Sandbox.Path, Created: a.Created, State: a.Life,
+			Addresses: []netip.Prefix{}, Ports: []listedPorts{}, Netns: a.Sandbox.Path, State: a.Life,
+		}
+		if !a.Created.IsZero() {
+			listed.Created = &a.Created
 		}
 		if a.Parts.Has(config.PartLink) {
 			listed.HostLink = a.Name

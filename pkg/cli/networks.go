@@ -21,7 +21,7 @@ type listedNetwork struct {
 	Name          string         `json:"name"`
 	Bridge        string         `json:"bridge"`
 	IngressPolicy config.Policy  `json:"ingressPolicy"`
-	Attachments   int            `json:"attachments"`
+	Attachments   int            `json:"attachmentCount"`
 	Subnets       []listedSubnet `json:"subnets"`
 }
 

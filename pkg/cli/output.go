@@ -8,6 +8,7 @@ import (
 	"strconv"
 	"strings"
 	"unicode"
+	"unicode/utf16"
 	"unicode/utf8"
 
 	"github.com/spf13/cobra"
@@ -59,12 +60,35 @@ func jsonFlag(cmd *cobra.Command) *bool {
 	return cmd.Flags().Bool("json", false, "print JSON")
 }
 
-// json prints v, indented.
+// json prints v, indented. The encoder escapes only those control characters
+// that JSON forbids, and a terminal acts on others too.
 func (p *printer) json(v any) error {
-	enc := json.NewEncoder(p.w)
+	var encoded, out strings.Builder
+	enc := json.NewEncoder(&encoded)
 	enc.SetIndent("", "  ")
 	enc.SetEscapeHTML(false)
-	return enc.Encode(v)
+	if err := enc.Encode(v); err != nil {
+		return err
+	}
+	for _, r := range encoded.String() {
+		if r == '\n' || unicode.IsGraphic(r) {
+			out.WriteRune(r)
+			continue
+		}
+		for _, unit := range utf16.AppendRune(nil, r) {
+			fmt.Fprintf(&out, `\u%04x`, unit)
+		}
+	}
+	p.printf("%s", out.String())
+	return p.err
+}
+
+// errorText is the error field of a command that may fail part of the way.
+func errorText(err error) string {
+	if err == nil {
+		return ""
+	}
+	return err.Error()
 }
 
 // table prints rows in aligned columns below header. It escapes every cell and

@@ -19,6 +19,14 @@ func TestEscape(t *testing.T) {
 	}
 }
 
+func TestJSONEscapesWhatATerminalActsOn(t *testing.T) {
+	var out strings.Builder
+	err := newPrinter(&out).json([]string{"é<\x1b\n\x7f\u009b\u202e\U000e0001"})
+	if want := "[\n  " + `"é<\u001b\n\u007f\u009b\u202e\udb40\udc01"` + "\n]\n"; err != nil || out.String() != want {
+		t.Errorf("got %q, %v; want %q", out.String(), err, want)
+	}
+}
+
 func TestTableAlignsWithAndWithoutColour(t *testing.T) {
 	const want = "NAME     STATE   PORTS\n" +
 		"é\\ndb    dead    -\n" +

@@ -12,8 +12,9 @@ import (
 
 // removalReport is the output of gc --json and detach --json.
 type removalReport struct {
-	DryRun      bool                `json:"dryRun,omitzero"`
+	DryRun      bool                `json:"dryRun"`
 	Attachments []removedAttachment `json:"attachments"`
+	Error       string              `json:"error"`
 }
 
 type removedAttachment struct {
@@ -43,7 +44,7 @@ that returns with the same ID may get another address.`,
 		p := newPrinter(cmd.OutOrStdout())
 		switch {
 		case *asJSON:
-			p.err = p.json(newRemovalReport(dead, *dryRun))
+			p.err = p.json(newRemovalReport(dead, *dryRun, err))
 		case len(dead) == 0 && err == nil:
 			p.printf("nothing to reclaim\n")
 		case *dryRun:
@@ -66,14 +67,14 @@ that is still running loses its network.
 ID is a container ID, a prefix that fits only one, or the name of a host veth.`,
 		Example:           `  gangway detach 3f9a1c2e`,
 		Args:              cobra.ExactArgs(1),
-		ValidArgsFunction: cobra.NoFileCompletions,
+		ValidArgsFunction: fromAttachments(func(a attach.Attachment) []string { return []string{cmp.Or(a.ShortID(), a.Name)} }),
 	}
 	asJSON := jsonFlag(cmd)
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
 		removed, err := attach.With(func(h *attach.Host) ([]*state.Record, error) { return h.Detach(args[0]) })
 		p := newPrinter(cmd.OutOrStdout())
 		if *asJSON {
-			p.err = p.json(newRemovalReport(removed, false))
+			p.err = p.json(newRemovalReport(removed, false, err))
 		} else {
 			printRemoved(p, "detached", removed)
 		}
@@ -82,8 +83,8 @@ ID is a container ID, a prefix that fits only one, or the name of a host veth.`,
 	return cmd
 }
 
-func newRemovalReport(records []*state.Record, dryRun bool) removalReport {
-	report := removalReport{DryRun: dryRun, Attachments: []removedAttachment{}}
+func newRemovalReport(records []*state.Record, dryRun bool, failure error) removalReport {
+	report := removalReport{dryRun, []removedAttachment{}, errorText(failure)}
 	for _, r := range records {
 		removed := removedAttachment{r.ContainerID, r.IfName, r.Network.Name, []netip.Prefix{}}
 		for _, a := range r.Addresses {

@@ -10,6 +10,7 @@ import (
 
 	"github.com/gangway-cni/gangway/pkg/internal/attach"
 	"github.com/gangway-cni/gangway/pkg/internal/config"
+	"github.com/gangway-cni/gangway/pkg/internal/doctor"
 	"github.com/gangway-cni/gangway/pkg/internal/drift"
 	"github.com/gangway-cni/gangway/pkg/internal/validate"
 	"github.com/gangway-cni/gangway/pkg/internal/watch"
@@ -18,13 +19,13 @@ import (
 // repairReport is the output of repair --json.
 type repairReport struct {
 	Mended []mendedFault `json:"mended"`
-	Error  string        `json:"error,omitzero"`
+	Error  string        `json:"error"`
 }
 
 type mendedFault struct {
-	Piece   drift.Piece `json:"piece"`
-	Network string      `json:"network,omitzero"`
-	Message string      `json:"message"`
+	Check   string `json:"check"`
+	Network string `json:"network"`
+	Message string `json:"message"`
 }
 
 func newRepairCommand() *cobra.Command {
@@ -104,12 +105,10 @@ func keepRepairing(cmd *cobra.Command, asJSON bool) error {
 
 func printRepair(p *printer, asJSON bool, mended []drift.Fault, failure error) {
 	if asJSON {
-		report := repairReport{Mended: []mendedFault{}}
+		report := repairReport{[]mendedFault{}, errorText(failure)}
 		for _, f := range mended {
-			report.Mended = append(report.Mended, mendedFault{f.Piece, f.Network, f.Text})
-		}
-		if failure != nil {
-			report.Error = failure.Error()
+			check, _ := doctor.CheckOf(f.Piece)
+			report.Mended = append(report.Mended, mendedFault{check, f.Network, f.Text})
 		}
 		p.err = p.json(report)
 		return

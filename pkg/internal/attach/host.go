@@ -42,7 +42,7 @@ type locked struct {
 // Open connects to the host. It changes nothing.
 func Open() (*Host, error) {
 	if !privileged() {
-		return nil, cnierr.New(types.ErrPluginNotAvailable, "gangway lacks CAP_NET_ADMIN (uid %d); run it as root", unix.Geteuid())
+		return nil, cnierr.New(types.ErrPluginNotAvailable, "uid %d lacks CAP_NET_ADMIN here; run gangway as root", unix.Geteuid())
 	}
 	reader, err := ruleset.Open()
 	if err != nil {

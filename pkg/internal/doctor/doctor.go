@@ -104,8 +104,8 @@ func (e *exam) unread() []Finding {
 
 // Report is the outcome of Examine.
 type Report struct {
-	Networks    int       `json:"networks"`
-	Attachments int       `json:"attachments"`
+	Networks    int       `json:"networkCount"`
+	Attachments int       `json:"attachmentCount"`
 	Findings    []Finding `json:"findings"`
 }
 

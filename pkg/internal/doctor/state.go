@@ -14,25 +14,30 @@ import (
 
 const repairCommand = "gangway repair"
 
+// CheckOf names the check that finds a piece missing or wrong, and says what that breaks.
+func CheckOf(piece drift.Piece) (check, effect string) {
+	switch piece {
+	case drift.NAT:
+		return "nat-rules", "egress, published ports and ingressPolicy depend on these rules"
+	case drift.Firewall:
+		return "firewall-rules", "the host's firewall may drop containers' traffic, or let it around the admin chain"
+	case drift.Port:
+		return "ports", "connections to the port do not reach the container"
+	case drift.Sysctl:
+		return "sysctls", "the host does not pass containers' traffic on"
+	case drift.Lease, drift.Record:
+		return "records", "an address or a port may be given out twice, or never freed"
+	default:
+		return "links", "containers are cut off, or not kept apart as configured"
+	}
+}
+
 // drifted explains how the host differs from what gangway set up.
 func drifted(faults []drift.Fault) []Finding {
 	var found []Finding
 	for _, fault := range faults {
 		f := Finding{Severity: Fault, Network: fault.Network, Message: fault.Text, Remedy: "have gangway put it right", Commands: []string{repairCommand}}
-		switch fault.Piece {
-		case drift.NAT:
-			f.Check, f.Effect = "nat-rules", "egress, published ports and ingressPolicy depend on these rules"
-		case drift.Firewall:
-			f.Check, f.Effect = "firewall-rules", "the host's firewall may drop containers' traffic, or let it around the admin chain"
-		case drift.Port:
-			f.Check, f.Effect = "ports", "connections to the port do not reach the container"
-		case drift.Sysctl:
-			f.Check, f.Effect = "sysctls", "the host does not pass containers' traffic on"
-		case drift.Lease, drift.Record:
-			f.Check, f.Effect = "records", "an address or a port may be given out twice, or never freed"
-		default:
-			f.Check, f.Effect = "links", "containers are cut off, or not kept apart as configured"
-		}
+		f.Check, f.Effect = CheckOf(fault.Piece)
 		if fault.Minor {
 			f.Severity, f.Effect = Note, "no container is cut off by this"
 			if fault.Piece == drift.Firewall {

@@ -99,8 +99,9 @@ func (r *Record) String() string {
 		return "the attachment on " + r.Name
 	}
 	if w := r.Workload; w.Name != "" {
-		return fmt.Sprintf("%s %s (container %s, network %s)",
-			w.Kind, strings.TrimPrefix(w.Namespace+"/"+w.Name, "/"), r.ShortID(), r.Network.Name)
+		// Where an error is shown, a line break would pass for the start of another.
+		name := strings.ReplaceAll(strings.TrimPrefix(w.Namespace+"/"+w.Name, "/"), "\n", `\n`)
+		return fmt.Sprintf("%s %s (container %s, network %s)", w.Kind, name, r.ShortID(), r.Network.Name)
 	}
 	return fmt.Sprintf("container %s (network %s)", r.ShortID(), r.Network.Name)
 }
