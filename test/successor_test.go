@@ -19,6 +19,9 @@ func TestNomadsReplacementTakesOverBeforeTheDEL(t *testing.T) {
 		caller, job    string
 		process        string // left in the old allocation
 		old, takesOver bool
+		// listens is for a server that /proc does not show, blind for a caller that may
+		// not look into other processes, and moved for a path that now names another namespace.
+		listens, blind, moved bool
 	}{
 		{name: "port", wants: []rig.Option{port}, caller: "nomad", job: "web", takesOver: true},
 		{name: "port and address", wants: []rig.Option{port, address}, caller: "nomad", job: "web", takesOver: true},
@@ -26,6 +29,9 @@ func TestNomadsReplacementTakesOverBeforeTheDEL(t *testing.T) {
 		{name: "under Docker", wants: []rig.Option{port}, caller: "nomad", job: "web", process: "pause", takesOver: true},
 		{name: "address of one that is starting", wants: []rig.Option{address}, caller: "nomad", job: "web"},
 		{name: "a task still runs", wants: []rig.Option{port, address}, caller: "nomad", job: "web", process: "task", old: true},
+		{name: "a task in another PID namespace", wants: []rig.Option{port}, caller: "nomad", job: "web", listens: true},
+		{name: "a task that may not be looked at", wants: []rig.Option{port}, caller: "nomad", job: "web", process: "task", blind: true},
+		{name: "a task whose namespace was replaced", wants: []rig.Option{port}, caller: "nomad", job: "web", process: "task", moved: true},
 		{name: "another job", wants: []rig.Option{port}, caller: "nomad", job: "other"},
 		{name: "another runtime", wants: []rig.Option{port}, caller: "runtime", job: "web"},
 	} {
@@ -34,7 +40,9 @@ func TestNomadsReplacementTakesOverBeforeTheDEL(t *testing.T) {
 			host, conflist := rig.NewHost(t, "host"), rig.Example(t, "nomad.conflist")
 			old, replacement := host.Container("old"), host.Container("replacement")
 			old.ID, replacement.ID = "0a0a0a0a-0000-4000-8000-000000000001", "0b0b0b0b-0000-4000-8000-000000000002"
-			old.Serve(80)
+			if tc.listens {
+				old.Serve(80)
+			}
 			replacement.Serve(80)
 			old.MustAdd(conflist, append(tc.wants, rig.Arg("NOMAD_JOB_ID", "web"))...)
 			year := "2999"
@@ -52,7 +60,16 @@ func TestNomadsReplacementTakesOverBeforeTheDEL(t *testing.T) {
 
 			call := replacement.Call("ADD", conflist, append(tc.wants, rig.Arg("NOMAD_JOB_ID", tc.job))...)
 			call.Wrapper = []string{"/run/" + tc.caller}
+			if tc.blind {
+				call.Wrapper = append([]string{"setpriv", "--bounding-set", "-sys_ptrace"}, call.Wrapper...)
+			}
+			if tc.moved {
+				host.Run("mount", "--bind", host.Container("empty").NetNS, old.NetNS)
+			}
 			_, err := host.Invoke(call)
+			if !tc.listens {
+				old.Serve(80)
+			}
 			target := rig.TCP(rig.Localhost4, 8080)
 			if strings.HasPrefix(tc.name, "address") {
 				target = rig.TCP(old.IPv4, 80)

@@ -56,7 +56,6 @@ func TestNomadsReplacementTakesAPortFromTheReference(t *testing.T) {
 	allocation := func(name string, n int) *rig.Container {
 		c := s.host.Container(name)
 		c.ID = fmt.Sprintf("0a0a0a0%d-0000-4000-8000-000000000000", n)
-		c.Serve(80)
 		return c
 	}
 	first, second, third := allocation("first", 1), allocation("second", 2), allocation("third", 3)
@@ -83,14 +82,20 @@ func TestNomadsReplacementTakesAPortFromTheReference(t *testing.T) {
 	publish := publisher(second, "web")
 	wantCNIError(t, publish(), "container 0a0a0a01")
 	task.Kill()
+	server := first.Serve(80) // which the host's /proc does not show
+	wantCNIError(t, publish(), "container 0a0a0a01")
+	server.Close()
 	if err := publish(); err != nil {
 		t.Fatal(err)
 	}
+	server = second.Serve(80)
 	s.wantPublished(second, 8080)
 	first.MustDel(old)
 	s.wantNoTraces(first)
 	s.wantPublished(second, 8080)
 
+	server.Close()
+	third.Serve(80)
 	if err := publisher(third, "another")(); err != nil {
 		t.Fatal(err)
 	}

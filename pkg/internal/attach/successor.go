@@ -1,7 +1,9 @@
 package attach
 
 import (
+	"errors"
 	"fmt"
+	"math"
 	"os"
 	"path/filepath"
 	"slices"
@@ -9,8 +11,11 @@ import (
 	"time"
 
 	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
 
 	"github.com/gangway-cni/gangway/pkg/internal/config"
+	"github.com/gangway-cni/gangway/pkg/internal/link"
+	"github.com/gangway-cni/gangway/pkg/internal/sockets"
 	"github.com/gangway-cni/gangway/pkg/internal/state"
 )
 
@@ -36,17 +41,20 @@ func (a *addition) succeeds(holder *state.Record) bool {
 	if !a.sharesPort(holder) && time.Since(holder.Created) <= startingFor {
 		return false
 	}
-	sandbox, err := os.Stat(holder.Sandbox.Path)
-	return err == nil && deserted(func(path string) bool {
-		netns, err := os.Stat(path)
-		return err == nil && os.SameFile(netns, sandbox)
-	})
+	// Nomad may have put another namespace at the path, while the task runs on in the first.
+	return (sandboxMounted(holder) || !holder.Parts.Has(config.PartLink)) && deserted(holder.Sandbox.Path)
 }
 
 // succeedsForeign is succeeds for an allocation that the reference plugins
 // attached by veth, and whose job is not known.
 func (a *addition) succeedsForeign(holder *state.Record, veth netlink.Link) bool {
-	return a.followsAllocation(holder) && a.sharesPort(holder) && deserted(func(path string) bool { return a.links.LeadsTo(veth, path) })
+	if !a.followsAllocation(holder) || !a.sharesPort(holder) {
+		return false
+	}
+	// Nomad mounts the namespaces that it makes, and Docker's have a process.
+	paths := slices.Concat(glob("/var/run/netns/*"), glob("/proc/[0-9]*/ns/net"))
+	at := slices.IndexFunc(paths, func(path string) bool { return a.links.LeadsTo(veth, path) })
+	return at >= 0 && deserted(paths[at])
 }
 
 // followsAllocation reports whether Nomad sent this ADD, and holder is another of its allocations.
@@ -72,13 +80,42 @@ func isUUID(id string) bool {
 	return len(id) == 36 && strings.Count(id, "-") == 4 && strings.Trim(id, "0123456789abcdef-") == ""
 }
 
-// deserted reports whether no process is in a sandbox, but for the one that
-// holds it open for Docker.
-func deserted(isSandbox func(path string) bool) bool {
-	processes, _ := filepath.Glob("/proc/[0-9]*") // only a bad pattern fails
-	return !slices.ContainsFunc(processes, func(process string) bool {
-		return isSandbox(process+"/ns/net") && programOf(process) != "pause"
+// deserted reports whether the namespace at path is known to have nothing running
+// in it. Its sockets give away a server in a PID namespace that /proc does not show.
+func deserted(path string) bool {
+	sandbox, err := link.OpenSandbox(path)
+	if err != nil {
+		return false
+	}
+	defer sandbox.Close()
+	listening := false
+	err = sandbox.Do(func() error {
+		for _, protocol := range []config.Protocol{config.TCP, config.UDP, config.SCTP} {
+			found, err := sockets.Listeners(protocol, 1, math.MaxUint16)
+			if listening = len(found) > 0; listening || err != nil {
+				return err
+			}
+		}
+		return nil
 	})
+	return err == nil && !listening && !slices.ContainsFunc(glob("/proc/[0-9]*"), func(process string) bool { return mayBeTask(process, sandbox) })
+}
+
+// mayBeTask reports whether a process is in sandbox, or cannot be looked at. The
+// one that holds a sandbox open for Docker is no task.
+func mayBeTask(process string, sandbox *link.Sandbox) bool {
+	var netns unix.Stat_t
+	err := unix.Stat(process+"/ns/net", &netns)
+	if errors.Is(err, unix.ENOENT) || err == nil && netns.Ino != sandbox.Inode {
+		return false
+	}
+	program := programOf(process) // looking at one that is just ending can fail in other ways
+	return program != "" && program != "pause"
+}
+
+func glob(pattern string) []string {
+	paths, _ := filepath.Glob(pattern) // only a bad pattern fails
+	return paths
 }
 
 // programOf returns the name of the process with a folder in /proc, or "" if
