@@ -205,6 +205,9 @@ func (a *addition) meetPrevious() error {
 		return errElsewhere(old)
 	case life != Alive:
 		a.returning = true
+	case !a.parts.Has(config.PartAddress) && a.cameAsGuest(old):
+		a.previous = nil
+		return a.moveGuest(old)
 	case !a.parts.Has(config.PartAddress):
 		// A later plugin of the chain adds its part to the same record.
 		extended := *old

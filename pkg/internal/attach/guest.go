@@ -2,6 +2,7 @@ package attach
 
 import (
 	"errors"
+	"slices"
 
 	"github.com/gangway-cni/gangway/pkg/internal/config"
 	"github.com/gangway-cni/gangway/pkg/internal/state"
@@ -33,7 +34,7 @@ func (c *Call) lock(leaseDir string) (*state.Lock, error) {
 
 // isGuestOf reports whether a call about the leases in dir is not about r.
 func (c Call) isGuestOf(r *state.Record, dir string) bool {
-	return c.Role == config.RoleHostLocal && dir != "" && r.LeaseDir != dir && (r.LeaseDir != "" || r.Parts.Has(config.PartLink))
+	return c.Role == config.RoleHostLocal && dir != "" && r.LeaseDir != dir
 }
 
 // keepApart gives a guest's ADD its own record, unless the key's is of an
@@ -46,6 +47,26 @@ func (a *addition) keepApart() {
 	if r, err := state.Load(a.call.name); err == nil && a.call.isGuestOf(r, dir) && (r.Delegate != nil || a.lifeOf(r) == Alive) {
 		a.call.name = guestName(a.call.Key, dir)
 	}
+}
+
+// cameAsGuest reports whether old has only leases, which the chain's result shows
+// not to be the interface's. A guest that comes first cannot tell that it is one.
+func (a *addition) cameAsGuest(old *state.Record) bool {
+	if old.Parts != config.PartAddress || old.LeaseDir == "" {
+		return false
+	}
+	result := state.Record{Addresses: ContainerAddresses(a.request.Prev, old.IfName)}
+	return slices.ContainsFunc(old.Addresses, func(addr state.Address) bool { return !result.Holds(addr.Prefix.Addr()) })
+}
+
+// moveGuest gives r a guest's name. A kill halfway leaves leases with no record, which DEL finds.
+func (h *Host) moveGuest(r *state.Record) error {
+	guest := *r
+	guest.Name = guestName(r.Key, r.LeaseDir)
+	if err := h.dropParts(r, config.AllParts); err != nil {
+		return err
+	}
+	return h.save(&guest)
 }
 
 // releaseGuest is DEL for a guest that has no record. It reports false if the

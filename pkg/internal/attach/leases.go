@@ -157,7 +157,7 @@ func (h *Host) adopt(dir, network string, all map[netip.Addr]ipam.Lease) error {
 			}
 		}
 		switch {
-		case slices.Contains(h.census.newer, key.Name()):
+		case slices.Contains(h.census.newer, key.Name()), h.census.records[guestName(key, dir)] != nil:
 			continue
 		case r == nil:
 			r = &state.Record{Name: key.Name(), Created: time.Now().UTC(), Origin: h.links.Origin, Epoch: h.plan.Epoch, Adopted: true}

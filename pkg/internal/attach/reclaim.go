@@ -182,7 +182,7 @@ func (h *Host) GC(call Call, hints config.Hints) error {
 	kept := slices.Clone(hints.Valid)
 	for _, a := range view.Attachments {
 		listed := slices.ContainsFunc(hints.Valid, func(v types.GCAttachment) bool {
-			return state.Key(v).Name() == a.Name || v.ContainerID == a.ContainerID && a.IfName == ""
+			return state.Key(v) == a.Key || state.Key(v).Name() == a.Name || v.ContainerID == a.ContainerID && a.IfName == ""
 		})
 		switch {
 		case a.Network.Name != hints.Network || listed:
