@@ -9,6 +9,8 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+
+	"github.com/gangway-cni/gangway/pkg/internal/atomicfile"
 )
 
 // file is a regular file or a symbolic link, held in memory.
@@ -44,54 +46,8 @@ func (f file) sum() string {
 
 func (f file) equal(other file) bool { return f.mode == other.mode && bytes.Equal(f.data, other.data) }
 
-// write replaces path in one step, so that a runtime runs or reads either the
-// old file or the new one. The new file starts in the same folder, because
-// containerd does not notice one moved in from another, under a name that no
-// runtime loads.
 func (f file) write(path string) error {
-	dir := filepath.Dir(path)
-	if err := os.MkdirAll(dir, 0o755); err != nil {
-		return err
-	}
-	temp := filepath.Join(dir, ".gangway.tmp")
-	if err := removeIfPresent(temp); err != nil {
-		return err
-	}
-	err := f.create(temp)
-	if err == nil {
-		err = os.Rename(temp, path)
-	}
-	if err != nil {
-		return errors.Join(fmt.Errorf("write %s: %w", path, err), removeIfPresent(temp))
-	}
-	folder, err := os.Open(dir)
-	if err != nil {
-		return err
-	}
-	return errors.Join(folder.Sync(), folder.Close())
-}
-
-func (f file) create(path string) error {
-	if f.mode.Type() == fs.ModeSymlink {
-		return os.Symlink(string(f.data), path)
-	}
-	// Nomad runs every executable in the folder, so the mode is set last.
-	out, err := os.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600)
-	if err != nil {
-		return err
-	}
-	_, err = out.Write(f.data)
-	if err := errors.Join(err, out.Sync(), out.Close()); err != nil {
-		return err
-	}
-	return os.Chmod(path, f.mode)
-}
-
-func removeIfPresent(path string) error {
-	if err := os.Remove(path); !errors.Is(err, fs.ErrNotExist) {
-		return err
-	}
-	return nil
+	return atomicfile.File{Data: f.data, Mode: f.mode}.Write(path)
 }
 
 // removeEmptyDirs removes the folders at and below dir that hold no file.

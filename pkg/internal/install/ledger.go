@@ -12,6 +12,8 @@ import (
 	"path/filepath"
 
 	"golang.org/x/sys/unix"
+
+	"github.com/gangway-cni/gangway/pkg/internal/atomicfile"
 )
 
 // LedgerDir is where a host's ledger lives. It is outside /var/lib/cni, which
@@ -89,7 +91,7 @@ func (l *Ledger) load() error {
 
 func (l *Ledger) save() error {
 	if len(l.files) == 0 {
-		return removeIfPresent(l.path())
+		return atomicfile.RemoveIfPresent(l.path())
 	}
 	data, err := json.MarshalIndent(storedLedger{ledgerFormat, l.files}, "", "  ")
 	if err != nil {

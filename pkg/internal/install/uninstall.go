@@ -5,6 +5,8 @@ import (
 	"maps"
 	"path/filepath"
 	"slices"
+
+	"github.com/gangway-cni/gangway/pkg/internal/atomicfile"
 )
 
 // Files returns the paths that gangway has installed in dirs or, given none,
@@ -57,13 +59,13 @@ func (l *Ledger) takeBack(path string) error {
 			return err
 		}
 		l.notef("restored %s", path)
-		return removeIfPresent(l.original(path))
+		return atomicfile.RemoveIfPresent(l.original(path))
 	case !ours && original != nil:
 		l.notef("left %s, which has changed since gangway installed it; the file before that is %s", path, l.original(path))
 	case !ours:
 		l.notef("left %s, which has changed since gangway installed it", path)
 	case current != nil:
-		if err := removeIfPresent(path); err != nil {
+		if err := atomicfile.RemoveIfPresent(path); err != nil {
 			return err
 		}
 		l.notef("removed %s", path)

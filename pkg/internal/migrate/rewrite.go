@@ -7,12 +7,13 @@ import (
 	"os"
 	"path/filepath"
 	"syscall"
+
+	"github.com/gangway-cni/gangway/pkg/internal/atomicfile"
 )
 
 // Rewrite replaces the file at path, or the one that it links to, with data in
 // one step, and returns the name under which the old one is kept. Runtimes
-// pick files by their last extension, so they load neither the backup nor the
-// new file before it is whole.
+// pick files by their last extension, so they do not load the backup.
 func Rewrite(path string, data []byte) (backup string, err error) {
 	if path, err = filepath.EvalSymlinks(path); err != nil {
 		return "", err
@@ -24,24 +25,18 @@ func Rewrite(path string, data []byte) (backup string, err error) {
 	if !info.Mode().IsRegular() {
 		return "", errors.New("it is not a regular file")
 	}
-	// containerd does not notice a file moved in from another folder.
-	temp, err := os.CreateTemp(filepath.Dir(path), ".gangway-*.tmp")
-	if err != nil {
-		return "", err
-	}
-	defer os.Remove(temp.Name())
-	_, err = temp.Write(data)
-	if owner, ok := info.Sys().(*syscall.Stat_t); ok && os.Geteuid() == 0 {
-		err = errors.Join(err, temp.Chown(int(owner.Uid), int(owner.Gid)))
-	}
-	if err := errors.Join(err, temp.Chmod(info.Mode().Perm()), temp.Sync(), temp.Close()); err != nil {
-		return "", err
+	file := atomicfile.File{Data: data, Mode: info.Mode().Perm()}
+	if stat, ok := info.Sys().(*syscall.Stat_t); ok && os.Geteuid() == 0 {
+		file.Owner = &atomicfile.Owner{UID: int(stat.Uid), GID: int(stat.Gid)}
 	}
 	if backup, err = keepCopy(path); err != nil {
 		return "", err
 	}
-	if err := os.Rename(temp.Name(), path); err != nil {
-		return "", errors.Join(err, os.Remove(backup))
+	if err := file.Write(path); err != nil {
+		if now, _ := os.Stat(path); os.SameFile(info, now) {
+			err = errors.Join(err, os.Remove(backup))
+		}
+		return "", err
 	}
 	return backup, nil
 }
