@@ -216,18 +216,25 @@ func TestDoctorOnAKubernetesNode(t *testing.T) {
 	s.host.Diagnose().WantNone()
 
 	s.sh(nftForward(`policy drop; ct state established accept; iifname "gw-*" accept`))
-	s.host.Mend(s.host.Diagnose().Want("fault", "nftables-drop", "pods on other nodes", "NodePorts"))
+	s.sh("ip route add 172.22.1.0/24 via 192.0.2.77")
+	s.host.Mend(s.host.Diagnose().Want("fault", "nftables-drop", "pods on other nodes", "NodePorts", "node 192.0.2.77"))
 	s.host.Diagnose().WantNone()
 }
 
 func TestDoctorFindsADropOfAnAdmittedSource(t *testing.T) {
+	for _, sources := range []string{"192.0.2.0/24", "0.0.0.0/0"} {
+		t.Run(sources, func(t *testing.T) { wantDropOfAdmittedFound(t, sources) })
+	}
+}
+
+func wantDropOfAdmittedFound(t *testing.T, sources string) {
 	s := newSite(t)
-	web := s.attach("web", mynetWith(ipamV4, `"ingressCIDRs": ["192.0.2.0/24"]`))
+	web := s.attach("web", mynetWith(ipamV4, `"ingressCIDRs": ["`+sources+`"]`))
 	s.client.Sh("ip route add 172.22.0.0/24 via %s", s.host.IPv4)
 	s.host.Diagnose().WantNone()
 	s.sh(nftForward(`policy drop; ct state established accept; iifname "gw-*" accept`))
 	s.client.Blocked(rig.TCP(web.IPv4, 80))
-	s.host.Mend(s.host.Diagnose().Want("fault", "nftables-drop", "ingressCIDRs 192.0.2.0/24"))
+	s.host.Mend(s.host.Diagnose().Want("fault", "nftables-drop", "ingressCIDRs "+sources))
 	s.client.Reaches(rig.TCP(web.IPv4, 80), "web")
 	s.host.Diagnose().WantNone()
 }

@@ -52,7 +52,29 @@ func TestDoctorWithAFirewalldZoneThatDoesNotForward(t *testing.T) {
 	s.attach("next", walledNetwork(fmt.Sprintf(`"ingressCIDRs": ["%s/32"]`, s.client.IPv4)))
 	s.routeTo(s.client, web)
 	s.client.Blocked(rig.TCP(web.IPv4, 80))
-	s.host.Diagnose().Want("fault", "firewalld-zone", "ingressCIDRs", "policy")
+	s.host.Mend(s.host.Diagnose().Want("fault", "firewalld-zone", "ingressCIDRs", "policy"))
+	s.client.Reaches(rig.TCP(web.IPv4, 80), "web")
+	s.wantHealthy(web)
+}
+
+// A node that passes on a NodePort's traffic sends it from its own address.
+func TestDoctorWithFirewalldInACluster(t *testing.T) {
+	s := newWalledSite(t)
+	s.host.StartFirewalld("nftables")
+	pod, node := s.attach("pod", walledNetwork(`"clusterCIDRs": ["172.22.0.0/16", "fd00:22::/48"]`), rig.Publish(8080, 80)), s.client
+	s.routeTo(node, pod)
+	node.Blocked(pod.Port(80)...)
+	s.host.Diagnose().Want("note", "firewalld-zone", "any nodes in "+rig.LAN4.String())
+
+	s.host.Sh("ip route add 172.22.1.0/24 via %s; ip route add fd00:22:0:1::/64 via %s", node.IPv4, node.IPv6)
+	s.host.Mend(s.host.Diagnose().Want("fault", "firewalld-zone", "node "+node.IPv4.String(), "node "+node.IPv6.String()))
+	node.ReachesAll(pod.Port(80), "pod")
+	s.wantWalled(node)
+	for _, f := range s.host.Diagnose().Findings {
+		if f.Check != "br-netfilter" { // which only the real machine can load
+			t.Errorf("doctor still finds %+v", f)
+		}
+	}
 }
 
 func TestDoctorWithUfw(t *testing.T) {

@@ -46,7 +46,7 @@ func (e *exam) drops(n *state.Network, flows []flow) []Finding {
 			}
 			return sure
 		}
-		cut := true
+		cut := !f.guessed
 		for _, sample := range f.samples {
 			forth, back := meet(e.forwarded(sample), f.forth), meet(e.answered(sample), f.back)
 			cut = cut && (forth || back)
@@ -77,6 +77,8 @@ func (e *exam) explain(n *state.Network, o *obstacle) Finding {
 		f.Effect = "blocks " + describe(o.cut)
 	case o.Unsure:
 		f.Severity, f.Effect = Note, "may block "+describe(o.narrowed)+"; that turns on a match which doctor cannot judge"
+	case !slices.ContainsFunc(o.narrowed, func(f flow) bool { return !f.guessed }):
+		f.Severity, f.Effect = Note, "blocks "+describe(o.narrowed)
 	default:
 		f.Severity, f.Effect = Note, "blocks some peers or ports, and not others, for "+describe(o.narrowed)
 	}
@@ -140,6 +142,31 @@ func (e *exam) explainFirewalld(f *Finding, n *state.Network, o *obstacle) {
 		move := shell("--zone=trusted", "--change-source="+subnet.String())
 		f.Commands = append(f.Commands, "firewall-cmd "+move, "firewall-cmd --permanent "+move)
 	}
+	if policy := firewalldPolicy(slices.Concat(o.cut, o.narrowed)); policy != nil {
+		if f.Commands == nil {
+			f.Remedy = "gangway cannot make a firewalld policy; add one that lets those sources reach containers, and nothing else"
+		}
+		f.Commands = append(f.Commands, policy...)
+	}
+}
+
+// firewalldPolicy returns the commands that have firewalld forward from the
+// admitted sources among flows, or nil if there are none.
+func firewalldPolicy(flows []flow) []string {
+	const edit = "firewall-cmd --permanent --policy containers-in "
+	var rules []string
+	for _, f := range flows {
+		if family := map[bool]string{false: "ipv4", true: "ipv6"}[f.admitted.Addr().Is6()]; f.admitted.IsValid() {
+			rules = appendNew(rules, edit+shell("--add-rich-rule", fmt.Sprintf("rule family=%s source address=%s accept", family, f.admitted)))
+		}
+	}
+	if rules == nil {
+		return nil
+	}
+	return slices.Concat([]string{
+		"firewall-cmd --permanent --get-policies | grep -qw containers-in || firewall-cmd --permanent --new-policy containers-in",
+		edit + "--add-ingress-zone ANY", edit + "--add-egress-zone trusted",
+	}, rules, []string{"firewall-cmd --reload", repairCommand})
 }
 
 // pending reports whether repair has work to do in the firewall whose faults start with prefix.

@@ -7,6 +7,7 @@ import (
 
 	"github.com/gangway-cni/gangway/pkg/internal/attach"
 	"github.com/gangway-cni/gangway/pkg/internal/config"
+	"github.com/gangway-cni/gangway/pkg/internal/link"
 	"github.com/gangway-cni/gangway/pkg/internal/nat"
 	"github.com/gangway-cni/gangway/pkg/internal/state"
 	"github.com/gangway-cni/gangway/pkg/internal/trace"
@@ -51,6 +52,10 @@ type flow struct {
 	samples []trace.Packet
 	// forth and back are rules that would accept its two directions.
 	forth, back passage
+	// admitted holds its sources, if ingressCIDRs is what lets them in.
+	admitted netip.Prefix
+	// guessed says that there may be no such peer, so that a drop is no fault.
+	guessed bool
 }
 
 // passage is one match, in the words of nft and of iptables.
@@ -125,7 +130,7 @@ func (e *exam) egressFlows(n *state.Network, live []attach.Attachment) []flow {
 			sample.Protocol, sample.Dst = config.UDP, netip.AddrPortFrom(peer, dnsPort)
 			f.samples = append(f.samples, sample)
 		}
-		flows = append(flows, slices.Concat([]flow{f}, clusterFlows(n, source, own, doors[0]), e.admittedFlows(n, source, own))...)
+		flows = append(flows, slices.Concat([]flow{f}, clusterFlows(n, source, own, doors[0]), e.admittedFlows(n, source, own, doors[0]))...)
 	}
 	return flows
 }
@@ -145,28 +150,64 @@ func clusterFlows(n *state.Network, pod netip.Addr, own trace.Link, d door) []fl
 		onward.Dst, onward.Out = netip.AddrPortFrom(remote, httpsPort), d.link
 		from, to := addressed("saddr", "-s", cluster), addressed("daddr", "-d", cluster)
 		flows = append(flows,
-			flow{fromPeers, "pods on other nodes", []trace.Packet{direct}, entering(own).and(from.nft, from.iptables...), leaving(own)},
-			flow{fromPeers, "NodePorts", []trace.Packet{inward}, entering(own).redirected(), leaving(own)},
-			flow{fromPeers, "NodePorts", []trace.Packet{onward}, to.redirected(), from.redirected()})
+			flow{kind: fromPeers, name: "pods on other nodes", samples: []trace.Packet{direct}, forth: entering(own).and(from.nft, from.iptables...), back: leaving(own)},
+			flow{kind: fromPeers, name: "NodePorts", samples: []trace.Packet{inward}, forth: entering(own).redirected(), back: leaving(own)},
+			flow{kind: fromPeers, name: "NodePorts", samples: []trace.Packet{onward}, forth: to.redirected(), back: from.redirected()})
 	}
 	return flows
 }
 
 // admittedFlows returns the traffic from each of ingressCIDRs to a container's own address.
-func (e *exam) admittedFlows(n *state.Network, container netip.Addr, own trace.Link) []flow {
+func (e *exam) admittedFlows(n *state.Network, container netip.Addr, own trace.Link, d door) []flow {
 	var flows []flow
-	for _, admitted := range state.OfFamily(n.Firewall.IngressCIDRs, container.Is6()) {
-		peer := admitted.Addr()
-		if admitted.Contains(peer.Next()) {
-			peer = peer.Next()
+	add := func(name string, peer netip.Addr, sources netip.Prefix, guessed bool) {
+		by := traceLink(e.host.Links().LinkToward(peer))
+		if by.Index == 0 || by == own {
+			return
 		}
-		if by := traceLink(e.host.Links().LinkToward(peer)); admitted.Bits() > 0 && by.Index != 0 && by != own {
-			sample := trace.Packet{Protocol: config.TCP, Src: netip.AddrPortFrom(peer, clientPort), Dst: netip.AddrPortFrom(container, httpsPort), In: by, Out: own}
-			from := addressed("saddr", "-s", admitted)
-			flows = append(flows, flow{fromPeers, "ingressCIDRs " + admitted.String(), []trace.Packet{sample}, entering(own).and(from.nft, from.iptables...), leaving(own)})
+		sample := trace.Packet{Protocol: config.TCP, Src: netip.AddrPortFrom(peer, clientPort), Dst: netip.AddrPortFrom(container, httpsPort), In: by, Out: own}
+		from := addressed("saddr", "-s", sources)
+		flows = append(flows, flow{
+			kind: fromPeers, name: name, samples: []trace.Packet{sample}, admitted: sources, guessed: guessed,
+			forth: entering(own).and(from.nft, from.iptables...), back: leaving(own),
+		})
+	}
+	for _, admitted := range state.OfFamily(n.Firewall.IngressCIDRs, container.Is6()) {
+		name, peer := "ingressCIDRs "+admitted.String(), admitted.Addr()
+		switch {
+		case admitted.Bits() > 0:
+			if admitted.Contains(peer.Next()) {
+				peer = peer.Next()
+			}
+			add(name, peer, admitted, false)
+		case len(n.Firewall.ClusterCIDRs) == 0:
+			add(name, d.peers()[0], admitted, false)
+		default: // a cluster admits every source, for the sake of its nodes
+			nodes := e.nodes(n, container.Is6())
+			for _, node := range nodes {
+				add("node "+node.Addr().String(), node.Addr(), node.Masked(), false)
+			}
+			if lan := d.prefix.Masked(); nodes == nil && !lan.IsSingleIP() {
+				add("any nodes in "+lan.String(), d.peers()[0], lan, true)
+			}
 		}
 	}
 	return flows
+}
+
+// nodes returns, for each of the host's subnets, one machine there to which a
+// part of n's cluster is routed.
+func (e *exam) nodes(n *state.Network, ipv6 bool) []netip.Prefix {
+	var nodes []netip.Prefix
+	for _, d := range e.doors {
+		at := slices.IndexFunc(e.routes, func(r link.HostRoute) bool {
+			return d.prefix.Contains(r.Via) && isCluster(n, r.Dst) && !slices.Contains(n.Firewall.ClusterCIDRs, r.Dst)
+		})
+		if at >= 0 && d.prefix.Addr().Is6() == ipv6 {
+			nodes = append(nodes, netip.PrefixFrom(e.routes[at].Via, d.prefix.Bits()))
+		}
+	}
+	return nodes
 }
 
 // remotePod returns an address in one half of cluster that is not on n.

@@ -13,6 +13,8 @@ import (
 // HostRoute is a route in the host's main table.
 type HostRoute struct {
 	Dst netip.Prefix
+	// Via is its next hop, if it has just one.
+	Via netip.Addr
 	// Index is that of its link, and 0 for a route that leads nowhere or many ways.
 	Index  int
 	Metric int
@@ -29,7 +31,7 @@ func (h *Host) Routes() ([]HostRoute, error) {
 	var routes []HostRoute
 	for _, r := range all {
 		if r.Dst != nil && (r.Family == netlink.FAMILY_V4 || r.Family == netlink.FAMILY_V6) {
-			routes = append(routes, HostRoute{ipconv.Prefix(*r.Dst), r.LinkIndex, r.Priority, r.Type != unix.RTN_UNICAST})
+			routes = append(routes, HostRoute{ipconv.Prefix(*r.Dst), ipconv.Addr(r.Gw), r.LinkIndex, r.Priority, r.Type != unix.RTN_UNICAST})
 		}
 	}
 	return routes, nil
