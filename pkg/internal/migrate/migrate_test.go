@@ -114,6 +114,7 @@ func sameSettings(t *testing.T, original *validate.File, migrated []byte) {
 	want.Role, want.Network.Parts = config.RoleGangway, config.AllParts
 	want.Network.Firewall = config.Firewall{AdminChain: "CNI-ADMIN", Zone: "trusted", Policy: config.PolicyOpen}
 	want.Network.Publish = config.Publish{SNAT: true, MarkBit: 13}
+	want.Interface.HearRouters = false // a difference that Fold reports
 	if firewall := m.request(config.RoleFirewall); firewall != nil {
 		// These two are among the differences that Fold reports.
 		want.Network.Firewall = firewall.Network.Firewall
@@ -131,6 +132,15 @@ func sameSettings(t *testing.T, original *validate.File, migrated []byte) {
 	got.Prev, want.Prev = nil, nil
 	if !reflect.DeepEqual(got, want) {
 		t.Fatalf("%s\n got %+v\nwant %+v", original.Data, got, want)
+	}
+}
+
+func TestFoldSaysThatRoutersAreNoLongerHeard(t *testing.T) {
+	for ipam, want := range map[string]bool{leases: true, `"ipam":{}`: false} {
+		result, err := fold("a.conflist", list(`{"type":"bridge",`+ipam+`}`))
+		if got := strings.Contains(fmt.Sprint(result.Notes), "router advertisements"); err != nil || got != want {
+			t.Errorf("%s: got %q, %v", ipam, result.Notes, err)
+		}
 	}
 }
 
