@@ -325,6 +325,24 @@ func TestReferenceLeasesAreReclaimedAfterAReboot(t *testing.T) {
 	}
 }
 
+func TestWipedStateGivesNoAddressOfTheReferencesTwice(t *testing.T) {
+	s := newSite(t)
+	old := oldChain("iptables", 5)
+	useReference(t, s.host)
+	first, gone, third := s.attach("first", old), s.attach("gone", old), s.attach("third", old)
+	gone.MustDel(old)
+	useNames(t, s.host)
+	s.host.Sh("rm -rf %s/*", rig.StateDir)
+	wantAddrs(t, s.attach("early", old), "172.22.0.3", "fd00:22::3")
+	s.host.MustGangway("repair")
+	wantAddrs(t, s.attach("late", old), "172.22.0.5", "fd00:22::5")
+	_, err := s.host.Container("greedy").Add(old, rig.Arg("IP", first.IPv4.String()))
+	wantCNIError(t, err, "another plugin's container")
+
+	third.Run("ip", "link", "del", "eth0")
+	wantAddrs(t, s.attach("heir", old), "172.22.0.4", "fd00:22::4")
+}
+
 func TestSwitchKeepsBridgesApart(t *testing.T) {
 	s := newSite(t)
 	network := func(name, subnet string) string {

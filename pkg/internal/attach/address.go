@@ -97,6 +97,11 @@ func (a *addition) pickWithCare(leases *ipam.Leases) ([]netip.Addr, error) {
 	if err != nil {
 		return nil, err
 	}
+	unleased, err := a.trustLeases(leases)
+	if err != nil {
+		return nil, err
+	}
+	reserved := slices.Concat(gateways, unleased)
 	var picks []netip.Addr
 	for i, set := range a.request.IPAM.Ranges {
 		inSet := func(addr netip.Addr) bool {
@@ -108,12 +113,15 @@ func (a *addition) pickWithCare(leases *ipam.Leases) ([]netip.Addr, error) {
 			if addr = a.request.IPAM.Fixed[at]; slices.Contains(gateways, addr) {
 				return nil, fmt.Errorf("address %s is still the gateway of older containers on network %s; stop those, or ask for another", addr, r.Network.Name)
 			}
+			if slices.Contains(unleased, addr) {
+				return nil, passing{fmt.Errorf("address %s is held by another plugin's container on bridge %s; stop that, or ask for another", addr, r.Network.Bridge)}
+			}
 			if err := a.vacate(leases, addr); err != nil {
 				return nil, err
 			}
-		} else if at := slices.IndexFunc(own, inSet); at >= 0 && !slices.Contains(gateways, own[at]) {
+		} else if at := slices.IndexFunc(own, inSet); at >= 0 && !slices.Contains(reserved, own[at]) {
 			addr = own[at]
-		} else if addr, _ = leases.Next(i, set, gateways...); !addr.IsValid() {
+		} else if addr, _ = leases.Next(i, set, reserved...); !addr.IsValid() {
 			return nil, a.makeRoom(set)
 		}
 		picks = append(picks, addr)

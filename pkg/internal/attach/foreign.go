@@ -33,6 +33,21 @@ func hostAddress(addr netip.Addr) state.Address {
 	return state.Address{Prefix: netip.PrefixFrom(addr, addr.BitLen())}
 }
 
+// foreignAddresses returns those of other plugins' containers on a bridge.
+func (h *Host) foreignAddresses(name string) (held []netip.Addr, err error) {
+	bridge, err := h.links.Link(name)
+	if bridge == nil {
+		return nil, err
+	}
+	peers, err := h.links.Peers()
+	for _, p := range peers {
+		if p.Foreign() && p.Attrs().MasterIndex == bridge.Attrs().Index {
+			held = append(held, p.Addresses...)
+		}
+	}
+	return held, err
+}
+
 // leasedTo returns the addresses leased to key in each folder that may have some.
 func (h *Host) leasedTo(key state.Key, hints config.Hints) (map[string][]netip.Addr, error) {
 	dirs := maps.Clone(h.plan.LeaseDirs)

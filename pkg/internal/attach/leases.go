@@ -71,6 +71,30 @@ func (h *Host) mendLeases(dir, network string) error {
 	return run.failure()
 }
 
+// trustLeases lets the usual ADD go by a folder that was just mended, unless other
+// plugins' containers on the bridge have lost their leases. It returns their
+// addresses: nothing says whose they are, so they cannot be leased again.
+func (a *addition) trustLeases(leases *ipam.Leases) (unleased []netip.Addr, err error) {
+	r := a.record
+	if _, trusted := a.plan.LeaseStamps[r.LeaseDir]; trusted {
+		return nil, nil
+	}
+	if a.parts.Has(config.PartLink) {
+		held, err := a.foreignAddresses(r.Network.Bridge)
+		if err != nil {
+			return nil, err
+		}
+		unleased = slices.DeleteFunc(held, func(addr netip.Addr) bool {
+			_, leased, _ := leases.Get(addr)
+			return leased || !slices.ContainsFunc(a.network.Ranges, func(in config.Range) bool { return in.Contains(addr) && addr != in.Gateway })
+		})
+	}
+	if len(unleased) == 0 {
+		a.plan.LeaseStamps[r.LeaseDir] = state.Stamp(r.LeaseDir)
+	}
+	return unleased, nil
+}
+
 // auditLeases restores the leases of live attachments and clears torn ones.
 // When mending, it also gives every other lease a record.
 func (h *Host) auditLeases(run *walk, dir, network string) {
@@ -121,7 +145,7 @@ func (h *Host) auditLeases(run *walk, dir, network string) {
 		}
 	}
 	if run.mend && !run.failed(h.adopt(dir, network, all)) {
-		h.plan.LeaseDirs[dir], h.plan.LeaseStamps[dir] = network, state.Stamp(dir)
+		h.plan.LeaseDirs[dir] = network
 	}
 }
 

@@ -111,7 +111,7 @@ func (h *Host) removeSubnet(n *state.Network, s state.Subnet) error {
 		return nil
 	}
 	bridge, err := h.links.Link(n.Bridge)
-	if bridge != nil && !h.othersUse(bridge, s.Prefix) {
+	if bridge != nil && !h.othersUse(n.Bridge, s.Prefix) {
 		err = h.links.RemoveAddress(bridge, s.GatewayAddress())
 	}
 	if err != nil {
@@ -122,11 +122,9 @@ func (h *Host) removeSubnet(n *state.Network, s state.Subnet) error {
 
 // othersUse reports whether another plugin's container on a bridge may have an
 // address in subnet, as after a node went back to the reference plugins.
-func (h *Host) othersUse(bridge netlink.Link, subnet netip.Prefix) bool {
-	peers, err := h.links.Peers()
-	return err != nil || slices.ContainsFunc(peers, func(p link.Peer) bool {
-		return p.Foreign() && p.Attrs().MasterIndex == bridge.Attrs().Index && slices.ContainsFunc(p.Addresses, subnet.Contains)
-	})
+func (h *Host) othersUse(bridge string, subnet netip.Prefix) bool {
+	held, err := h.foreignAddresses(bridge)
+	return err != nil || slices.ContainsFunc(held, subnet.Contains)
 }
 
 // removeNetwork takes n out of the plan, and so its rules, after what they guard.
