@@ -53,6 +53,7 @@ func TestNomadBridgeModeOnTheNames(t *testing.T) {
 		host.start()
 		web.restored()
 		wantBridgeModeWorks(web, 8080, laptop)
+		web.Release() // or its server, which is the test's, would outlive the task
 		web = host.run("web", bridgeNetwork+`port "added" {}`)
 		web.Serve(80)
 		wantBridgeModeWorks(web, 8080, laptop)
@@ -127,6 +128,7 @@ func switchInMidJob(t *testing.T, host *nomadClient, network string, toGangway f
 
 	t.Log("an update takes the static port from the reference's allocation")
 	old := web
+	web.Release() // or its server, which is the test's, would outlive the task
 	web = host.run("web", network+`port "added" {}`)
 	web.Serve(80)
 	wantBridgeModeWorks(web, 8080, laptop)
