@@ -33,7 +33,7 @@ func eachNomad(t *testing.T, test func(*testing.T, *nomadCluster)) {
 	}
 }
 
-// A nomadCluster is a LAN with one Nomad server on it.
+// A nomadCluster is a LAN with one Nomad server on it. Its internet answers on port 443.
 type nomadCluster struct {
 	*rig.LAN
 	t       *testing.T
@@ -49,6 +49,7 @@ func newNomadCluster(t *testing.T, release string) *nomadCluster {
 		t.Fatalf("%v; make e2e fetches it", err)
 	}
 	c := &nomadCluster{LAN: rig.NewLAN(t), t: t, release: release, program: program}
+	c.Internet.Serve(443)
 	c.server = c.newAgent("server")
 	c.server.configure(`
 		server {

@@ -24,7 +24,6 @@ var fiveNames = []string{"bridge", "firewall", "host-local", "loopback", "portma
 // wantBridgeModeWorks checks egress, and a published port from the LAN and the host.
 func wantBridgeModeWorks(web *nomadAlloc, port int, laptop *rig.Node) {
 	host, internet := web.client, web.client.cluster.Internet
-	defer internet.Serve(443).Close()
 	web.ReachesAll(rig.Targets(443, internet.IPv4), internet.Name)
 	laptop.ReachesAll(rig.Targets(port, host.IPv4), web.Name)
 	host.ReachesAll(rig.Targets(port, host.IPv4), web.Name)

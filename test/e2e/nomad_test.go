@@ -44,7 +44,6 @@ func servePihole(a *nomadAlloc) *nomadAlloc {
 func wantPiholeWorks(t *testing.T, pihole *nomadAlloc, laptop *rig.Node) {
 	t.Helper()
 	host, internet := pihole.client, pihole.client.cluster.Internet
-	defer internet.Serve(443).Close()
 	for _, target := range rig.Targets(443, internet.IPv4) {
 		if seen := pihole.Reaches(target, internet.Name); seen != host.IPv4 {
 			t.Errorf("%v sees %s, want the host's address", target, seen)
