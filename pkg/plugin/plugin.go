@@ -56,11 +56,21 @@ func Main(name string) int {
 			name, referenceRelease, version.Version, strings.Join(cniversion.All.SupportedVersions(), ", "))
 		return 0
 	}
+	growStack(0)
 	if err := r.serve(); err != nil {
 		r.report(err)
 		return 1
 	}
 	return 0
+}
+
+// growStack has the runtime enlarge the stack once, while it is shallow. Doubling
+// it as the calls deepen would copy it four times.
+//
+//go:noinline
+func growStack(i int) byte {
+	var room [20 << 10]byte
+	return room[i]
 }
 
 // request is one call from a runtime.
