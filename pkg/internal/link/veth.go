@@ -136,11 +136,15 @@ func (p *Pair) configure(n *state.Network, iface config.Interface) error {
 		settings = append(settings, setting{ipv6(r.IfName, "accept_dad"), "0"})
 	}
 	// Only a network that gangway does not route can have a router to hear from.
-	if len(r.Addresses) > 0 && (n.Link.Gateway || !n.LAN) && !iface.HearRouters {
+	deaf := len(r.Addresses) > 0 && (n.Link.Gateway || !n.LAN) && !iface.HearRouters
+	if deaf {
 		settings = append(settings, setting{ipv6(r.IfName, "accept_ra"), "0"})
 	}
 	if _, ok := r.Addr(true); ok {
 		settings = append(settings, setting{ipv6("lo", "disable_ipv6"), "0"}, setting{ipv6(r.IfName, "disable_ipv6"), "0"})
+	} else if deaf {
+		// It has no use for a link-local address, whose reports would go to every port of the bridge.
+		settings = append(settings, setting{ipv6(r.IfName, "addr_gen_mode"), "1"})
 	}
 	var err error
 	if p.Inner, err = s.nl.LinkByName(r.IfName); err != nil {
