@@ -1,6 +1,7 @@
 package test
 
 import (
+	"fmt"
 	"net/netip"
 	"testing"
 	"time"
@@ -108,5 +109,32 @@ func TestUnrelatedFlowsAreNotFlushed(t *testing.T) {
 	web.MustDel(mynet)
 	if after := marked(); after != before {
 		t.Errorf("flows before:\n%s\nafter:\n%s", before, after)
+	}
+}
+
+// A peer such as WireGuard's answers along the flow that the container began.
+// With many ports gangway lists the flows, and with few it has the kernel flush them.
+func TestUDPPeerThatTheContainerCalledFollowsThePort(t *testing.T) {
+	for _, extra := range []int{0, 20} {
+		t.Run(fmt.Sprint(extra, " more ports"), func(t *testing.T) {
+			s := newSite(t)
+			ports := []rig.Option{rig.Publish(5060, 5060)}
+			for i := range extra {
+				ports = append(ports, rig.Publish(6000+i, 6000+i))
+			}
+			first := s.attach("first", mynet, ports...)
+			server := s.client.Serve(7000)
+			for _, call := range [][2]netip.Addr{{first.IPv4, s.client.IPv4}, {first.IPv6, s.client.IPv6}} {
+				wantAnswers(t, []*rig.Conn{first.DialFrom(netip.AddrPortFrom(call[0], 5060), rig.UDP(call[1], 7000))}, "client")
+			}
+			server.Close()
+
+			first.MustDel(mynet)
+			s.attach("second", mynet, ports...).Serve(5060)
+			wantAnswers(t, []*rig.Conn{
+				s.client.DialFrom(netip.AddrPortFrom(s.client.IPv4, 7000), rig.UDP(s.host.IPv4, 5060)),
+				s.client.DialFrom(netip.AddrPortFrom(s.client.IPv6, 7000), rig.UDP(s.host.IPv6, 5060)),
+			}, "second")
+		})
 	}
 }

@@ -52,6 +52,7 @@ const (
 	is    = expr.CmpOpEq
 	isNot = expr.CmpOpNeq
 
+	ctStatusSNAT = 1 << 4
 	ctStatusDNAT = 1 << 5
 )
 

@@ -2,45 +2,23 @@ package nat
 
 import (
 	"encoding/binary"
-	"errors"
 	"fmt"
 	"net/netip"
-	"os"
 	"slices"
 
 	"github.com/containernetworking/plugins/pkg/netlinksafe"
 	"github.com/vishvananda/netlink"
-	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
 	"github.com/gangway-cni/gangway/pkg/internal/config"
 	"github.com/gangway-cni/gangway/pkg/internal/ipconv"
-	"github.com/gangway-cni/gangway/pkg/internal/nlquery"
 	"github.com/gangway-cni/gangway/pkg/internal/state"
 )
 
 // NAT is decided on a flow's first packet, and a UDP sender with a fixed source
 // port is one flow for ever. So when a port changes hands, its flows must go.
 //
-// Listing flows walks the whole conntrack table, which takes longer than all the
-// rest of an ADD. seenSet says when it can be skipped.
-
-// From linux/netfilter/nfnetlink_conntrack.h.
-const (
-	conntrackGet    = unix.NFNL_SUBSYS_CTNETLINK<<8 | nl.IPCTNL_MSG_CT_GET
-	conntrackDelete = unix.NFNL_SUBSYS_CTNETLINK<<8 | nl.IPCTNL_MSG_CT_DELETE
-	attrFilter      = 25
-	attrFilterOrig  = 1
-	filterProtocol  = 1 << 3
-	filterPort      = 1 << 5
-)
-
-// flow is a UDP entry in conntrack.
-type flow struct {
-	from, to netip.AddrPort
-	// via is where replies go, and target where they come from: from and to, after NAT.
-	via, target netip.AddrPort
-}
+// Finding them walks the whole conntrack table. seenSet says when that can be skipped.
 
 // Redirect makes flows that began before added was published follow it.
 func (t *Tables) Redirect(added []Element) error {
@@ -58,14 +36,32 @@ func (t *Tables) Redirect(added []Element) error {
 	if err != nil {
 		return err
 	}
-	var onlyPort uint16
-	if len(seen) == 1 {
-		for slot := range seen {
-			onlyPort = binary.BigEndian.Uint16([]byte(slot.key))
+	var patterns []pattern
+	for _, e := range added {
+		b, _ := e.Binding()
+		if _, used := seen[seenElement(b.Host.Port()).Slot]; used && b.Protocol == config.UDP && b.Host.Addr().Is4() {
+			for _, addr := range answersOn(b.Host.Addr(), local) {
+				patterns = append(patterns, pattern{to: netip.AddrPortFrom(addr, b.Host.Port())})
+			}
 		}
 	}
 	published := bySlot(added)
-	return t.forget(familiesOf(added), onlyPort, func(f flow) bool { return local(f.to.Addr()) && astray(f, published) })
+	return t.forget(familiesOf(added), patterns, func(f flow) bool { return within(local, f.to.Addr()) && astray(f, published) })
+}
+
+// answersOn returns the local IPv4 addresses at which a port published on host
+// takes traffic. Past mostPatterns it may leave some out.
+func answersOn(host netip.Addr, local []netip.Prefix) []netip.Addr {
+	if !host.IsUnspecified() {
+		return slices.DeleteFunc([]netip.Addr{host}, func(netip.Addr) bool { return !within(local, host) })
+	}
+	addrs := []netip.Addr{localhost}
+	for _, p := range local {
+		for addr := p.Addr(); addr.Is4() && !addr.IsLoopback() && p.Contains(addr) && len(addrs) <= mostPatterns; addr = addr.Next() {
+			addrs = append(addrs, addr)
+		}
+	}
+	return addrs
 }
 
 // Forget ends the flows to and from the targets of elements, which are no
@@ -77,11 +73,15 @@ func (t *Tables) Forget(removed []Element) error {
 		return b.Protocol != config.UDP
 	})
 	targets := map[netip.AddrPort]bool{}
+	var patterns []pattern
 	for _, e := range removed {
 		b, _ := e.Binding()
+		if b.Target.Addr().Is4() && !targets[b.Target] {
+			patterns = append(patterns, pattern{target: b.Target, status: ctStatusDNAT}, pattern{from: b.Target, status: ctStatusSNAT})
+		}
 		targets[b.Target] = true
 	}
-	return t.forget(familiesOf(removed), 0, func(f flow) bool {
+	return t.forget(familiesOf(removed), patterns, func(f flow) bool {
 		return targets[f.target] && f.target != f.to || targets[f.from] && f.from != f.via
 	})
 }
@@ -98,8 +98,8 @@ func (t *Tables) Resume(networks []*state.Network) error {
 		return err
 	}
 	ports := map[uint16]bool{}
-	err = t.forget(families, 0, func(f flow) bool {
-		if !local(f.to.Addr()) {
+	err = t.forget(families, nil, func(f flow) bool {
+		if !within(local, f.to.Addr()) {
 			return f.via == f.from && wantsMasquerade(f, networks)
 		}
 		ports[f.to.Port()] = true
@@ -155,8 +155,8 @@ func familiesOf(elements []Element) []family {
 	})
 }
 
-// localAddresses returns the test that "fib daddr type local" makes.
-func localAddresses() (func(netip.Addr) bool, error) {
+// localAddresses returns what "fib daddr type local" matches.
+func localAddresses() ([]netip.Prefix, error) {
 	routes, err := netlinksafe.RouteListFiltered(netlink.FAMILY_ALL,
 		&netlink.Route{Table: unix.RT_TABLE_LOCAL, Type: unix.RTN_LOCAL}, netlink.RT_FILTER_TABLE|netlink.RT_FILTER_TYPE)
 	if err != nil {
@@ -168,68 +168,5 @@ func localAddresses() (func(netip.Addr) bool, error) {
 			local = append(local, ipconv.Prefix(*route.Dst))
 		}
 	}
-	return func(addr netip.Addr) bool { return within(local, addr) }, nil
-}
-
-// forget deletes the UDP flows that stale picks, among those to port if it is not 0.
-func (t *Tables) forget(families []family, port uint16, stale func(flow) bool) error {
-	if len(families) == 0 || conntrackIsEmpty() {
-		return nil
-	}
-	for _, f := range families {
-		var deletions []nlquery.Attrs
-		err := t.reader.Stream(conntrackGet, flowRequest(f, port), func(reply []byte) {
-			attrs := nlquery.NetfilterAttrs(reply)
-			orig := attrs.Get(nl.CTA_TUPLE_ORIG)
-			if orig.Get(nl.CTA_TUPLE_PROTO, nl.CTA_PROTO_NUM).Number() != unix.IPPROTO_UDP {
-				return // before Linux 5.8 the kernel does not filter
-			}
-			var found flow
-			found.from, found.to = parseTuple(orig)
-			found.target, found.via = parseTuple(attrs.Get(nl.CTA_TUPLE_REPLY))
-			if stale(found) {
-				request := nlquery.NetfilterHeader(f.proto).Nest(nl.CTA_TUPLE_ORIG, orig).Put(nl.CTA_ID, attrs.Get(nl.CTA_ID)...)
-				if zone := attrs.Get(nl.CTA_ZONE); zone != nil {
-					request = request.Put(nl.CTA_ZONE, zone...)
-				}
-				deletions = append(deletions, request)
-			}
-		})
-		if err != nil {
-			return fmt.Errorf("list UDP flows: %w", err)
-		}
-		for _, request := range deletions {
-			if err := t.reader.Change(conntrackDelete, request); err != nil && !errors.Is(err, unix.ENOENT) {
-				return fmt.Errorf("end a UDP flow: %w", err)
-			}
-		}
-	}
-	return nil
-}
-
-func conntrackIsEmpty() bool {
-	count, _ := os.ReadFile("/proc/sys/net/netfilter/nf_conntrack_count")
-	return string(count) == "0\n"
-}
-
-func flowRequest(f family, port uint16) nlquery.Attrs {
-	fields, proto := uint32(filterProtocol), nlquery.Attrs{}.Put(nl.CTA_PROTO_NUM, unix.IPPROTO_UDP)
-	if port != 0 {
-		fields, proto = fields|filterPort, proto.Put(nl.CTA_PROTO_DST_PORT, binary.BigEndian.AppendUint16(nil, port)...)
-	}
-	return nlquery.NetfilterHeader(f.proto).
-		Nest(nl.CTA_TUPLE_ORIG, nlquery.Attrs{}.Nest(nl.CTA_TUPLE_PROTO, proto)).
-		Nest(attrFilter, nlquery.Attrs{}.PutNative(attrFilterOrig, fields))
-}
-
-func parseTuple(tuple nlquery.Attrs) (src, dst netip.AddrPort) {
-	end := func(ipv4, ipv6, port uint16) netip.AddrPort {
-		raw := tuple.Get(nl.CTA_TUPLE_IP, ipv4)
-		if raw == nil {
-			raw = tuple.Get(nl.CTA_TUPLE_IP, ipv6)
-		}
-		addr, _ := netip.AddrFromSlice(raw)
-		return netip.AddrPortFrom(addr, uint16(tuple.Get(nl.CTA_TUPLE_PROTO, port).Number()))
-	}
-	return end(nl.CTA_IP_V4_SRC, nl.CTA_IP_V6_SRC, nl.CTA_PROTO_SRC_PORT), end(nl.CTA_IP_V4_DST, nl.CTA_IP_V6_DST, nl.CTA_PROTO_DST_PORT)
+	return local, nil
 }
