@@ -5,10 +5,13 @@ package bench
 import (
 	"fmt"
 	"net"
+	"os"
 	"os/exec"
 	"strconv"
 	"strings"
 	"testing"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/gangway-cni/gangway/test/rig"
 )
@@ -51,12 +54,30 @@ func makeBusy(s *station) {
 		s.t.Fatalf("the busy host has %d conntrack entries, not %d", count, flows)
 	}
 
-	// Listeners are the sockets that an ADD has to look through.
-	var targets []rig.Target
-	for i := range openSockets / 2 {
-		targets = append(targets, rig.TCP(s.host.IPv4, 20000+i), rig.UDP(s.host.IPv4, 20000+i))
+	// Listeners are the sockets that an ADD has to look through. Another process
+	// holds them, since every fork of this one would pay for them.
+	holder := exec.Command("sleep", "3600")
+	s.host.MustDo(func() error {
+		for i := range openSockets {
+			kind := []int{unix.SOCK_STREAM, unix.SOCK_DGRAM}[i%2]
+			fd, err := unix.Socket(unix.AF_INET, kind|unix.SOCK_CLOEXEC, 0)
+			if err != nil {
+				return err
+			}
+			holder.ExtraFiles = append(holder.ExtraFiles, os.NewFile(uintptr(fd), "socket"))
+			if err = unix.Bind(fd, &unix.SockaddrInet4{Port: 20000 + i}); err == nil && kind == unix.SOCK_STREAM {
+				err = unix.Listen(fd, 1)
+			}
+			if err != nil {
+				return err
+			}
+		}
+		return nil
+	})
+	s.host.Start(holder)
+	for _, socket := range holder.ExtraFiles {
+		socket.Close()
 	}
-	s.host.ServeOn(targets...)
 }
 
 func TestBusyHost(t *testing.T) {

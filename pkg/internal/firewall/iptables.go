@@ -4,7 +4,6 @@ import (
 	"errors"
 	"fmt"
 	"slices"
-	"strconv"
 	"sync"
 
 	"github.com/containernetworking/cni/pkg/types"
@@ -61,7 +60,7 @@ func Verify(reader ruleset.Reader, plan *state.Plan) ([]drift.Fault, error) {
 	return append(faults, found...), err
 }
 
-// An edit is a difference in a filter table, and the calls that end it.
+// An edit is a difference in a filter table, calls that end one, or both.
 type edit struct {
 	network string
 	text    string
@@ -70,13 +69,9 @@ type edit struct {
 }
 
 func (f *Filter) verify(want map[string][]rule) ([]drift.Fault, error) {
-	var edits []edit
-	for _, name := range []string{AdminChain, ForwardChain} {
-		found, err := f.editChain(name, want[name])
-		if err != nil {
-			return nil, err
-		}
-		edits = append(edits, found...)
+	edits, err := f.editChains(want)
+	if err != nil {
+		return nil, err
 	}
 	found, harmless, err := f.editJumps(want)
 	if err != nil {
@@ -88,7 +83,7 @@ func (f *Filter) verify(want map[string][]rule) ([]drift.Fault, error) {
 	mend := sync.OnceValue(func() error {
 		tool, err := f.iptables()
 		for _, e := range edits {
-			if err == nil {
+			if err == nil && e.apply != nil {
 				err = e.apply(tool)
 			}
 		}
@@ -105,51 +100,46 @@ func (f *Filter) verify(want map[string][]rule) ([]drift.Fault, error) {
 	return faults, nil
 }
 
-// editChain makes one of gangway's chains hold want. It adds before it deletes,
-// so that traffic never finds the chain short of a rule.
-func (f *Filter) editChain(name string, want []rule) ([]edit, error) {
-	chain, err := f.Chain(name)
-	if err != nil {
-		return nil, err
-	}
+// editChains makes gangway's two chains hold want. It rewrites those that differ
+// in one transaction, so that traffic never finds one short of a rule.
+func (f *Filter) editChains(want map[string][]rule) ([]edit, error) {
 	var edits []edit
-	if !chain.Exists && len(want) > 0 {
-		edits = append(edits, createChain(name))
-	}
-	kept := make([]bool, len(chain.Rules))
+	var declarations, rules []string
 	created := map[string]bool{"ACCEPT": true}
-	inserted, hasAccepts := 0, slices.ContainsFunc(chain.Rules, func(r ruleset.Rule) bool { return r.Target == "ACCEPT" })
-	for _, r := range want {
-		at := slices.IndexFunc(chain.Rules, func(have ruleset.Rule) bool { return have.Comment == r.comment() && have.Target == r.target })
-		if at >= 0 {
-			kept[at] = true
-			continue
+	for _, name := range []string{AdminChain, ForwardChain} {
+		chain, err := f.Chain(name)
+		if err != nil {
+			return nil, err
 		}
-		if !created[r.target] {
-			created[r.target] = true
-			edits = append(edits, createChain(r.target))
+		before, extra := len(edits), slices.Clone(chain.Rules)
+		for _, r := range want[name] {
+			if at := slices.IndexFunc(extra, func(have ruleset.Rule) bool { return have.Comment == r.comment() && have.Target == r.target }); at >= 0 {
+				extra = slices.Delete(extra, at, at+1)
+				continue
+			}
+			edits = append(edits, edit{network: r.network, text: fmt.Sprintf("firewall chain %s lacks the rule %q -j %s", name, r.comment(), r.target)})
+			if !created[r.target] {
+				created[r.target] = true
+				edits = append(edits, createChain(r.target))
+			}
 		}
-		// Every admin chain has its say before any accept in GANGWAY-ADMIN.
-		atHead := r.first || r.target != "ACCEPT" && hasAccepts
-		if atHead {
-			inserted++
-		}
-		edits = append(edits, edit{network: r.network, text: fmt.Sprintf("firewall chain %s lacks the rule %q -j %s", name, r.comment(), r.target),
-			apply: func(t *iptables.IPTables) error {
-				if atHead {
-					return t.Insert(table, name, 1, r.spec()...)
-				}
-				return t.Append(table, name, r.spec()...)
-			}})
-	}
-	for i, have := range slices.Backward(chain.Rules) {
-		if !kept[i] {
+		for _, have := range extra {
 			edits = append(edits, edit{
 				text:  fmt.Sprintf("firewall chain %s has the rule %q -j %s, which has no owner", name, have.Comment, have.Target),
 				minor: have.Target != "DROP" && have.Target != "REJECT" && have.Target != "RETURN",
-				apply: func(t *iptables.IPTables) error { return t.Delete(table, name, strconv.Itoa(inserted+i+1)) },
 			})
 		}
+		if len(edits) > before {
+			declarations = append(declarations, ":"+name+" - [0:0]") // which makes the chain, or empties it
+			for _, r := range want[name] {
+				rules = append(rules, r.line(name))
+			}
+		}
+	}
+	if len(edits) > 0 {
+		edits = append(edits, edit{apply: func(*iptables.IPTables) error {
+			return Restore(f.IPv6, f.Legacy, table, append(declarations, rules...))
+		}})
 	}
 	return edits, nil
 }

@@ -26,8 +26,6 @@ type rule struct {
 	network string
 	match   []string
 	target  string
-	// first puts the rule at the head of its chain.
-	first bool
 }
 
 // comment is how the rule is recognised. It repeats the matches, because each
@@ -37,8 +35,10 @@ func (r rule) comment() string {
 	return fmt.Sprintf("gangway %.64s: %s", r.network, cmp.Or(strings.Join(words, " "), "everything"))
 }
 
-func (r rule) spec() []string {
-	return append(slices.Clone(r.match), "-m", "comment", "--comment", r.comment(), "-j", r.target)
+// line is r as iptables-restore reads it. config allows no space, quote or
+// backslash in the names that it holds.
+func (r rule) line(chain string) string {
+	return fmt.Sprintf("-A %s %s -m comment --comment %q -j %s", chain, strings.Join(r.match, " "), r.comment(), r.target)
 }
 
 func ctstate(states string, match ...string) []string {
@@ -47,7 +47,7 @@ func ctstate(states string, match ...string) []string {
 
 // wanted returns the rules of each chain for one family, or nil if no network needs any.
 func wanted(networks []*state.Network, ipv6 bool) map[string][]rule {
-	var admin, early, forward []rule
+	var sources, admin, early, forward []rule
 	for _, n := range networks {
 		if !usesIptables(n, ipv6) {
 			continue
@@ -61,9 +61,8 @@ func wanted(networks []*state.Network, ipv6 bool) map[string][]rule {
 		for _, side := range sides(n, ipv6) {
 			if n.Parts.Has(config.PartFirewall) && !n.Firewall.AcceptFirst {
 				// The source's admin chain goes first, and sees traffic within the network once.
-				admin = append(admin,
-					rule{n.Name, side.from, n.Firewall.AdminChain, true},
-					rule{n.Name, slices.Concat([]string{"!"}, side.from, side.to), n.Firewall.AdminChain, false})
+				sources = append(sources, rule{n.Name, side.from, n.Firewall.AdminChain})
+				admin = append(admin, rule{n.Name, slices.Concat([]string{"!"}, side.from, side.to), n.Firewall.AdminChain})
 			}
 			switch {
 			case !n.Parts.Has(config.PartFirewall): // portmap alone opens its ports, and no more
@@ -71,7 +70,7 @@ func wanted(networks []*state.Network, ipv6 bool) map[string][]rule {
 				continue
 			case n.Firewall.AcceptFirst:
 				if n.IsolationChain != "" {
-					admin = append(admin, rule{n.Name, side.from, n.IsolationChain, true})
+					sources = append(sources, rule{n.Name, side.from, n.IsolationChain})
 				}
 				early = append(early, accept(side.from...), accept(ctstate("RELATED,ESTABLISHED", side.to...)...))
 			case n.LAN || !n.Link.Gateway:
@@ -99,7 +98,7 @@ func wanted(networks []*state.Network, ipv6 bool) map[string][]rule {
 	if len(forward) == 0 {
 		return nil
 	}
-	return map[string][]rule{AdminChain: append(admin, early...), ForwardChain: forward}
+	return map[string][]rule{AdminChain: slices.Concat(sources, admin, early), ForwardChain: forward}
 }
 
 func usesIptables(n *state.Network, ipv6 bool) bool {

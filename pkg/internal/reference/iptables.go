@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
-	"os/exec"
 	"slices"
 	"strconv"
 	"strings"
@@ -28,7 +27,6 @@ const (
 	masqueradePrefix = "CNI-"
 	portsPrefix      = "CNI-DN-"
 	chainNameLength  = 28
-	lockSeconds      = "8"
 )
 
 func chainName(prefix, network string, key state.Key) string {
@@ -79,7 +77,6 @@ func IsolationChain(reader ruleset.Reader) (string, error) {
 type iptablesTable struct {
 	name         string
 	ipv6, legacy bool
-	program      string
 }
 
 func iptablesTables() []*iptablesTable {
@@ -127,7 +124,7 @@ func (t *iptablesTable) find(reader ruleset.Reader, parts config.Parts) ([]Lefto
 	if len(present) == 0 {
 		return nil, nil
 	}
-	if t.program = firewall.Program(t.ipv6, t.legacy); t.program == "" {
+	if firewall.Program(t.ipv6, t.legacy) == "" {
 		return nil, fmt.Errorf("table %s has rules of the reference plugins, and the iptables that wrote them is not installed", t.name)
 	}
 	listing, _, err := firewall.Dump(t.ipv6, t.legacy, t.name)
@@ -224,10 +221,5 @@ func (r listed) dnat() (config.Port, netip.Addr, bool) {
 // apply runs commands as one transaction. Each deletion by a process of its own
 // would wait many milliseconds for the kernel.
 func (t *iptablesTable) apply(commands []string) error {
-	restore := exec.Command(t.program+"-restore", "--noflush", "--wait", lockSeconds)
-	restore.Stdin = strings.NewReader(fmt.Sprintf("*%s\n%s\nCOMMIT\n", t.name, strings.Join(commands, "\n")))
-	if out, err := restore.CombinedOutput(); err != nil {
-		return fmt.Errorf("%s: %w: %s", restore, err, bytes.TrimSpace(out))
-	}
-	return nil
+	return firewall.Restore(t.ipv6, t.legacy, t.name, commands)
 }

@@ -31,3 +31,20 @@ func Dump(ipv6, legacy bool, table string) (listing, name string, err error) {
 	}
 	return string(out), name, nil
 }
+
+// Restore applies lines of iptables-restore's format to a table in one
+// transaction, and leaves the rest of it alone. go-iptables would start a
+// process for each.
+func Restore(ipv6, legacy bool, table string, lines []string) error {
+	name := Flavour(ipv6, legacy) + "-restore"
+	program := findProgram(name)
+	if program == "" { // a host with one flavour may have only the plain name
+		program = Program(ipv6, legacy) + "-restore"
+	}
+	restore := exec.Command(program, "--noflush", "--wait", strconv.Itoa(lockSeconds))
+	restore.Stdin = strings.NewReader(fmt.Sprintf("*%s\n%s\nCOMMIT\n", table, strings.Join(lines, "\n")))
+	if out, err := restore.CombinedOutput(); err != nil {
+		return fmt.Errorf("%s: %w: %s", name, err, strings.Join(strings.Fields(string(out)), " "))
+	}
+	return nil
+}
