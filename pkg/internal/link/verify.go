@@ -30,7 +30,7 @@ func (h *Host) VerifyPort(r *state.Record, n *state.Network) ([]drift.Fault, err
 	port := details.Get(nl.IFLA_INFO_SLAVE_DATA)
 	hairpin, isolated := port.Get(nl.IFLA_BRPORT_MODE).Number() != 0, port.Get(nl.IFLA_BRPORT_ISOLATED).Number() != 0
 
-	fault := drift.Fault{Piece: drift.Link, Network: n.Name, Mend: func() error { return h.plug(veth, bridge, n, nil) }}
+	fault := drift.Fault{Piece: drift.Link, Network: n.Name, Mend: func() error { return h.plug(veth, bridge, n, nil, nil) }}
 	switch {
 	case veth.Attrs().MasterIndex != bridge.Attrs().Index:
 		fault.Text = "is not on bridge " + n.Bridge

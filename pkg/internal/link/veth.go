@@ -33,6 +33,8 @@ type Pair struct {
 	record  *state.Record
 	// wakesBridge says that the bridge had no carrier before this port.
 	wakesBridge bool
+	// muted says that the bridge drops what the container sends, until Settle.
+	muted bool
 }
 
 // NewMAC returns the MAC for a container's interface.
@@ -81,7 +83,14 @@ func (h *Host) Attach(r *state.Record, n *state.Network, s *Sandbox, settings co
 	if err := ipv6(r.Name, "disable_ipv6").set("1"); err != nil {
 		return nil, err
 	}
-	if err := h.plug(p.Outer, bridge, n, alias(aliasPending, r)); err != nil {
+	// A link that comes up reports its multicast groups, and the bridge floods that
+	// to every port while the kernel holds its network lock. On gangway's own bridge
+	// nobody listens, unless the container looks for routers or duplicates.
+	var mute nlquery.Attrs
+	if p.muted = Own(bridge) && ignoresRouters(r, n, settings) && !settings.DAD; p.muted {
+		mute = mute.Put(unix.IFLA_BRPORT_LOCKED, 1) // Linux before 5.18 ignores it
+	}
+	if err := h.plug(p.Outer, bridge, n, alias(aliasPending, r), mute); err != nil {
 		return nil, err
 	}
 	return p, p.configure(n, settings)
@@ -105,7 +114,8 @@ func (h *Host) spareIPv6(r *state.Record, bridge netlink.Link, mtu int) error {
 }
 
 // plug puts a host veth on the bridge with n's port settings, and brings it up.
-func (h *Host) plug(veth, bridge netlink.Link, n *state.Network, also nlquery.Attrs) error {
+// It also sets the given attributes of the link and of the port.
+func (h *Host) plug(veth, bridge netlink.Link, n *state.Network, also, port nlquery.Attrs) error {
 	index := veth.Attrs().Index
 	err := h.change(index, false, also.PutNative(unix.IFLA_MASTER, uint32(bridge.Attrs().Index)))
 	if errors.Is(err, unix.EXFULL) {
@@ -114,13 +124,23 @@ func (h *Host) plug(veth, bridge netlink.Link, n *state.Network, also nlquery.At
 	}
 	if err == nil {
 		flag := map[bool]byte{true: 1}
-		port := nlquery.Attrs{}.Put(nl.IFLA_BRPORT_MODE, flag[n.Link.Hairpin]).Put(nl.IFLA_BRPORT_ISOLATED, flag[n.Isolated()])
-		err = h.change(index, true, nlquery.Attrs{}.Nest(unix.IFLA_LINKINFO, nlquery.Attrs{}.Nest(nl.IFLA_INFO_SLAVE_DATA, port)))
+		port = port.Put(nl.IFLA_BRPORT_MODE, flag[n.Link.Hairpin]).Put(nl.IFLA_BRPORT_ISOLATED, flag[n.Isolated()])
+		err = h.change(index, true, ofPort(port))
 	}
 	if err != nil {
 		return fmt.Errorf("put %s on bridge %s: %w", veth.Attrs().Name, n.Bridge, err)
 	}
 	return nil
+}
+
+func ofPort(attrs nlquery.Attrs) nlquery.Attrs {
+	return nlquery.Attrs{}.Nest(unix.IFLA_LINKINFO, nlquery.Attrs{}.Nest(nl.IFLA_INFO_SLAVE_DATA, attrs))
+}
+
+// ignoresRouters holds unless the network is one that gangway does not route, and
+// so may have a router to hear from.
+func ignoresRouters(r *state.Record, n *state.Network, iface config.Interface) bool {
+	return len(r.Addresses) > 0 && (n.Link.Gateway || !n.LAN) && !iface.HearRouters
 }
 
 func (p *Pair) configure(n *state.Network, iface config.Interface) error {
@@ -135,16 +155,11 @@ func (p *Pair) configure(n *state.Network, iface config.Interface) error {
 	} else if len(r.Addresses) > 0 {
 		settings = append(settings, setting{ipv6(r.IfName, "accept_dad"), "0"})
 	}
-	// Only a network that gangway does not route can have a router to hear from.
-	deaf := len(r.Addresses) > 0 && (n.Link.Gateway || !n.LAN) && !iface.HearRouters
-	if deaf {
+	if ignoresRouters(r, n, iface) {
 		settings = append(settings, setting{ipv6(r.IfName, "accept_ra"), "0"})
 	}
 	if _, ok := r.Addr(true); ok {
 		settings = append(settings, setting{ipv6("lo", "disable_ipv6"), "0"}, setting{ipv6(r.IfName, "disable_ipv6"), "0"})
-	} else if deaf {
-		// It has no use for a link-local address, whose reports would go to every port of the bridge.
-		settings = append(settings, setting{ipv6(r.IfName, "addr_gen_mode"), "1"})
 	}
 	var err error
 	if p.Inner, err = s.nl.LinkByName(r.IfName); err != nil {
@@ -197,6 +212,11 @@ func (p *Pair) Settle(announce bool) error {
 	if _, ok := r.Addr(true); ok {
 		if err := p.awaitIPv6(); err != nil {
 			return err
+		}
+	}
+	if p.muted {
+		if err := h.change(p.Outer.Attrs().Index, false, ofPort(nlquery.Attrs{}.Put(unix.IFLA_BRPORT_LOCKED, 0))); err != nil {
+			return fmt.Errorf("open %s on bridge %s: %w", r.Name, bridge.Name, err)
 		}
 	}
 	if !announce || len(r.Addresses) == 0 {
