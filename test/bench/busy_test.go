@@ -81,15 +81,19 @@ func makeBusy(s *station) {
 }
 
 func TestBusyHost(t *testing.T) {
-	idle, busy := ready(t, nil, ours)[0], ready(t, makeBusy, ours)[0]
 	calm, loaded, churning := work{}, work{}, work{}
 	time1 := func(s *station, into work) {
 		b := s.box(1, "tcp", "udp")
 		into.add(ours, s.timed("ADD", b))
 		s.run("DEL", b)
 	}
+	// Hosts share the kernel's conntrack table, so the idle one is timed first.
+	idle := ready(t, nil, ours)[0]
 	for range *rounds {
 		time1(idle, calm)
+	}
+	busy := ready(t, makeBusy, ours)[0]
+	for range *rounds {
 		time1(busy, loaded)
 	}
 	for range max(*rounds/5, 1) {
