@@ -223,8 +223,6 @@ func (a *addition) refuseShadow(s shadow) error {
 	if err == nil && slices.ContainsFunc(c.sorted(), func(r *state.Record) bool { return r.Adopted && r.ContainerID == s.ContainerID }) {
 		text += fmt.Sprintf(", or run `gangway detach %s` if it has ended", holderOf(s.Leftover).ShortID())
 	}
-	if s.veth == nil { // its namespace may be on its way out
-		return passing{errors.New(text)}
-	}
-	return errors.New(text)
+	// gangway knows no path to its namespace, which may be on its way out.
+	return passing{errors.New(text)}
 }
