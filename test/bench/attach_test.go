@@ -61,8 +61,7 @@ func TestUsedPort(t *testing.T) {
 }
 
 func TestManyPorts(t *testing.T) {
-	// netavark's iptables back end starts processes for each port, and would take minutes a round.
-	stations := ready(t, nil, ours, peers[1], peers[2], peers[4])
+	stations := ready(t, nil, scalable...)
 	add, _, _ := cycle(stations, max(*rounds/10, 1), 1000, "tcp")
 	add.report("ADD, 1,000 TCP ports", map[string]float64{reference: 4, netavark: 4})
 	most, _, _ := cycle(stations[:1], max(*rounds/10, 1), 10000, "tcp")

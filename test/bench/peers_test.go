@@ -62,6 +62,10 @@ var (
 	}
 )
 
+// scalable leaves out netavark's iptables back end, which starts processes for
+// each port and takes minutes where its other takes a fraction of a second.
+var scalable = slices.DeleteFunc(slices.Clone(peers), func(p peer) bool { return p.name == netavark && p.backend == "iptables" })
+
 // A station is a host on which one peer works, and a client on its LAN.
 type station struct {
 	peer

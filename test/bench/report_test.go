@@ -14,7 +14,7 @@ import (
 )
 
 var (
-	rounds    = flag.Int("rounds", 50, "samples of each quick measurement")
+	rounds    = flag.Int("rounds", 30, "samples of each quick measurement")
 	chartPath = flag.String("chart", "", "where to write the chart of ADD time against container count")
 )
 
@@ -87,6 +87,7 @@ func (w work) report(title string, goals map[string]float64) {
 		}
 	}
 	timings = append(timings, row)
+	fmt.Println(row) // as a sign of progress
 }
 
 func figure(value float64) string {
