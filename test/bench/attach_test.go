@@ -61,7 +61,7 @@ func TestUsedPort(t *testing.T) {
 }
 
 func TestManyPorts(t *testing.T) {
-	stations := ready(t, nil, scalable...)
+	stations := ready(t, nil, withoutIptables(reference, netavark)...)
 	add, _, _ := cycle(stations, max(*rounds/10, 1), 1000, "tcp")
 	add.report("ADD, 1,000 TCP ports", map[string]float64{reference: 4, netavark: 4})
 	most, _, _ := cycle(stations[:1], max(*rounds/10, 1), 10000, "tcp")

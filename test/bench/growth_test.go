@@ -16,7 +16,7 @@ const window = 20
 
 func TestGrowth(t *testing.T) {
 	curves, early, at250, at1000, repair := work{}, work{}, work{}, work{}, work{}
-	for _, p := range peers {
+	for _, p := range withoutIptables(netavark) {
 		t.Run(p.name, func(t *testing.T) {
 			s, count := newStation(t, p), 250
 			if p.name == gangway {

@@ -62,9 +62,11 @@ var (
 	}
 )
 
-// scalable leaves out netavark's iptables back end, which starts processes for
-// each port and takes minutes where its other takes a fraction of a second.
-var scalable = slices.DeleteFunc(slices.Clone(peers), func(p peer) bool { return p.name == netavark && p.backend == "iptables" })
+// withoutIptables returns peers, less the iptables back ends of those named. They
+// start processes for each port, and take minutes where nftables takes a moment.
+func withoutIptables(names ...string) []peer {
+	return slices.DeleteFunc(slices.Clone(peers), func(p peer) bool { return p.backend == "iptables" && slices.Contains(names, p.name) })
+}
 
 // A station is a host on which one peer works, and a client on its LAN.
 type station struct {
