@@ -78,21 +78,25 @@ func (p path) bytes() float64 {
 	return p.rate(func() (int, error) { return conn.Write(block) })
 }
 
-func TestPackets(t *testing.T) {
+func TestConnectionRate(t *testing.T) {
 	one, many := newPath(t, ours, 1), newPath(t, ours, 5000)
-	theirs := []path{newPath(t, peers[1], 1), newPath(t, peers[2], 1)}
-	var throughOne, throughMany, oursBytes samples
-	theirBytes := make([]samples, len(theirs))
+	var throughOne, throughMany samples
 	for range *rounds/2 + 1 {
 		throughOne, throughMany = append(throughOne, one.connections()), append(throughMany, many.connections())
-		oursBytes = append(oursBytes, one.bytes())
-		for i, p := range theirs {
-			theirBytes[i] = append(theirBytes[i], p.bytes())
+	}
+	other("New connections a second, through one port and through the last of 5,000", "%.0f and %.0f", throughOne.median(), throughMany.median())
+	atLeast("gangway: connection rate with 5,000 ports to one", throughMany.median()/throughOne.median(), 0.9)
+}
+
+func TestThroughput(t *testing.T) {
+	paths := []path{newPath(t, ours, 1), newPath(t, peers[1], 1), newPath(t, peers[2], 1)}
+	rates := make([]samples, len(paths))
+	for range *rounds {
+		for i, p := range paths {
+			rates[i] = append(rates[i], p.bytes()*8/1e9)
 		}
 	}
-	best := max(theirBytes[0].median(), theirBytes[1].median())
-	other("New connections a second, through one port and through the last of 5,000", "%.0f and %.0f", throughOne.median(), throughMany.median())
-	other("TCP through a published port, gangway and reference", "%.1f and %.1f Gbit/s", oursBytes.median()*8/1e9, best*8/1e9)
-	atLeast("gangway: connection rate with 5,000 ports to one", throughMany.median()/throughOne.median(), 0.9)
-	atLeast("Throughput: gangway to reference", oursBytes.median()/best, 1)
+	got, iptables, nftables := rates[0].median(), rates[1].median(), rates[2].median()
+	other("TCP through a published port: gangway, and the reference on iptables and nftables", "%.1f, %.1f and %.1f Gbit/s", got, iptables, nftables)
+	atLeast("Throughput: gangway to reference", got/max(iptables, nftables), 1)
 }
