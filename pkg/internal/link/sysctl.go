@@ -37,21 +37,41 @@ func (s Sysctl) String() string { return "net." + strings.ReplaceAll(string(s), 
 // looked up once.
 var hostIPv4, hostIPv6 = lazyFolder("ipv4"), lazyFolder("ipv6")
 
+// lazyFolder tries again after a failure, since the watcher outlives one.
 func lazyFolder(name string) func() folder {
-	return sync.OnceValue(func() folder { return openFolder(name) })
+	var mu sync.Mutex
+	opened := folder{fd: -1}
+	return func() folder {
+		mu.Lock()
+		defer mu.Unlock()
+		if opened.fd == -1 {
+			opened = openFolder(name)
+		}
+		return opened
+	}
 }
 
-// folder is an open folder of settings, or -1 if the kernel has none such.
-type folder int
+// folder is an open folder of settings, or the reason that it is not.
+type folder struct {
+	fd  int
+	err error
+}
 
 // openFolder opens a folder of the calling thread's namespace.
 func openFolder(name string) folder {
-	fd, _ := unix.Open(sysctlRoot+name, unix.O_PATH|unix.O_CLOEXEC, 0)
-	return folder(fd)
+	fd, err := unix.Open(sysctlRoot+name, unix.O_PATH|unix.O_CLOEXEC, 0)
+	return folder{fd, err}
+}
+
+func (f folder) open(name string, mode int) (int, error) {
+	if f.err != nil {
+		return -1, f.err
+	}
+	return unix.Openat(f.fd, name, mode|unix.O_CLOEXEC, 0)
 }
 
 func (f folder) get(name string) string {
-	fd, err := unix.Openat(int(f), name, unix.O_RDONLY|unix.O_CLOEXEC, 0)
+	fd, err := f.open(name, unix.O_RDONLY)
 	if err != nil {
 		return ""
 	}
@@ -63,12 +83,12 @@ func (f folder) get(name string) string {
 
 // set does nothing where the kernel has no such setting, as without IPv6.
 func (f folder) set(name, value string) error {
-	fd, err := unix.Openat(int(f), name, unix.O_WRONLY|unix.O_CLOEXEC, 0)
+	fd, err := f.open(name, unix.O_WRONLY)
 	if err == nil {
 		_, err = unix.Write(fd, []byte(value))
 		_ = unix.Close(fd)
 	}
-	if err == nil || f == -1 || errors.Is(err, fs.ErrNotExist) || f.get(name) == value {
+	if err == nil || errors.Is(err, fs.ErrNotExist) || f.get(name) == value {
 		return nil
 	}
 	return err
@@ -81,7 +101,7 @@ func (s Sysctl) locate() (folder, string) {
 	case "ipv6":
 		return hostIPv6(), rest
 	default:
-		return unix.AT_FDCWD, sysctlRoot + string(s)
+		return folder{fd: unix.AT_FDCWD}, sysctlRoot + string(s)
 	}
 }
 
@@ -108,7 +128,7 @@ type setting struct {
 func (s *Sandbox) applyIPv6(settings []setting) error {
 	return s.Do(func() error {
 		in := openFolder("ipv6")
-		defer unix.Close(int(in))
+		defer unix.Close(in.fd)
 		for _, each := range settings {
 			if err := in.set(strings.TrimPrefix(string(each.Sysctl), "ipv6/"), each.value); err != nil {
 				return fmt.Errorf("set %s to %s in the container: %w", each.Sysctl, each.value, err)
