@@ -305,3 +305,18 @@ func TestDelLeavesOnlyTheIdleNetwork(t *testing.T) {
 	s.host.Unchanged(idle)
 	wantNoText(t, web.Snapshot().String(), "eth0")
 }
+
+// ADD locks a port while its link comes up, so one that stays locked is gangway's to notice.
+func TestLockedPortIsMended(t *testing.T) {
+	s := newSite(t)
+	web := s.attach("web", mynet)
+	s.wantEgress(web)
+	lock := s.host.Try("sh", "-c", `bridge link set dev "$(ls /sys/class/net/gw-mynet/brif)" locked on`)
+	if lock.ExitCode != 0 {
+		t.Skipf("this kernel or iproute2 cannot lock a port: %v", lock)
+	}
+	wantCNIError(t, web.Check(mynet), "locked port")
+	s.host.MustGangway("repair")
+	web.MustCheck(mynet)
+	s.wantEgress(web)
+}

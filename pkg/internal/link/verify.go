@@ -6,9 +6,11 @@ import (
 	"slices"
 
 	"github.com/vishvananda/netlink/nl"
+	"golang.org/x/sys/unix"
 
 	"github.com/gangway-cni/gangway/pkg/internal/config"
 	"github.com/gangway-cni/gangway/pkg/internal/drift"
+	"github.com/gangway-cni/gangway/pkg/internal/nlquery"
 	"github.com/gangway-cni/gangway/pkg/internal/state"
 )
 
@@ -30,12 +32,19 @@ func (h *Host) VerifyPort(r *state.Record, n *state.Network) ([]drift.Fault, err
 	port := details.Get(nl.IFLA_INFO_SLAVE_DATA)
 	hairpin, isolated := port.Get(nl.IFLA_BRPORT_MODE).Number() != 0, port.Get(nl.IFLA_BRPORT_ISOLATED).Number() != 0
 
-	fault := drift.Fault{Piece: drift.Link, Network: n.Name, Mend: func() error { return h.plug(veth, bridge, n, nil, nil) }}
+	var unlock nlquery.Attrs
+	if Own(bridge) && port.Get(unix.IFLA_BRPORT_LOCKED).Number() != 0 {
+		unlock = unlock.Put(unix.IFLA_BRPORT_LOCKED, 0)
+	}
+
+	fault := drift.Fault{Piece: drift.Link, Network: n.Name, Mend: func() error { return h.plug(veth, bridge, n, nil, unlock) }}
 	switch {
 	case veth.Attrs().MasterIndex != bridge.Attrs().Index:
 		fault.Text = "is not on bridge " + n.Bridge
 	case veth.Attrs().Flags&net.FlagUp == 0:
 		fault.Text = "is down"
+	case unlock != nil:
+		fault.Text = "is a locked port"
 	case isolated != n.Isolated():
 		fault.Text = fmt.Sprintf("has port isolation %s", onOff(isolated))
 	case hairpin != n.Link.Hairpin:
