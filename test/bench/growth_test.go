@@ -68,14 +68,14 @@ func timeRepairs(s *station, boxes []*box, into work) {
 // chart draws each peer's median ADD time, on a logarithmic scale, against the
 // number of containers on the host.
 func chart(curves work) string {
-	const width, height, left, right, top, bottom = 720, 340, 56, 700, 36, 296
+	const width, height, left, right, top, bottom = 734, 340, 56, 700, 36, 296
 	x := func(count int) float64 { return left + (right-left)*float64(count)/1000 }
 	y := func(ms float64) float64 { return bottom - (bottom-top)*math.Log10(ms)/3 }
 	var svg strings.Builder
 	line := func(format string, args ...any) { fmt.Fprintf(&svg, format+"\n", args...) }
 
-	line(`<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 %d %d" font-family="sans-serif" font-size="13" fill="#333">`, width, height)
-	line(`<rect width="%d" height="%d" fill="#fff"/>`, width, height)
+	line(`<svg xmlns="http://www.w3.org/2000/svg" viewBox="-14 0 %d %d" font-family="sans-serif" font-size="13" fill="#333">`, width, height)
+	line(`<rect x="-14" width="%d" height="%d" fill="#fff"/>`, width, height)
 	line(`<text x="%d" y="20" font-weight="bold">Time of an ADD, with one port as TCP and UDP</text>`, left)
 	for _, ms := range []float64{1, 3, 10, 30, 100, 300, 1000} {
 		line(`<path d="M%d %.1fH%d" stroke="#ddd"/><text x="%d" y="%.1f" text-anchor="end">%g ms</text>`, left, y(ms), right, left-4, y(ms)+4, ms)

@@ -44,8 +44,9 @@ type pattern struct {
 // mostPatterns is where one listing becomes cheaper than a flush for each.
 const mostPatterns = 8
 
-// forget deletes the UDP flows that stale picks. Patterns, if there are any, pick
-// the same ones among the IPv4 flows.
+// forget deletes the UDP flows that stale picks. Patterns, if there are any, stand
+// in for it among the IPv4 flows. They may also pick flows of the same port that
+// were right, which their next packet sets up again.
 func (t *Tables) forget(families []family, patterns []pattern, stale func(flow) bool) error {
 	if len(families) == 0 || conntrackIsEmpty() {
 		return nil
