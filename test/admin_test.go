@@ -30,6 +30,35 @@ func TestAdminChainRegainsFirstPlace(t *testing.T) {
 	})
 }
 
+// iptables places a rule by number, and kube-proxy or Docker may start during an ADD.
+func TestJumpsFindTheirPlaceWhileAnotherProgramWrites(t *testing.T) {
+	t.Parallel()
+	for name, c := range map[string]struct {
+		meanwhile string
+		want      []string
+	}{
+		"inserts": {"-I FORWARD -p sctp -j ACCEPT", []string{"GANGWAY-ADMIN", "ACCEPT", "LOG", "DROP", "GANGWAY-FORWARD"}},
+		"deletes": {"-D FORWARD -p sctp -j LOG", []string{"GANGWAY-ADMIN", "DROP", "GANGWAY-FORWARD"}},
+	} {
+		for _, f := range []flavour{viaNft, viaLegacy} {
+			t.Run(name+" in "+string(f), func(t *testing.T) {
+				s := newOpenSite(t)
+				f.run(s.host, "-P FORWARD DROP", "-A FORWARD -p sctp -j LOG", "-A FORWARD -p udp -j DROP")
+				for _, program := range []string{"iptables", "ip6tables"} {
+					s.host.WriteFile("/run/racing/"+program, fmt.Sprintf(`#!/bin/sh
+						case "$*" in *"-j GANGWAY-FORWARD"*) mkdir "$0.done" 2>/dev/null && %[1]s %[2]s; esac
+						exec %[1]s "$@"`, strings.TrimSpace(s.host.Sh("command -v %s-%s", program, f)), c.meanwhile))
+				}
+				s.host.Sh("chmod +x /run/racing/*")
+				s.attachWithPath("/run/racing:/usr/bin:/bin", "web", mynet, rig.Publish(8080, 80))
+				s.wantForward(f, c.want...)
+				s.client.Reaches(rig.TCP(s.host.IPv4, 8080), "web")
+				s.client.Blocked(rig.UDP(s.host.IPv4, 8080))
+			})
+		}
+	}
+}
+
 func TestTrafficBetweenNetworksPassesBothAdminChains(t *testing.T) {
 	s := newSite(t)
 	a := s.attach("a", numbered(24, `"iptablesAdminChainName": "A-ADMIN"`), rig.Publish(8080, 80))
