@@ -1,11 +1,13 @@
 package rig_test
 
 import (
+	"context"
 	"fmt"
 	"net"
 	"os/exec"
 	"slices"
 	"strings"
+	"sync"
 	"testing"
 	"time"
 
@@ -136,4 +138,24 @@ func TestSyslogIsTheHostsOwn(t *testing.T) {
 		}
 		return nil
 	})
+}
+
+// Tests share one process, and each process that one of them starts holds a copy
+// of the others' files for a moment.
+func TestClosedServerFreesItsPort(t *testing.T) {
+	host := rig.NewHost(t, "host")
+	var forks sync.WaitGroup
+	defer forks.Wait()
+	busy, rest := context.WithCancel(t.Context())
+	defer rest()
+	for range 4 {
+		forks.Go(func() {
+			for busy.Err() == nil {
+				_ = exec.Command("true").Run()
+			}
+		})
+	}
+	for range 150 {
+		host.Serve(80).Close()
+	}
 }

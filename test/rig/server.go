@@ -11,13 +11,16 @@ import (
 	"sync"
 	"syscall"
 
+	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 )
 
 // A Server answers each line or datagram with that text, the client's address
 // as it saw it, and its node's name. It stops with its node at the latest.
 type Server struct {
-	name string
+	node *Node
+	// bound has the inodes of the listening sockets.
+	bound map[uint32]bool
 
 	mu      sync.Mutex
 	sockets map[io.Closer]bool // nil once closed
@@ -36,8 +39,8 @@ func (n *Node) Serve(ports ...int) *Server {
 // ServeOn answers at exactly the given targets. "::" takes IPv6 only.
 func (n *Node) ServeOn(targets ...Target) *Server {
 	n.t.Helper()
-	s := &Server{name: n.Name, sockets: map[io.Closer]bool{}}
-	n.own(s)
+	s := &Server{node: n, bound: map[uint32]bool{}, sockets: map[io.Closer]bool{}}
+	n.own(closerFunc(s.stop))
 	n.MustDo(func() error {
 		for _, target := range targets {
 			if err := s.listen(target); err != nil {
@@ -49,15 +52,38 @@ func (n *Node) ServeOn(targets ...Target) *Server {
 	return s
 }
 
-// Close stops the server and resets its connections.
-func (s *Server) Close() error {
+// Close stops the server, resets its connections, and waits until its ports are
+// free: a process that any test is just starting holds a copy of every socket.
+func (s *Server) Close() {
+	s.node.t.Helper()
+	s.stop()
+	Eventually(s.node.t, patience, func() error { return s.node.Do(s.unbound) })
+}
+
+func (s *Server) unbound() error {
+	for _, list := range []func(uint8) ([]*netlink.Socket, error){netlink.SocketDiagTCP, netlink.SocketDiagUDP} {
+		for _, family := range []uint8{unix.AF_INET, unix.AF_INET6} {
+			sockets, err := list(family)
+			if err != nil {
+				return err
+			}
+			for _, socket := range sockets {
+				if s.bound[socket.INode] {
+					return fmt.Errorf("%s: port %d is still bound", s.node.Name, socket.ID.SourcePort)
+				}
+			}
+		}
+	}
+	return nil
+}
+
+func (s *Server) stop() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for socket := range s.sockets {
 		socket.Close()
 	}
 	s.sockets = nil
-	return nil
 }
 
 func (s *Server) track(socket io.Closer) {
@@ -77,9 +103,31 @@ func (s *Server) drop(socket io.Closer) {
 	delete(s.sockets, socket)
 }
 
+// prepare notes a socket's inode, and has a UDP socket tell at which address it was asked.
+func (s *Server) prepare(fd int, target Target) error {
+	var stat unix.Stat_t
+	if err := unix.Fstat(fd, &stat); err != nil {
+		return err
+	}
+	s.bound[uint32(stat.Ino)] = true
+	switch {
+	case target.Protocol == "tcp":
+		return nil
+	case target.Addr().Is6():
+		return unix.SetsockoptInt(fd, unix.IPPROTO_IPV6, unix.IPV6_RECVPKTINFO, 1)
+	default:
+		return unix.SetsockoptInt(fd, unix.IPPROTO_IP, unix.IP_PKTINFO, 1)
+	}
+}
+
 func (s *Server) listen(target Target) error {
+	config := net.ListenConfig{Control: func(_, _ string, raw syscall.RawConn) (err error) {
+		if failed := raw.Control(func(fd uintptr) { err = s.prepare(int(fd), target) }); failed != nil {
+			return failed
+		}
+		return err
+	}}
 	if target.Protocol == "tcp" {
-		var config net.ListenConfig
 		// A Multipath TCP socket is listed differently, and outlives its close.
 		config.SetMultipathTCP(false)
 		listener, err := config.Listen(context.Background(), target.network(), target.AddrPort.String())
@@ -90,16 +138,6 @@ func (s *Server) listen(target Target) error {
 		go s.accept(listener)
 		return nil
 	}
-	config := net.ListenConfig{Control: func(_, _ string, raw syscall.RawConn) (err error) {
-		level, option := unix.IPPROTO_IP, unix.IP_PKTINFO
-		if target.Addr().Is6() {
-			level, option = unix.IPPROTO_IPV6, unix.IPV6_RECVPKTINFO
-		}
-		if failed := raw.Control(func(fd uintptr) { err = unix.SetsockoptInt(int(fd), level, option, 1) }); failed != nil {
-			return failed
-		}
-		return err
-	}}
 	conn, err := config.ListenPacket(context.Background(), target.network(), target.AddrPort.String())
 	if err != nil {
 		return err
@@ -152,7 +190,7 @@ func replyFrom(info []byte) []byte {
 }
 
 func (s *Server) answer(question string, client netip.AddrPort) []byte {
-	return fmt.Appendf(nil, "%s %s %s\n", strings.TrimSpace(question), client.Addr().Unmap().WithZone(""), s.name)
+	return fmt.Appendf(nil, "%s %s %s\n", strings.TrimSpace(question), client.Addr().Unmap().WithZone(""), s.node.Name)
 }
 
 // closeAbruptly makes Close reset a TCP connection. One that is still saying
