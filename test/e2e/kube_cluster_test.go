@@ -21,6 +21,8 @@ import (
 
 const (
 	kubeClusterCIDR = "10.244.0.0/16"
+	// kubeAPIService is the cluster IP of the API server.
+	kubeAPIService = "10.96.0.1"
 	// kubePodPort is where every test pod answers, over TCP and UDP.
 	kubePodPort = 9000
 )
@@ -112,6 +114,11 @@ func (c *kubeCluster) join(n *kubeNode, podCIDR string) {
 	c.await(n.IPv4.String(), "get", "node", n.Name, "-o", "jsonpath={.status.addresses}")
 	n.start("kube-proxy", "--kubeconfig", c.kubeconfig, "--proxy-mode", c.proxyMode, "--cluster-cidr", kubeClusterCIDR,
 		"--conntrack-max-per-core", "0", "--oom-score-adj", "0")
+	// kube-proxy puts its chains first in FORWARD. Were it later than the node's
+	// last pod, doctor would rightly note that they come before the admin chain.
+	rig.Eventually(c.t, kubePatience, func() error {
+		return kubeError(n.Try("curl", "-sS", "--noproxy", "*", "--insecure", "--max-time", "2", "https://"+kubeAPIService+"/livez"))
+	})
 }
 
 // create makes the objects in a manifest.
