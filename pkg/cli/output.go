@@ -13,6 +13,7 @@ import (
 
 	"github.com/spf13/cobra"
 	"golang.org/x/term"
+	"golang.org/x/text/width"
 )
 
 // colour is the parameter of a terminal's "select graphic rendition".
@@ -105,7 +106,7 @@ func (p *printer) table(header []string, rows [][]string, colourOf func(row, col
 			if i < len(row) && row[i] != "" {
 				cells[i] = escape(row[i])
 			}
-			widths[i] = max(widths[i], utf8.RuneCountInString(cells[i]))
+			widths[i] = max(widths[i], columns(cells[i]))
 		}
 		lines = append(lines, cells)
 	}
@@ -120,11 +121,25 @@ func (p *printer) table(header []string, rows [][]string, colourOf func(row, col
 			}
 			line.WriteString(p.paint(c, cell))
 			if i < len(cells)-1 {
-				line.WriteString(strings.Repeat(" ", widths[i]-utf8.RuneCountInString(cell)+gap))
+				line.WriteString(strings.Repeat(" ", widths[i]-columns(cell)+gap))
 			}
 		}
 		p.printf("%s\n", line.String())
 	}
+}
+
+// columns returns how much of a terminal's line text takes, once escaped.
+func columns(text string) (n int) {
+	for _, r := range text {
+		switch kind := width.LookupRune(r).Kind(); {
+		case unicode.In(r, unicode.Mn, unicode.Me): // drawn on the character before
+		case kind == width.EastAsianWide || kind == width.EastAsianFullwidth:
+			n += 2
+		default:
+			n++
+		}
+	}
+	return n
 }
 
 // escape writes out, as Go would, whatever in text a terminal would act on

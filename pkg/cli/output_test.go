@@ -50,3 +50,15 @@ func TestTableAlignsWithAndWithoutColour(t *testing.T) {
 		t.Errorf("in colour, got %q", got)
 	}
 }
+
+func TestTableAlignsWideAndCombiningCharacters(t *testing.T) {
+	var out strings.Builder
+	newPrinter(&out).table([]string{"NAME", "AGE"}, [][]string{{"网站ＡＢ", "1s"}, {"cafe\u0301", "2s"}, {"🚀ｶ", "3s"}}, nil)
+	const want = "NAME       AGE\n" +
+		"网站ＡＢ   1s\n" +
+		"cafe\u0301       2s\n" +
+		"🚀ｶ        3s\n"
+	if out.String() != want {
+		t.Errorf("got\n%swant\n%s", out.String(), want)
+	}
+}
