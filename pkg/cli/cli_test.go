@@ -35,6 +35,7 @@ func TestMisuseExitsWithTwo(t *testing.T) {
 	for _, args := range [][]string{
 		{"verison"}, {"--nope"}, {"version", "extra"}, {"version", "--nope"},
 		{"help", "nope"}, {"completion"}, {"completion", "nope"}, {"completion", "bash", "extra"}, {"ls", "--network="},
+		{"validate", ""}, {"migrate", ""},
 	} {
 		stdout, stderr, status := gangway(args...)
 		if status != exitMisuse || stdout != "" || !strings.Contains(stderr, "--help") {
@@ -70,6 +71,14 @@ func TestFailureExitsWithOne(t *testing.T) {
 	}
 }
 
+func TestRepairReportsABadConflistAsJSON(t *testing.T) {
+	stdout, _, status := gangway("repair", "--json", "--conflist", confFile(t, "a.conflist", "{"))
+	var got repairReport
+	if err := json.Unmarshal([]byte(stdout), &got); err != nil || !strings.Contains(got.Error, "a.conflist") || status != exitFaults {
+		t.Errorf("status %d, stdout %q: %v", status, stdout, err)
+	}
+}
+
 func TestEveryCommandHasHelpWithExamples(t *testing.T) {
 	for _, cmd := range newRoot().Commands() {
 		stdout, _, status := gangway(cmd.Name(), "--help")
@@ -85,5 +94,10 @@ func TestCompletion(t *testing.T) {
 	}
 	if stdout, _, _ := gangway("__complete", "vers"); !strings.HasPrefix(stdout, "version") {
 		t.Errorf("vers completes to %q", stdout)
+	}
+	for _, request := range []string{"__complete", "__completeNoDesc"} {
+		if stdout, _, _ := gangway(request, ""); !strings.Contains(stdout, "doctor") {
+			t.Errorf("%s: nothing completes to %q", request, stdout)
+		}
 	}
 }

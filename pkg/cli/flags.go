@@ -56,9 +56,13 @@ func (f *addressFlag) Set(text string) (err error) {
 	return nil
 }
 
-// refuseEmptyFlags keeps a shell variable that is not set from passing for a
-// flag that was left out.
-func refuseEmptyFlags(cmd *cobra.Command, _ []string) (err error) {
+// refuseEmpty keeps a shell variable that is not set from passing for a name,
+// or for a flag that was left out.
+func refuseEmpty(cmd *cobra.Command, args []string) (err error) {
+	// The word that a shell asks to have completed is often empty.
+	if at := slices.Index(args, ""); at >= 0 && cmd.Name() != cobra.ShellCompRequestCmd {
+		return misusef("argument %d is empty; give it a value", at+1)
+	}
 	cmd.Flags().Visit(func(flag *pflag.Flag) {
 		list, isList := flag.Value.(pflag.SliceValue)
 		if isList && slices.Contains(list.GetSlice(), "") || flag.Value.Type() == "string" && flag.Value.String() == "" {

@@ -51,15 +51,16 @@ A Kubernetes node then forwards NodePorts before it has had a pod.`,
 	stay, asJSON := cmd.Flags().Bool("watch", false, "stay, and repair whenever the host is damaged"), jsonFlag(cmd)
 	conflist := cmd.Flags().String("conflist", "", "also set up the network in this `file`")
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
+		p := newPrinter(cmd.OutOrStdout())
 		if *conflist != "" {
 			if err := setUp(newPrinter(cmd.ErrOrStderr()), *conflist); err != nil {
+				printRepair(p, *asJSON, nil, err)
 				return err
 			}
 		}
 		if *stay {
 			return keepRepairing(cmd, *asJSON)
 		}
-		p := newPrinter(cmd.OutOrStdout())
 		mended, err := attach.With((*attach.Host).Repair)
 		printRepair(p, *asJSON, mended, err)
 		return cmp.Or(err, p.err)

@@ -18,7 +18,7 @@ Runtimes call it as a CNI plugin; the commands below are for operators.
 Exit status: 0 if all is well, 1 for a failure or faults found, 2 for misuse.`,
 		Example: `  gangway install --conflist nomad.conflist --conf-dir /opt/cni/config
   source <(gangway completion bash)`,
-		PersistentPreRunE: refuseEmptyFlags,
+		PersistentPreRunE: refuseEmpty,
 		SilenceErrors:     true,
 		SilenceUsage:      true,
 		// Nomad runs each plugin with no arguments, and takes the first thing
