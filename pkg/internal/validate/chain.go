@@ -8,12 +8,20 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/config"
 )
 
-const orMigrate = "or run gangway migrate on this file"
+const (
+	orMigrate  = "or run gangway migrate on this file"
+	lacksPorts = `the portMappings capability is missing, so the runtime passes no ports and none is published; add "capabilities": {"portMappings": true}`
+)
 
 // chain checks what the entries add up to.
 func (f *File) chain() {
 	first := slices.IndexFunc(f.Entries, makesLink)
 	if first < 0 {
+		for _, portmap := range f.Find(config.RolePortmap) {
+			if !portsCapability(portmap).Exists() {
+				f.addf(Warning, portmap.JSON.Index, lacksPorts)
+			}
+		}
 		return
 	}
 	link := f.Entries[first]
@@ -47,8 +55,7 @@ func portsCapability(e Entry) gjson.Result {
 
 func (f *File) ownEntry(e Entry) {
 	if !portsCapability(e).Exists() && (hasAddresses(e) || len(e.Request.IPAM.Ranges) > 0) {
-		f.addf(Warning, e.JSON.Index, `the portMappings capability is missing, so the runtime passes no ports and none is published; `+
-			`add "capabilities": {"portMappings": true}, or false if none is wanted`)
+		f.addf(Warning, e.JSON.Index, lacksPorts+", or false if none is wanted")
 	}
 	if bit := config.Member(e.JSON, "markMasqBit"); e.Request.Network.Publish.MarkBit == 14 {
 		f.addf(Note, bit.Index, "markMasqBit 14 is kube-proxy's; on a Kubernetes node use another")
@@ -80,8 +87,7 @@ func (f *File) referenceChain(bridge Entry) {
 		f.addf(Warning, at, `there is no portmap entry, so no port is published; add {"type": "portmap", "capabilities": {"portMappings": true}}, `+
 			`%s and add that capability`, orMigrate)
 	case !portsCapability(portmaps[0]).Bool():
-		f.addf(Warning, portmaps[0].JSON.Index, `the portMappings capability is missing, so the runtime passes no ports and none is published; `+
-			`add "capabilities": {"portMappings": true}`)
+		f.addf(Warning, portmaps[0].JSON.Index, lacksPorts)
 	case bridge.Request.Network.Name == "nomad":
 		// Nomad admits its built-in network's subnet in NOMAD-ADMIN.
 	default:

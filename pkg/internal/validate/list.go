@@ -42,6 +42,7 @@ func (f *File) list() {
 	case f.IsList() && (ext == ".conf" || ext == ".json"):
 		f.addf(Error, f.Root.Index, "runtimes read a %s file as one plugin, but this is a list; name it .conflist", ext)
 	}
+	f.identity()
 	f.version()
 	if single {
 		f.entry(f.Root)
@@ -63,9 +64,14 @@ func (f *File) list() {
 			f.entry(v)
 		}
 	}
-	parsed := slices.ContainsFunc(f.Entries, func(e Entry) bool { return e.Request != nil && e.Request.Network.Parts != 0 })
-	if !parsed && config.Member(f.Root, "name").Str == "" {
-		f.addf(Error, f.Root.Index, `name is missing; give the network one, such as "name": "mynet"`)
+}
+
+// identity checks the name and the version, which runtimes mind whatever the
+// plugins are. They are all that can be wrong with an entry that has no keys.
+func (f *File) identity() {
+	_, faults := config.Inspect(config.RolePortmap, f.Root, gjson.Parse("{}"))
+	for _, fault := range faults {
+		f.addf(Error, fault.Offset, "%s", fault.Message)
 	}
 }
 
@@ -123,6 +129,9 @@ func (f *File) entry(v gjson.Result) {
 	switch {
 	case e.Type == "":
 		f.addf(Error, v.Index, `the entry names no plugin; write it as {"type": "gangway", ...}`)
+	case strings.Contains(e.Type, "/"):
+		kind := config.Member(v, "type")
+		f.addf(Error, kind.Index, "type %s is a path, which runtimes reject; write %q", config.Show(kind), filepath.Base(e.Type))
 	case slices.Contains(ownTypes, e.Type):
 		f.inspect(&e, e.Role(), func(config.Fault) bool { return true })
 		f.capabilities(v)

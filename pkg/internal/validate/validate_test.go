@@ -95,6 +95,12 @@ var cases = []struct {
 	{"no version", edit(`"cniVersion": "1.0.0",`, ""), []string{"1:1 warning|0.1.0"}},
 	{"no type", edit(`"type": "gangway",`, ""), []string{"4:15 error|names no plugin"}},
 	{"misspelt type", edit("gangway", "gangwya"), []string{`5:13 warning|"gangway"`}},
+	{"a path as type", edit("gangway", "/opt/cni/bin/gangway"), []string{`5:13 error|write "gangway"`}},
+	{"a bad name", edit(`"net"`, `"my net"`), []string{"3:11 error|not allowed"}},
+	{"a bad name for another plugin", edit(`"net"`, `"my net"`, "gangway", "calico"), []string{"3:11 error|not allowed"}},
+	{"no name for another plugin", edit(`"name": "net",`, "", "gangway", "calico"), []string{"1:1 error|name is missing"}},
+	{"a bad version for another plugin", edit(`"1.0.0"`, "1.0", "gangway", "calico"), []string{"2:17 error|cniVersion 1.0"}},
+	{"no capability after another plugin", chain(`{"type": "calico"},` + "\n" + `{"type": "portmap"}`), []string{"3:1 warning|portMappings"}},
 	{"no plugins", chain(""), []string{"1:51 error|plugins must be a list"}},
 	{"one plugin in a .conflist", `{"cniVersion": "1.0.0", "name": "n", ` + gangway[1:], []string{"1:1 error|name the file .conf"}},
 	{"gangway and portmap", chain(gangway + ",\n" + ports), []string{"3:1 warning|does the work of portmap"}},
@@ -111,6 +117,7 @@ func TestFindings(t *testing.T) {
 		t.Run(tc.name, func(t *testing.T) { expect(t, Check("a.conflist", []byte(tc.text)).Findings, tc.want...) })
 	}
 	expect(t, Check("a.conf", []byte(good)).Findings, "1:1 error|name it .conflist")
+	expect(t, Check("a.conf", []byte(`{"cniVersion": "1.0.0", "type": "calico"}`)).Findings, "1:1 error|name is missing")
 	expect(t, Check("a.CONFLIST", []byte(good)).Findings, "1:1 warning|do not load")
 	expect(t, Check("a.conf", make([]byte, maxSize+1)).Findings, "1:1 error|1 MiB")
 }
