@@ -32,7 +32,10 @@ func Fold(f *validate.File) (Result, error) {
 	if err := f.Err(); err != nil {
 		return Result{}, err
 	}
-	if len(f.Find(config.RoleGangway)) > 0 && len(f.Find(config.RoleFirewall))+len(f.Find(config.RolePortmap)) == 0 {
+	if len(f.Find(config.RoleGangway)) > 0 {
+		if rest := slices.Concat(f.Find(config.RoleFirewall), f.Find(config.RolePortmap)); len(rest) > 0 {
+			return Result{}, fmt.Errorf("%s uses gangway already, which does the work of %s; move that entry's keys into gangway's, and remove it", f.Path, rest[0].Type)
+		}
 		return Result{Data: f.Data, Notes: []string{"it uses gangway already; nothing to change"}}, nil
 	}
 	if len(f.Find(config.RoleBridge)) == 0 {

@@ -93,6 +93,7 @@ func TestFoldRefusesWhatItCannotKeep(t *testing.T) {
 		bridge + `,{"type":"portmap","conditionsV4":["-s"]}`: "plugins[1].conditionsV4",
 		bridge + `,{"type":"firewall"},{"type":"firewall"}`:  "more than one firewall",
 		`{"type":"ptp",` + leases + `},{"type":"portmap"}`:   "no bridge entry",
+		`{"type":"gangway","ipam":{}},{"type":"portmap"}`:    "does the work of portmap",
 		bridge + `,`: "trailing comma",
 		`{"type":"bridge","dns":{"nameservers":["dns.example"]}}`: "dns.nameservers[0]",
 
