@@ -177,7 +177,8 @@ func TestFirewalldAndABridgeThatIsNotRouted(t *testing.T) {
 	// As on a LAN, the host has a route, without which firewalld's IPv6_rpfilter drops everything.
 	s.host.Sh("ip route add fd00:22::/64 dev gw-mynet")
 	web.Blocked(db.Port(80)...)
-	s.host.Sh("firewall-cmd --zone public --add-interface gw-mynet")
+	s.host.Sh("firewall-cmd --permanent --zone public --add-interface gw-mynet; firewall-cmd --reload")
+	s.host.MustGangway("repair")
 	web.ReachesAll(db.Port(80), "db")
 }
 
