@@ -68,6 +68,32 @@ func TestDoctorKeepsOneContainersFaultFromAnothersPort(t *testing.T) {
 	s.host.Diagnose("--port", "8080").WantNone()
 }
 
+func TestDoctorDoesNotVouchForARouteThatIsMissing(t *testing.T) {
+	s := newSite(t)
+	const vouches = "has its route"
+	port := rig.TCP(s.host.IPv4, 8080)
+	web := s.attach("web", mynetWith(ipamV4, `"isGateway": false`), tcpOn("", 8080))
+	s.client.Blocked(port)
+	s.host.Diagnose().Want("fault", "route", "isGateway")
+	s.host.Diagnose("--port", "8080").Want("fault", "route")
+
+	web.MustDel(mynet)
+	s.attach("next", mynetWith(ipamV4), tcpOn("", 8080))
+	s.client.Reaches(port, "next")
+	wantText(t, s.host.MustGangway("doctor", "--port", "8080"), vouches)
+
+	s.sh("ip route del 172.22.0.0/24")
+	s.host.Diagnose("--port", "8080").Want("fault", "links", "lacks its route")
+	wantNoText(t, s.host.Gangway("doctor", "--port", "8080").Stdout, vouches)
+}
+
+func TestDoctorInAnotherNamespaceSaysWhereToRun(t *testing.T) {
+	s := newSite(t)
+	s.attach("web", mynet, tcpOn("", 8080))
+	out := s.host.Try("unshare", "--net", rig.Gangway(t), "doctor", "--port", "8080").Stdout
+	wantText(t, out, "run doctor in the runtime's network namespace")
+}
+
 // wantJSON compares field names too, in their exact case. "*" stands for any text but "".
 func wantJSON(t *testing.T, got, want string) {
 	t.Helper()

@@ -56,6 +56,12 @@ func TestDoctorRaisesNoAlarmOnAHealthyHost(t *testing.T) {
 			ip6 daddr fd00:22::/64 meta l4proto tcp ct original proto-dst 8080 accept; ip6 daddr fd00:22::2 udp dport 1-1023 accept`),
 		"a table that accepts by a mark": `nft 'table inet marks { chain pre { type filter hook prerouting priority mangle; meta mark set meta mark | 4; }; }'
 			` + nftForward("policy drop; ct state established accept; meta mark & 4 == 4 accept"),
+		"a drop of what masquerade missed": "nft 'table ip leaks { chain late { type filter hook postrouting priority 200; oifname eth0 ip saddr 172.16.0.0/12 drop; }; }'",
+		"notrack elsewhere, or too late": `iptables -t raw -A PREROUTING -p udp --dport 5353 -j NOTRACK
+			nft 'table inet host { chain pre { type filter hook prerouting priority mangle; notrack; }; }'`,
+		"a reverse path filter": `iptables -t mangle -N back; iptables -t mangle -A PREROUTING -j back; iptables -t raw -A PREROUTING -m rpfilter --invert -j DROP
+			iptables -t mangle -A back -m rpfilter --validmark -j RETURN; iptables -t mangle -A back -j DROP
+			nft 'table ip host { chain back { type filter hook prerouting priority mangle; policy drop; fib saddr . iif oif 0 drop; fib saddr . mark . iif oif exists accept; }; }'`,
 		"a dormant table":   "nft 'table inet host { flags dormant; chain forward { type filter hook forward priority 0; policy drop; }; }'",
 		"DNAT that is late": "nft 'table ip late { chain pre { type nat hook prerouting priority -90; tcp dport 8080 dnat to 10.0.0.1; }; }'",
 		"a VPN's routes":    "ip route add 0.0.0.0/1 via 192.0.2.1; ip route add 128.0.0.0/1 via 192.0.2.1; ip route add blackhole 172.16.0.0/12",
@@ -104,6 +110,15 @@ func TestDoctorFindsWhatClosesAPort(t *testing.T) {
 			cause: `iptables -N DOCKER-USER; iptables -I FORWARD 2 -j DOCKER-USER; iptables -A DOCKER-USER -m comment --comment "-j it's \"\$(shut)\"" -j DROP`},
 		{name: "a drop of one port", cause: "iptables -I FORWARD 2 -p tcp -m multiport --dports 25,79:81 -j REJECT", check: "iptables-drop", says: []string{"8080/tcp"}},
 		{name: "a catch-all ahead of gangway", cause: "iptables -I FORWARD 2 -j DROP", check: "iptables-drop", says: []string{"gangway repair"}},
+		{name: "a goto ahead of gangway", cause: "iptables -N MINE; iptables -I FORWARD 2 -g MINE", check: "iptables-drop", says: []string{"(-g MINE)", "past gangway's accepts"}},
+		{name: "a return ahead of gangway", cause: "iptables -I FORWARD 2 -i eth0 -j RETURN", check: "iptables-drop", says: []string{"(-i eth0 -j RETURN)", "past gangway's accepts"}},
+		{name: "a reject of all TCP", cause: "iptables -I FORWARD 2 -p tcp -j REJECT", check: "iptables-drop", says: []string{"blocks egress from 172.22.0.2"}},
+		{name: "a drop after routing", cause: "iptables-legacy -t mangle -A POSTROUTING -s 172.16.0.0/12 -o eth0 -j DROP", check: "iptables-drop", says: []string{"POSTROUTING"}},
+		{name: "nftables drops after routing", check: "nftables-drop", says: []string{"chain late"},
+			cause: `nft 'table ip host { chain late { type filter hook postrouting priority 0; oifname "gw-*" drop; }; }'`},
+		{name: "NOTRACK", cause: "iptables -t raw -A PREROUTING -p tcp --dport 8080 -j CT --notrack", check: "untracked", says: []string{"8080/tcp"}},
+		{name: "nftables' notrack", check: "untracked",
+			cause: "nft 'table inet host { chain early { type filter hook prerouting priority raw; tcp dport 8080 notrack accept; }; }'"},
 		{name: "a legacy policy", cause: "iptables-legacy -P FORWARD DROP", check: "iptables-drop", says: []string{"iptables-legacy", "gangway repair"}},
 		{name: "a legacy rule", check: "iptables-drop", says: []string{"iptables-legacy table mangle"},
 			cause: "iptables-legacy -t mangle -A FORWARD -m conntrack --ctstate DNAT --ctorigdstport 8080 -j DROP"},
@@ -114,6 +129,7 @@ func TestDoctorFindsWhatClosesAPort(t *testing.T) {
 		{name: "a bridge that is down", cause: "ip link set gw-mynet down", check: "links", says: []string{"bridge gw-mynet is down"}},
 		{name: "a deleted bridge", cause: "ip link del gw-mynet", check: "links"},
 		{name: "forwarding off", cause: "sysctl -w net.ipv4.ip_forward=0", check: "sysctls", says: []string{"ip_forward"}},
+		{name: "forwarding off on the uplink", cause: "sysctl -w net.ipv4.conf.eth0.forwarding=0", check: "sysctls", says: []string{"eth0.forwarding"}},
 		{name: "leftover DNAT", check: "shadowed-port", says: []string{"8080/tcp", "CNI-DN-1", "172.22.0.99:80"},
 			cause: `iptables -t nat -N CNI-DN-1; iptables -t nat -A PREROUTING -m addrtype --dst-type LOCAL -j CNI-DN-1
 				iptables -t nat -A CNI-DN-1 -p tcp --dport 8080 -j DNAT --to-destination 172.22.0.99:80`},
@@ -188,6 +204,16 @@ func TestDoctorOpensAFirewallThatGangwayMayNotTouch(t *testing.T) {
 	s.wantEgress(web)
 	s.wantPublished(web, 8080)
 	s.host.Diagnose().WantNone()
+}
+
+func TestDoctorNotesEgressThatIsNarrowed(t *testing.T) {
+	s := newSite(t)
+	web := s.attach("web", mynetWith(ipamV4))
+	s.internet.Serve(22)
+	s.sh("iptables -I FORWARD 2 -p tcp --dport 443 -j DROP; iptables -I FORWARD 2 -p udp -j DROP")
+	web.Blocked(rig.TCP(s.internet.IPv4, 443))
+	web.Reaches(rig.TCP(s.internet.IPv4, 22), "internet")
+	wantText(t, s.host.MustGangway("doctor"), "no faults, 2 notes")
 }
 
 func TestDoctorFindsADropOfIPv6OnAnIdleNetwork(t *testing.T) {

@@ -122,8 +122,9 @@ func Examine(h *attach.Host) (Report, error) {
 		for _, a := range live {
 			ports = append(ports, publishedBy(a.Record)...)
 		}
-		drops := e.drops(n, append(e.egressFlows(n, live), e.portFlows(n, ports)...))
-		found = slices.Concat(found, drops, e.adminDrops(n, drops), e.shadows(ports),
+		flows := append(e.egressFlows(n, live), e.portFlows(n, ports)...)
+		drops := e.drops(n, flows)
+		found = slices.Concat(found, unforwarded(n, flows), drops, e.adminDrops(n, drops), e.shadows(ports), e.unrouted(n, ports),
 			e.overlaps(n), e.detours(n, live), bridgeNetfilter(n, live), e.mtu(n, live), e.fullness(n, live))
 		for _, a := range live {
 			found = append(found, e.inside(a.Record)...)

@@ -7,6 +7,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/gangway-cni/gangway/pkg/internal/config"
 	"github.com/gangway-cni/gangway/pkg/internal/drift"
 	"github.com/gangway-cni/gangway/pkg/internal/firewall"
 	"github.com/gangway-cni/gangway/pkg/internal/ruleset"
@@ -51,8 +52,13 @@ func (e *exam) drops(n *state.Network, flows []flow) []Finding {
 			forth, back := meet(e.forwarded(sample), f.forth), meet(e.answered(sample), f.back)
 			cut = cut && (forth || back)
 		}
-		for _, o := range met {
-			if cut && !o.Unsure {
+		cutting := len(met)
+		for _, extra := range f.extras {
+			meet(e.forwarded(extra), f.forth)
+			meet(e.answered(extra), f.back)
+		}
+		for i, o := range met {
+			if cut && i < cutting && !o.Unsure {
 				o.cut = append(o.cut, f)
 			} else {
 				o.narrowed = append(o.narrowed, f)
@@ -86,6 +92,9 @@ func (e *exam) explain(n *state.Network, o *obstacle) Finding {
 		f.Check = "iptables-drop"
 	}
 	switch {
+	case o.Untracks:
+		f.Check, f.Message = "untracked", fmt.Sprintf("%s turns connection tracking off for traffic to network %s", locate(o.Verdict), n.Name)
+		f.Remedy, f.Commands = "a published port needs it; narrow the rule or delete it", deletion(o.Verdict)
 	case passes(o.Verdict, firewall.AdminChain):
 		f.Check, f.Severity, f.Remedy, f.Commands = adminCheck, Note, "if that is not meant, delete the rule", deletion(o.Verdict)
 	case passes(o.Verdict, "KUBE-ROUTER-", "KUBE-NWPLCY-", "cali-") || o.Table.Name == "kube-network-policies":
@@ -95,18 +104,36 @@ func (e *exam) explain(n *state.Network, o *obstacle) Finding {
 	case passes(o.Verdict, "ufw-user-", "ufw6-user-"):
 		f.Remedy = "if that is not meant, find the route rule with `ufw status numbered`, and remove it with `ufw delete`"
 	case isIptables(o.Verdict) && o.Hook == trace.Forward && (o.Place().Number == 0 || e.closes(o.Verdict)):
-		f.Remedy, f.Commands = "put gangway's accepts ahead of it", []string{repairCommand}
-		if flavour := flavourOf(o.Verdict); o.Table.Name != "filter" || !e.pending(flavour+": ") {
-			f.Remedy, f.Commands = "gangway writes no accepts there for this network; add these, and save them with the host's rules", insertions(o)
-		}
+		e.explainDefault(&f, n, o)
 	case isIptables(o.Verdict) && o.Place().Number > 0, o.Hook != trace.Forward && o.Place().Number > 0:
-		f.Remedy, f.Commands = "it comes before gangway's accepts; if it is not meant for containers, narrow it or delete it", deletion(o.Verdict)
+		f.Remedy, f.Commands = "gangway's accepts do not override it; if it is not meant for containers, narrow it or delete it", deletion(o.Verdict)
 	case o.Hook != trace.Forward:
 		f.Remedy = "accept the network's traffic and its published ports in that chain"
 	default:
 		f.Remedy, f.Commands = "gangway edits no other program's table; add these rules, and also to the file that it is loaded from", insertions(o)
 	}
 	return f
+}
+
+// explainDefault says why gangway's accepts did not come before the policy of
+// iptables' FORWARD, or before its closing catch-all.
+func (e *exam) explainDefault(f *Finding, n *state.Network, o *obstacle) {
+	shared := o.Table.Name == "filter"
+	skipped := shared && o.Exit.Number > 0 && n.Firewall.Backend.Allows(config.BackendIptables)
+	if skipped {
+		exit := trace.Verdict{Table: o.Table, Path: []trace.Place{o.Exit}}
+		f.Message = fmt.Sprintf("%s takes traffic of network %s past gangway's accepts to the chain's policy, which drops it", locate(exit), n.Name)
+	}
+	switch {
+	case shared && e.pending(flavourOf(o.Verdict)+": "):
+		f.Remedy, f.Commands = "put gangway's accepts ahead of it", []string{repairCommand}
+	case skipped:
+		// repair puts the admin chain back above the new rules.
+		f.Remedy = "nothing after a -g or a RETURN is read; use -j, narrow the rule, or add these and save them with the host's rules"
+		f.Commands = append(insertions(o), repairCommand)
+	default:
+		f.Remedy, f.Commands = "gangway writes no accepts there for this network; add these, and save them with the host's rules", insertions(o)
+	}
 }
 
 func (e *exam) explainFirewalld(f *Finding, n *state.Network, o *obstacle) {

@@ -17,6 +17,7 @@ import (
 const (
 	clientPort = 49152
 	httpsPort  = 443
+	sshPort    = 22
 	dnsPort    = 53
 	nodePort   = 30000
 )
@@ -50,6 +51,8 @@ type flow struct {
 	kind    flowKind
 	name    string
 	samples []trace.Packet
+	// extras are traced too, but do not make up for the samples if they get through.
+	extras []trace.Packet
 	// forth and back are rules that would accept its two directions.
 	forth, back passage
 	// admitted holds its sources, if ingressCIDRs is what lets them in.
@@ -126,9 +129,9 @@ func (e *exam) egressFlows(n *state.Network, live []attach.Attachment) []flow {
 		f := flow{kind: egress, name: source.String(), forth: leaving(own), back: entering(own).established()}
 		for _, peer := range doors[0].peers() {
 			sample := trace.Packet{Protocol: config.TCP, Src: netip.AddrPortFrom(source, clientPort), Dst: netip.AddrPortFrom(peer, httpsPort), In: own, Out: doors[0].link}
-			f.samples = append(f.samples, sample)
-			sample.Protocol, sample.Dst = config.UDP, netip.AddrPortFrom(peer, dnsPort)
-			f.samples = append(f.samples, sample)
+			ssh, dns := sample, sample
+			ssh.Dst, dns.Protocol, dns.Dst = netip.AddrPortFrom(peer, sshPort), config.UDP, netip.AddrPortFrom(peer, dnsPort)
+			f.samples, f.extras = append(f.samples, sample, ssh), append(f.extras, dns)
 		}
 		flows = append(flows, slices.Concat([]flow{f}, clusterFlows(n, source, own, doors[0]), e.admittedFlows(n, source, own, doors[0]))...)
 	}
@@ -266,5 +269,5 @@ func (e *exam) passing(p trace.Packet) []trace.Verdict {
 	if p.Established {
 		early = nil // a reply is still masqueraded there, so only the marks count
 	}
-	return append(early, e.tracer.Drops(trace.Forward, &p)...)
+	return slices.Concat(early, e.tracer.Drops(trace.Forward, &p), e.tracer.Drops(trace.Postrouting, &p))
 }

@@ -79,6 +79,57 @@ func (e *exam) detours(n *state.Network, live []attach.Attachment) []Finding {
 	return fold(found)
 }
 
+// unrouted finds a network with published ports whose bridge the host has no
+// route by. Where gangway is the gateway, that is drift or an overlap.
+func (e *exam) unrouted(n *state.Network, ports []published) []Finding {
+	if !n.Parts.Has(config.PartLink) || n.Link.Gateway || n.LAN || !e.astray(n, ports) {
+		return nil
+	}
+	return []Finding{{
+		Check: "route", Severity: Fault, Network: n.Name, Message: fmt.Sprintf("the host has no route to network %s by bridge %s, as isGateway is false", n.Name, n.Bridge),
+		Effect: "its published ports lead nowhere", Remedy: `set "isGateway": true in the conflist, and restart the containers`,
+	}}
+}
+
+// astray reports whether the host would send the traffic of any of ports by another link than n's.
+func (e *exam) astray(n *state.Network, ports []published) bool {
+	asked := map[netip.Addr]bool{}
+	return slices.ContainsFunc(ports, func(p published) bool {
+		addr := p.Target.Addr()
+		if asked[addr] {
+			return false
+		}
+		asked[addr] = true
+		return traceLink(e.host.Links().LinkToward(addr)) != e.linkOf(n, addr)
+	})
+}
+
+// unforwarded finds the host's own links that flows cross, and that have their
+// own switch for IPv4 forwarding off. gangway sets only the host's and the bridge's.
+func unforwarded(n *state.Network, flows []flow) []Finding {
+	if link.Forwarding4.Get() != "1" {
+		return nil
+	}
+	var crossed []string
+	for _, f := range flows {
+		if sample := f.samples[0]; sample.Dst.Addr().Is4() {
+			crossed = appendNew(crossed, sample.In.Name, sample.Out.Name)
+		}
+	}
+	var found []Finding
+	for _, name := range crossed {
+		if setting := link.Sysctl("ipv4/conf/" + name + "/forwarding"); name != n.Bridge && setting.Get() == "0" {
+			found = append(found, Finding{
+				Check: "sysctls", Severity: Fault, Network: n.Name, Message: fmt.Sprintf("sysctl %s is 0", setting),
+				Effect:   fmt.Sprintf("nothing that arrives by %s is passed on to containers, not even replies", name),
+				Remedy:   "turn it on, and have whatever configures that link leave it on",
+				Commands: []string{shell("sysctl", "-w", "net/"+string(setting)+"=1")}, // with slashes, as the name may hold a dot
+			})
+		}
+	}
+	return found
+}
+
 func familyFlag(addr netip.Addr) string {
 	if addr.Is6() {
 		return "-6"

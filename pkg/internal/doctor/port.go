@@ -68,7 +68,9 @@ func Follow(h *attach.Host, port uint16, protocol config.Protocol) ([]Path, erro
 		case len(wanted) == 0:
 		case a.Life != attach.Alive:
 			gone := absence(a)[0]
-			gone.Severity, gone.Effect, gone.Remedy, gone.Commands = Fault, "nothing here answers on its port", "start the workload again", nil
+			if gone.Severity = Fault; a.Life == attach.Dead {
+				gone.Effect, gone.Remedy, gone.Commands = "nothing answers on its port", "start the workload again", nil
+			}
 			departed = append(departed, Path{Port: wanted[0].String(), ContainerID: a.ContainerID})
 			departed[len(departed)-1].step("published", "", gone)
 		default:
@@ -138,13 +140,21 @@ func (e *exam) follow(a attach.Attachment, port config.Port) Path {
 		return f.Minor || f.Piece == drift.Lease || f.Piece == drift.Record || f.Network != "" && f.Network != n.Name || e.ofAnother(f, r)
 	}))...)
 	path.step("dnat", "no other program takes the port first", e.shadows(ports)...)
-	drops, passage := e.drops(n, e.portFlows(n, ports)), "no firewall on the host drops it"
+	flows := e.portFlows(n, ports)
+	drops, passage := e.drops(n, flows), "no firewall on the host drops it"
 	if drops != nil {
 		passage = "the host's firewall has a say in it"
 	}
 	path.step("firewall", passage, drops...)
 	alone := []attach.Attachment{a}
-	path.step("route", "the host has its route to the container", slices.Concat(e.misrouted(n, ports), e.detours(n, alone))...)
+	astray, routing := e.astray(n, ports), slices.Concat(unforwarded(n, flows), e.unrouted(n, ports), e.detours(n, alone))
+	if astray {
+		routing = append(routing, e.overlaps(n)...)
+	}
+	// A route that is simply missing is among the faults of gangway's links.
+	if !astray || Worst(routing) == Fault {
+		path.step("route", "the host has its route to the container", routing...)
+	}
 	e.followInside(&path, r, ports, append(e.inside(r), e.mtu(n, alone)...))
 	return path
 }
@@ -202,12 +212,4 @@ func (e *exam) unpublished(port uint16, protocol config.Protocol) Path {
 func (e *exam) ofAnother(f drift.Fault, r *state.Record) bool {
 	return !strings.Contains(f.Text, r.String()) &&
 		slices.ContainsFunc(e.view.Attachments, func(a attach.Attachment) bool { return strings.Contains(f.Text, a.String()) })
-}
-
-// misrouted returns n's overlaps, if they take the way to any of ports elsewhere.
-func (e *exam) misrouted(n *state.Network, ports []published) []Finding {
-	if slices.ContainsFunc(ports, func(p published) bool { return traceLink(e.host.Links().LinkToward(p.Target.Addr())).Name != n.Bridge }) {
-		return e.overlaps(n)
-	}
-	return nil
 }

@@ -41,7 +41,7 @@ func drifted(faults []drift.Fault) []Finding {
 		if fault.Minor {
 			f.Severity, f.Effect = Note, "no container is cut off by this"
 			if fault.Piece == drift.Firewall {
-				f.Effect += ", but traffic may get around rules that are meant for it"
+				f.Effect = "traffic may get around rules that are meant for it, or meet a drop before gangway's accepts"
 			}
 		}
 		if fault.Mend == nil {

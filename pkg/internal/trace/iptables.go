@@ -15,7 +15,7 @@ import (
 // The tables and built-in chains of iptables.
 var (
 	priorities = map[string]int32{"raw": -300, "mangle": -150, "nat": -100, "filter": 0, "security": 50}
-	builtins   = map[string]Hook{"PREROUTING": Prerouting, "INPUT": Input, "FORWARD": Forward, "OUTPUT": Output}
+	builtins   = map[string]Hook{"PREROUTING": Prerouting, "INPUT": Input, "FORWARD": Forward, "OUTPUT": Output, "POSTROUTING": Postrouting}
 )
 
 // listing is a table as iptables -S prints it.
@@ -119,6 +119,8 @@ func (l *listing) parse(place Place) rule {
 			}
 		}
 		switch {
+		case p.needsTracking && (target == "NOTRACK" || target == "CT" && slices.Contains(place.Words, "--notrack")):
+			return matched, action{verb: untrack}
 		case target == "MARK" && matched == yes:
 			value, mask := maskedMark(setting("--set-xmark"))
 			p.mark = p.mark&^mask ^ value
@@ -150,10 +152,12 @@ func (o option) matches(p *Packet) truth {
 	origin, aim := p.original()
 	switch o.name {
 	case "-m": // the module's own options decide, if it has any
-		return max(unsure, truthOf(value != "socket" && value != "rpfilter"))
+		return max(unsure, truthOf(value != "socket"))
 	case "--comment", "--limit", "--limit-burst":
 		return yes
-	case "-f", "--physdev-is-bridged", "--physdev-is-out":
+	case "--validmark", "--loose", "--accept-local": // rpfilter's, which the packet passes
+		return yes
+	case "--invert", "-f", "--physdev-is-bridged", "--physdev-is-out":
 		return no
 	case "-i":
 		return linkMatches(value, p.In.Name)

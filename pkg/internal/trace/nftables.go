@@ -116,7 +116,11 @@ func (m *machine) test(register nlquery.Attrs, size int, holds func(value []byte
 
 func (m *machine) step(name string, data nlquery.Attrs) action {
 	switch name {
-	case "counter", "log", "dynset", "flow_offload", "notrack", "last", "objref", "dup":
+	case "counter", "log", "dynset", "flow_offload", "last", "objref", "dup":
+	case "notrack":
+		if m.packet.needsTracking {
+			return action{verb: untrack}
+		}
 	case "meta", "ct", "payload", "fib", "numgen", "bitwise", "byteorder":
 		m.compute(name, data)
 	case "exthdr":

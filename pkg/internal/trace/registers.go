@@ -68,7 +68,7 @@ func (m *machine) compute(name string, data nlquery.Attrs) {
 		}
 		m.store(data.Get(unix.NFTA_PAYLOAD_DREG), value)
 	case "fib":
-		m.store(data.Get(unix.NFTA_FIB_DREG), p.addressType(number(unix.NFTA_FIB_RESULT), number(unix.NFTA_FIB_FLAGS)))
+		m.store(data.Get(unix.NFTA_FIB_DREG), p.fib(number(unix.NFTA_FIB_RESULT), number(unix.NFTA_FIB_FLAGS)))
 	case "numgen": // any of a load balancer's choices will do
 		m.store(data.Get(unix.NFTA_NG_DREG), word(uint32(number(unix.NFTA_NG_OFFSET))))
 	case "bitwise":
@@ -194,9 +194,13 @@ func (p *Packet) header(layer int) []byte {
 	}
 }
 
-// addressType answers "fib daddr type" and "fib saddr type".
-func (p *Packet) addressType(result, flags int) []byte {
-	switch {
+// fib answers for the type of an address, and for the link that leads back to the source.
+func (p *Packet) fib(result, flags int) []byte {
+	switch back := result == unix.NFT_FIB_RESULT_OIF && flags&unix.NFTA_FIB_F_SADDR != 0 && p.In.Index != 0; {
+	case back && flags&unix.NFTA_FIB_F_PRESENT != 0:
+		return []byte{1}
+	case back:
+		return word(uint32(p.In.Index))
 	case result != unix.NFT_FIB_RESULT_ADDRTYPE:
 		return nil
 	case flags&unix.NFTA_FIB_F_DADDR != 0 && p.ToHost, flags&unix.NFTA_FIB_F_SADDR != 0 && p.FromHost:

@@ -21,10 +21,17 @@ type Hook uint32
 
 // The hooks that a trace can visit.
 const (
-	Prerouting Hook = unix.NF_INET_PRE_ROUTING
-	Input      Hook = unix.NF_INET_LOCAL_IN
-	Forward    Hook = unix.NF_INET_FORWARD
-	Output     Hook = unix.NF_INET_LOCAL_OUT
+	Prerouting  Hook = unix.NF_INET_PRE_ROUTING
+	Input       Hook = unix.NF_INET_LOCAL_IN
+	Forward     Hook = unix.NF_INET_FORWARD
+	Output      Hook = unix.NF_INET_LOCAL_OUT
+	Postrouting Hook = unix.NF_INET_POST_ROUTING
+)
+
+// The priorities at which the kernel tracks a packet, and rewrites its source.
+const (
+	conntrackPriority = -200
+	snatPriority      = 100
 )
 
 // Link is an interface that a packet comes in or goes out by.
@@ -33,7 +40,8 @@ type Link struct {
 	Index int
 }
 
-// Packet is an imagined packet, as it is after any DNAT and routing.
+// Packet is an imagined packet, as it is after any DNAT and routing. It comes in
+// by the link that leads back to its source.
 type Packet struct {
 	Protocol config.Protocol
 	Src, Dst netip.AddrPort
@@ -48,6 +56,8 @@ type Packet struct {
 
 	mark       uint32
 	markUnsure bool
+	// needsTracking says that the packet has yet to be tracked, and that its DNAT depends on it.
+	needsTracking bool
 }
 
 func (p *Packet) ipv6() bool { return p.Dst.Addr().Is6() }
@@ -86,6 +96,10 @@ type Verdict struct {
 	Path []Place
 	// Unsure says that a rule which could not be judged may let the packet by.
 	Unsure bool
+	// Untracks says that the rule does not drop the packet, but keeps it from its DNAT.
+	Untracks bool
+	// Exit is the goto or return that left the base chain early, where its policy decided.
+	Exit Place
 	// To is where a DNAT leads, as far as is known.
 	To string
 }
@@ -122,6 +136,7 @@ const (
 	carryOn verb = iota
 	accept
 	drop
+	untrack
 	dnat
 	leave
 	jump
@@ -203,27 +218,32 @@ func (b base) sees(hook Hook, p *Packet) bool {
 }
 
 // Drops returns a verdict for each base chain on a hook that would drop p. The
-// marks that the rules set stay on p, for the next hook.
+// marks that the rules set stay on p, for the next hook. Chains that come after
+// SNAT are left out, as they see another source.
 func (t *Tracer) Drops(hook Hook, p *Packet) []Verdict {
 	var verdicts []Verdict
 	for _, b := range t.bases {
-		if b.nat || !b.sees(hook, p) {
+		if b.nat || !b.sees(hook, p) || hook == Postrouting && b.priority >= snatPriority {
 			continue
 		}
 		seen := *p
 		if hook == Prerouting && b.priority < priorities["nat"] && p.Published.IsValid() && !p.Reply {
 			seen.Dst, seen.ToHost, seen.Published = p.Published, true, netip.AddrPort{}
+			seen.needsTracking = b.priority < conntrackPriority
 		}
 		if hook == Prerouting {
 			seen.Out = Link{}
 		}
 		end := b.walk(b.name, &seen, nil)
 		p.mark, p.markUnsure = seen.mark, seen.markUnsure
+		v := Verdict{Table: b.table, Hook: hook, Path: end.path, Unsure: end.unsure, Untracks: end.verb == untrack}
 		if end.verb == leave && b.drops {
-			end.verb, end.path = drop, []Place{{Chain: b.name}}
+			if end.verb, v.Path = drop, []Place{{Chain: b.name}}; len(end.path) > 0 {
+				v.Exit = end.path[0]
+			}
 		}
-		if end.verb == drop {
-			verdicts = append(verdicts, Verdict{Table: b.table, Hook: hook, Path: end.path, Unsure: end.unsure})
+		if end.verb == drop || v.Untracks {
+			verdicts = append(verdicts, v)
 		}
 	}
 	return verdicts
@@ -235,14 +255,14 @@ func (t *Tracer) DNAT(hook Hook, p Packet, priority int32) *Verdict {
 	for _, b := range t.bases {
 		if b.nat && b.sees(hook, &p) && b.priority <= priority {
 			if end := b.walk(b.name, &p, nil); end.verb == dnat {
-				return &Verdict{b.table, hook, end.path, end.unsure, end.target}
+				return &Verdict{Table: b.table, Hook: hook, Path: end.path, Unsure: end.unsure, To: end.target}
 			}
 		}
 	}
 	return nil
 }
 
-// ending is how a walk through a chain ends: accept, drop, dnat or leave.
+// ending is how a walk through a chain ends: accept, drop, untrack, dnat or leave.
 type ending struct {
 	action
 	path   []Place
@@ -283,5 +303,5 @@ func (b base) walk(chain string, p *Packet, path []Place) ending {
 			return end
 		}
 	}
-	return ending{action: action{verb: leave}, unsure: mayAccept}
+	return ending{action{verb: leave}, path, mayAccept}
 }
