@@ -3,19 +3,22 @@
 package bench
 
 import (
+	"encoding/json"
 	"fmt"
 	"math"
 	"os"
 	"strings"
 	"testing"
 	"time"
+
+	current "github.com/containernetworking/cni/pkg/types/100"
 )
 
 // window is how many neighbouring ADDs make one figure.
 const window = 20
 
 func TestGrowth(t *testing.T) {
-	curves, early, at250, at1000, repair := work{}, work{}, work{}, work{}, work{}
+	curves, early, at250, at1000, reused, repair := work{}, work{}, work{}, work{}, work{}, work{}
 	for _, p := range withoutIptables(netavark) {
 		t.Run(p.name, func(t *testing.T) {
 			s, count := newStation(t, p), 250
@@ -38,17 +41,33 @@ func TestGrowth(t *testing.T) {
 					timeRepairs(s, boxes, repair)
 				}
 			}
+			if p.name == gangway {
+				timeReuse(s, boxes[count-window:], reused)
+			}
 		})
 		time.Sleep(2 * time.Second) // the kernel is removing that host's namespaces
 	}
 	early.report("ADD, TCP and UDP, containers 3 to 22", nil)
 	at250.report("The same, 231 to 250", nil)
 	at1000.report("The same, 981 to 1,000", nil)
+	reused.report("The 1,000th again, with an address that is announced", nil)
 	repair.report("`repair` of 250 containers after `nft flush ruleset`", nil)
 	atMost("gangway: 250th container to its early ones", at250.median(gangway)/early.median(gangway), 1.5)
 	atMost("gangway: 1,000th container to its early ones", at1000.median(gangway)/early.median(gangway), 2)
 	if *chartPath != "" {
 		must(t, os.WriteFile(*chartPath, []byte(chart(curves)), 0o644))
+	}
+}
+
+// timeReuse replaces each of boxes with a container that asks for its address.
+func timeReuse(s *station, boxes []*box, into work) {
+	for _, old := range boxes {
+		var result current.Result
+		must(s.t, json.Unmarshal(old.result, &result))
+		s.run("DEL", old)
+		heir := s.box(1, "tcp", "udp")
+		heir.args = "IP=" + result.IPs[0].Address.IP.String()
+		into.add(s.peer, s.timed("ADD", heir))
 	}
 }
 

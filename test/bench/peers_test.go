@@ -102,6 +102,7 @@ type box struct {
 	*rig.Container
 	addr   netip.Addr
 	ports  []rig.Port
+	args   string
 	result json.RawMessage
 }
 
@@ -155,7 +156,8 @@ func (s *station) call(verb, entry string, b *box) rig.Call {
 		conf["runtimeConfig"] = map[string]any{"portMappings": b.ports}
 	}
 	return rig.Call{
-		Plugin: conf["type"].(string), Command: verb, ContainerID: b.ID, NetNS: b.NetNS, IfName: "eth0", Env: s.env, Stdin: encode(s.t, conf),
+		Plugin: conf["type"].(string), Command: verb, ContainerID: b.ID, NetNS: b.NetNS, IfName: "eth0",
+		Args: b.args, Env: s.env, Stdin: encode(s.t, conf),
 	}
 }
 
