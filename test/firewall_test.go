@@ -129,6 +129,22 @@ func TestGetsThroughIptables(t *testing.T) {
 	}
 }
 
+func TestGetsThroughAClosingGoto(t *testing.T) {
+	t.Parallel()
+	for _, f := range []flavour{viaNft, viaLegacy} {
+		t.Run(string(f), func(t *testing.T) {
+			s := newOpenSite(t)
+			f.run(s.host, "-P FORWARD DROP", "-N MINE", "-A MINE -i wg0 -j ACCEPT", "-A FORWARD -g MINE")
+			web := s.attach("web", mynet, rig.Publish(8080, 80))
+			s.wantThrough(web, 8080)
+
+			f.run(s.host, "-A MINE -o gw-mynet -j DROP")
+			s.host.MustGangway("repair")
+			s.wantCutOff(web, 8080)
+		})
+	}
+}
+
 func TestGetsThroughADropThatComesLater(t *testing.T) {
 	t.Parallel()
 	for _, f := range []flavour{viaNft, viaLegacy} {

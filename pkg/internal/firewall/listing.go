@@ -39,7 +39,7 @@ func parseRule(words []string) ruleset.Rule {
 		named := next != "" && next[0] != '-'
 		switch word := words[i]; {
 		case named && (word == "-j" || word == "-g"):
-			rule.Target, rule.Jumps = next, !slices.Contains(builtinTargets, next)
+			rule.Target, rule.Jumps, rule.Goto = next, !slices.Contains(builtinTargets, next), word == "-g"
 			return rule // the rest is the target's options
 		case named && word == "-m":
 			match, i = next, i+1

@@ -48,10 +48,13 @@ func (f *Filter) effect(rule ruleset.Rule, depth int) (Effect, error) {
 		sum.DropsAll = sum.DropsAll || all && e.DropsAll && !rule.Limited
 		sum.LogsAll = sum.LogsAll || all && e.LogsAll
 		sum.DropsSome = sum.DropsSome || e.DropsSome
-		all = all && inner.Target != "RETURN"
+		all = all && !leaves(inner)
 	}
 	return sum, nil
 }
+
+// leaves reports whether a packet that rule applies to skips the rest of its chain.
+func leaves(rule ruleset.Rule) bool { return rule.Target == "RETURN" || rule.Goto }
 
 // closing returns how many of rules, which are other people's in FORWARD, come
 // before the closing catch-all: all of them if there is none.
@@ -62,8 +65,8 @@ func (f *Filter) closing(rules []ruleset.Rule) (int, error) {
 		if err != nil {
 			return 0, err
 		}
-		// A RETURN from FORWARD hands the packet to the policy.
-		if e.DropsAll || rule.Target == "RETURN" && !rule.Selective && !rule.Limited {
+		// A packet that leaves FORWARD is handed to the policy.
+		if e.DropsAll || leaves(rule) && !rule.Selective && !rule.Limited && !e.DropsSome {
 			break
 		}
 		effects = append(effects, e)

@@ -23,6 +23,7 @@ func filterWith(forward ...string) *Filter {
 		"LOGS":        listed("-j LOG"),
 		"SOME":        listed("-p udp -j DROP"),
 		"ALLOW-LIST":  listed("-s 10.0.0.0/8 -j RETURN", "-j DROP"),
+		"GOTO-LIST":   listed("-s 10.0.0.0/8 -g EMPTY", "-j DROP"),
 		"LOOP":        listed("-j LOOP"),
 		"DOCKER-USER": listed("-j DROP"),
 
@@ -44,6 +45,10 @@ func TestForwardJumpGoesAheadOfTheCatchAll(t *testing.T) {
 		"|; -m comment --comment end -j DROP",
 		"|; -j RETURN",
 		"-i a -j RETURN; |",
+		"|; -g EMPTY",
+		"-i a -g EMPTY; |",
+		"-g SOME; |",
+		"-j GOTO-LIST; |",
 		"|; -j REJECTS",
 		"|; -j NESTED",
 		"-i a -j REJECTS; |",

@@ -18,8 +18,8 @@ type Rule struct {
 	// Target is ACCEPT, DROP, REJECT, RETURN, LOG or another iptables target,
 	// the chain that the rule jumps to, or empty.
 	Target string
-	// Jumps says that Target is a chain.
-	Jumps bool
+	// Jumps says that Target is a chain, and Goto that packets do not come back from it.
+	Jumps, Goto bool
 	// Selective says that the rule applies to some packets only. A rate limit
 	// does not select, but sets Limited.
 	Selective bool
@@ -73,7 +73,7 @@ func parseRule(attrs nlquery.Attrs) Rule {
 }
 
 func (r *Rule) setVerdict(verdict nlquery.Attrs) {
-	switch int32(verdict.Get(unix.NFTA_VERDICT_CODE).Number()) {
+	switch code := int32(verdict.Get(unix.NFTA_VERDICT_CODE).Number()); code {
 	case verdictDrop:
 		r.Target = "DROP"
 	case verdictAccept:
@@ -81,6 +81,6 @@ func (r *Rule) setVerdict(verdict nlquery.Attrs) {
 	case unix.NFT_RETURN:
 		r.Target = "RETURN"
 	case unix.NFT_JUMP, unix.NFT_GOTO:
-		r.Target, r.Jumps = verdict.Get(unix.NFTA_VERDICT_CHAIN).Text(), true
+		r.Target, r.Jumps, r.Goto = verdict.Get(unix.NFTA_VERDICT_CHAIN).Text(), true, code == unix.NFT_GOTO
 	}
 }
