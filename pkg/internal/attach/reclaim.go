@@ -55,6 +55,9 @@ func (h *Host) discard(r *state.Record, why string) (bool, error) {
 func (a *addition) evict(holder *state.Record, what, remedy string) error {
 	done, err := a.reclaim(holder)
 	if !done && err == nil && a.succeeds(holder) {
+		if a.mayYetRun(holder) {
+			return passing{a.heldBy(holder, what, remedy)}
+		}
 		done, err = a.discard(holder, "whose tasks have ended, for its replacement")
 	}
 	if done || err != nil {

@@ -45,6 +45,23 @@ func (a *addition) succeeds(holder *state.Record) bool {
 	return (sandboxMounted(holder) || !holder.Parts.Has(config.PartLink)) && deserted(holder.Sandbox.Path)
 }
 
+// mayYetRun reports whether Nomad may still start a task of holder, which has
+// no process while it pulls an image, waits for a template or waits to restart.
+// Through all of those Nomad listens on the task's API socket. It closes that
+// shortly after the allocation ends, without waiting for the DEL.
+func (a *addition) mayYetRun(holder *state.Record) bool {
+	if a.sharesPort(holder) {
+		return false
+	}
+	table, err := os.ReadFile("/proc/net/unix")
+	for line := range strings.Lines(string(table)) {
+		if strings.Contains(line, "/"+holder.ContainerID+"/") && strings.HasSuffix(line, "/secrets/api.sock\n") {
+			return true
+		}
+	}
+	return err != nil
+}
+
 // succeedsForeign is succeeds for an allocation that the reference plugins
 // attached by veth, and whose job is not known.
 func (a *addition) succeedsForeign(holder *state.Record, veth netlink.Link) bool {
