@@ -243,7 +243,7 @@ func TestWithoutGateway(t *testing.T) {
 
 func TestLayer2Only(t *testing.T) {
 	s := newSite(t)
-	conflist := rig.Chain("1.0.0", "mynet", `{"type": "gangway", "ipam": {}}`)
+	conflist := mynetWith(`"ipam": {}`) // it declares ipRanges, and none is sent
 	a, b := s.attach("a", conflist), s.attach("b", conflist)
 	wantAddrs(t, a)
 	a.Run("ip", "addr", "add", "172.22.0.2/24", "dev", "eth0")
@@ -251,7 +251,10 @@ func TestLayer2Only(t *testing.T) {
 	a.Reaches(rig.TCP(mynetGateways[0], 80), "b")
 	a.MustCheck(conflist)
 
-	conflist = rig.Chain("1.0.0", "mynet", `{"type": "gangway", "disableContainerInterface": true, "ipam": {}}`)
+	conflist = mynetWith(`"disableContainerInterface": true, "ipam": {}`)
+	if err := s.host.Status(conflist); err != nil {
+		t.Errorf("STATUS: %v", err)
+	}
 	down := s.attach("down", conflist)
 	wantText(t, down.Snapshot().Matching("link eth0").String(), "up false")
 	down.MustCheck(conflist)

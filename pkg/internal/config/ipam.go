@@ -36,7 +36,7 @@ func (p *parser) source(top fields) source {
 		return sourceDelegate
 	case !p.strict():
 		return sourceNone
-	case declaresRanges(top) || len(Elements(Member(top["runtimeConfig"], "ipRanges"))) > 0:
+	case p.offline && declaresRanges(top) || len(Elements(Member(top["runtimeConfig"], "ipRanges"))) > 0:
 		return sourceRanges
 	}
 	// Only an ipam that says nothing at all means layer 2.

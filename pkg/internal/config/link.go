@@ -47,7 +47,7 @@ func (p *parser) iface(in input, req *Request) Interface {
 		HearRouters: !p.strict(),
 		LeaveDown:   p.flag(in.top["disableContainerInterface"], false),
 	}
-	if iface.LeaveDown && (req.IPAM.LeaseDir != "" || req.IPAM.Delegate != nil) {
+	if iface.LeaveDown && (len(req.IPAM.Ranges) > 0 || req.IPAM.Delegate != nil) {
 		p.invalid(in.top["disableContainerInterface"], `leaves no link for addresses; remove it, or write "ipam": {}`)
 	}
 	switch v := in.top["isDefaultGateway"]; {

@@ -237,7 +237,7 @@ var refusals = []struct {
 	{`"ipam": {"ranges": [[]]}`, "", 7, "empty set"},
 	{`"ipam": {"ranges": [[{"subnet": "10.1.0.0/24"}]], "rangeStart": "10.1.0.9"}`, "", 7, "no subnet beside"},
 	{`"ipam": {"type": "host-local"}`, "", 7, "ipam.subnet is missing"},
-	{`"ipam": {}, "capabilities": {"ipRanges": true}`, "", 7, "sent no ipRanges"},
+	{`"ipam": {"type": "host-local"}, "capabilities": {"ipRanges": true}`, "", 7, "sent no ipRanges"},
 	{`"ipam": {"subnet": "10.1.0.0/24", "dataDir": "leases"}`, "", 7, "absolute"},
 	{`"ipam": {"type": "../../bin/sh"}`, "", 7, "ipam.type"},
 	{`"ipam": {"type": "gangway"}`, "", 7, "not an IPAM plugin"},
