@@ -53,7 +53,7 @@ func Main(name string) int {
 	if r.command == "" {
 		// Nomad takes the first thing that looks like a version.
 		fmt.Printf("CNI %s plugin %s+gangway.%s\nCNI protocol versions supported: %s\n",
-			name, referenceRelease, version.Version, strings.Join(cniversion.All.SupportedVersions(), ", "))
+			name, referenceRelease, version.Version, strings.Join(config.Versions, ", "))
 		return 0
 	}
 	growStack(0)
@@ -84,7 +84,7 @@ func (r *request) serve() (err error) {
 	verb, known := verbs()[r.command]
 	switch {
 	case r.command == "VERSION":
-		return cniversion.All.Encode(os.Stdout)
+		return cniversion.PluginSupports(config.Versions...).Encode(os.Stdout)
 	case !known:
 		return cnierr.New(types.ErrInvalidEnvironmentVariables, "CNI_COMMAND %q is unknown; use ADD, DEL, CHECK, GC, STATUS or VERSION", r.command)
 	}

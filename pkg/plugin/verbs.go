@@ -29,12 +29,8 @@ func verbs() map[string]verb {
 }
 
 func onHost(f func(*attach.Host) error) error {
-	host, err := attach.Open()
-	if err != nil {
-		return err
-	}
-	defer host.Close()
-	return f(host)
+	_, err := attach.With(func(host *attach.Host) (any, error) { return nil, f(host) })
+	return err
 }
 
 func (r *request) add() error {

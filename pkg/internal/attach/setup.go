@@ -21,10 +21,10 @@ func (h *Host) SetUp(request *config.Request) (bool, error) {
 		if err := a.claimNetwork(); err != nil || !a.changed {
 			return err
 		}
-		err := a.planNetwork()
-		for _, apply := range []func() error{a.makeBridge, a.writeTables, a.openFirewalls, a.startRouting} {
-			if err == nil {
-				err = apply()
+		var err error
+		for _, s := range steps() {
+			if err == nil && s.scope == ofNetwork && a.parts.Has(s.parts) {
+				err = s.apply(a)
 			}
 		}
 		if err != nil {

@@ -13,6 +13,7 @@ import (
 type step struct {
 	// parts are the jobs that need the step.
 	parts config.Parts
+	scope scope
 	// claim decides what the step will take, and may make the dead give way.
 	// It changes nothing else, so a request that cannot be met leaves no trace.
 	claim func(*addition) error
@@ -21,21 +22,30 @@ type step struct {
 	verify func(*Host, *state.Record, *state.Network) ([]drift.Fault, error)
 }
 
+// scope says whom a step serves.
+type scope int
+
+const (
+	ofAttachment scope = iota
+	// The steps of a network need no container, and stay when its last one goes.
+	ofNetwork
+)
+
 const networked = config.PartLink | config.PartFirewall | config.PartPorts
 
 // steps returns the steps in the order that ADD applies them. Host.undo has the
-// way back. The steps that serve a whole network stay when its last container goes.
+// way back.
 func steps() []step {
 	return []step{
-		{networked, (*addition).claimNetwork, (*addition).planNetwork, nil},
-		{config.PartAddress, (*addition).claimAddresses, (*addition).leaseAddresses, (*Host).verifyLeases},
-		{config.PartLink | config.PartPorts, (*addition).displaceLeftovers, nil, (*Host).verifyUnshadowed},
-		{config.PartLink, nil, (*addition).makeBridge, (*Host).verifyBridge},
-		{config.PartLink, (*addition).claimInterface, (*addition).makeVeth, (*Host).verifyVeth},
-		{networked, nil, (*addition).writeTables, (*Host).verifyTables},
-		{config.PartFirewall | config.PartPorts, nil, (*addition).openFirewalls, (*Host).verifyFirewalls},
-		{config.PartLink | config.PartPorts, (*addition).claimPorts, (*addition).addElements, (*Host).verifyElements},
-		{networked, nil, (*addition).startRouting, (*Host).verifyRouting},
+		{networked, ofNetwork, (*addition).claimNetwork, (*addition).planNetwork, nil},
+		{config.PartAddress, ofAttachment, (*addition).claimAddresses, (*addition).leaseAddresses, (*Host).verifyLeases},
+		{config.PartLink | config.PartPorts, ofAttachment, (*addition).displaceLeftovers, nil, (*Host).verifyUnshadowed},
+		{config.PartLink, ofNetwork, nil, (*addition).makeBridge, (*Host).verifyBridge},
+		{config.PartLink, ofAttachment, (*addition).claimInterface, (*addition).makeVeth, (*Host).verifyVeth},
+		{networked, ofNetwork, nil, (*addition).writeTables, (*Host).verifyTables},
+		{config.PartFirewall | config.PartPorts, ofNetwork, nil, (*addition).openFirewalls, (*Host).verifyFirewalls},
+		{config.PartLink | config.PartPorts, ofAttachment, (*addition).claimPorts, (*addition).addElements, (*Host).verifyElements},
+		{networked, ofNetwork, nil, (*addition).startRouting, (*Host).verifyRouting},
 	}
 }
 
