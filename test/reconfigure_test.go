@@ -1,6 +1,7 @@
 package test
 
 import (
+	"fmt"
 	"strings"
 	"testing"
 
@@ -115,4 +116,36 @@ func TestRenamedNetworkTakesOverItsSubnet(t *testing.T) {
 			s.wantWorking(next, 9090)
 		})
 	}
+}
+
+const (
+	ipamMoved  = `"ipam": {"subnet": "172.22.0.0/24", "dataDir": "/var/lib/cni/moved"}`
+	ipamStatic = `"ipam": {"type": "static", "addresses": [{"address": "172.22.0.2/24", "gateway": "172.22.0.1"}]}`
+)
+
+func TestAnotherSourceOfAddressesGivesNoneTwice(t *testing.T) {
+	s := newSite(t)
+	var all []*rig.Container
+	for i, ipam := range []string{ipamStatic, ipamV4, ipamMoved, ipamMoved, ipamV4, ipamV4, ipamMoved} {
+		c := s.attach(fmt.Sprint("c", i), mynetWith(ipam))
+		wantAddrs(t, c, fmt.Sprint("172.22.0.", 2+i))
+		all = append(all, c)
+	}
+	late := s.host.Container("late")
+	s.wantRefused(late, mynetWith(ipamStatic), nil, "172.22.0.2", "container c0")
+	s.wantRefused(late, mynetWith(ipamMoved), sending(rig.Arg("IP", "172.22.0.3")), "172.22.0.3", "container c1")
+	for _, c := range all {
+		s.host.ReachesAll(c.Port(80), c.Name)
+	}
+}
+
+func TestDeadContainersPortDoesNotFollowItsDelegatedAddress(t *testing.T) {
+	s := newSite(t)
+	conflist := mynetWith(ipamStatic)
+	old := s.attach("old", conflist, rig.Publish(8080, 80))
+	s.wantPublished(old, 8080)
+	old.Run("ip", "link", "del", "eth0")
+
+	s.wantPublished(s.attach("next", conflist, rig.Publish(9090, 80)), 9090)
+	s.client.Blocked(rig.Targets(8080, s.host.IPv4)...)
 }

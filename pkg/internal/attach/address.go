@@ -24,10 +24,64 @@ func (a *addition) claimAddresses() (err error) {
 			return err
 		}
 	}
-	if a.call.Role == config.RoleGangway { // Nomad 1.6 takes the first address, whatever it is
-		slices.SortStableFunc(r.Addresses, func(x, y state.Address) int { return x.Prefix.Addr().BitLen() - y.Prefix.Addr().BitLen() })
+	if a.call.Role != config.RoleGangway {
+		return nil
 	}
-	return nil
+	// Nomad 1.6 takes the first address, whatever it is.
+	slices.SortStableFunc(r.Addresses, func(x, y state.Address) int { return x.Prefix.Addr().BitLen() - y.Prefix.Addr().BitLen() })
+	if a.unheard || len(r.Addresses) == 0 {
+		return nil
+	}
+	return a.displaceStrangers()
+}
+
+// strangers returns the attachments on the bridge that this ADD's leases know nothing
+// of: those from before dataDir or ipam.type changed or, under a delegate, all of them.
+func (a *addition) strangers() ([]*state.Record, error) {
+	c, err := a.takeCensus()
+	if err != nil {
+		return nil, err
+	}
+	r := a.record
+	return slices.DeleteFunc(c.sorted(), func(other *state.Record) bool {
+		return other.Name == r.Name || !other.Parts.Has(config.PartLink) || other.Network.Bridge != r.Network.Bridge ||
+			r.LeaseDir != "" && other.LeaseDir == r.LeaseDir || a.lifeOf(other) == Elsewhere
+	}), nil
+}
+
+// displaceStrangers makes sure that none has the addresses. Even a dead one must
+// go, or its ports would lead to this container.
+func (a *addition) displaceStrangers() error {
+	strangers, err := a.strangers()
+	for _, holder := range strangers {
+		for _, own := range a.record.Addresses {
+			if addr := own.Prefix.Addr(); holder.Holds(addr) {
+				return a.evict(holder, fmt.Sprintf("address %s is held by", addr), "ask for another")
+			}
+		}
+	}
+	return err
+}
+
+// strangersAddresses returns the addresses in the ranges that live strangers have.
+// While any stranger has one, the usual ADD cannot go by the leases alone.
+func (a *addition) strangersAddresses() (live []netip.Addr, err error) {
+	if a.call.Role != config.RoleGangway {
+		return nil, nil
+	}
+	strangers, err := a.strangers()
+	for _, holder := range strangers {
+		for _, held := range holder.Addresses {
+			addr := held.Prefix.Addr()
+			if !slices.ContainsFunc(a.network.Ranges, func(in config.Range) bool { return in.Contains(addr) }) {
+				continue
+			}
+			if delete(a.plan.LeaseStamps, a.record.LeaseDir); a.lifeOf(holder) == Alive {
+				live = append(live, addr)
+			}
+		}
+	}
+	return live, err
 }
 
 // delegatedAddresses gives a gateway to each of the delegate's addresses that needs one.
@@ -51,7 +105,7 @@ func (a *addition) pickAddresses() ([]state.Address, error) {
 	// The usual ADD takes the next address and reads no lease. Any other first
 	// makes sure that the leases are whole.
 	_, audited := a.plan.LeaseStamps[dir]
-	usual := audited && a.previous == nil && len(a.request.IPAM.Fixed) == 0
+	usual := audited && !a.changed && a.previous == nil && len(a.request.IPAM.Fixed) == 0
 	picks := make([]netip.Addr, len(sets))
 	for i := 0; usual && i < len(sets); i++ {
 		picks[i], usual = leases.Next(i, sets[i])
@@ -101,7 +155,11 @@ func (a *addition) pickWithCare(leases *ipam.Leases) ([]netip.Addr, error) {
 	if err != nil {
 		return nil, err
 	}
-	reserved := slices.Concat(gateways, unleased)
+	strangers, err := a.strangersAddresses()
+	if err != nil {
+		return nil, err
+	}
+	reserved := slices.Concat(gateways, unleased, strangers)
 	var picks []netip.Addr
 	for i, set := range a.request.IPAM.Ranges {
 		inSet := func(addr netip.Addr) bool {
