@@ -18,6 +18,7 @@ func TestDamagedStateGivesNoAddressTwice(t *testing.T) {
 		"leases alone":        "rm " + mynetLeases + "172.*",
 		"empty files":         "find /var/lib/cni /run/gangway -type f -exec truncate -s 0 {} +",
 		"torn files":          "find /var/lib/cni /run/gangway -type f -exec truncate -s 3 {} +",
+		"hollow records":      `for f in ` + gangwayRecords + `/*; do echo '{"format": 1}' >"$f"; done`,
 		"zeroed files":        "find /var/lib/cni /run/gangway -type f -exec truncate -s 0 {} + -exec truncate -s 20 {} +",
 	} {
 		t.Run(name, func(t *testing.T) {

@@ -50,6 +50,9 @@ func Load(name string) (*Record, error) {
 	if err := readJSON(recordPath(name), record, &record.Format); err != nil {
 		return nil, err
 	}
+	if record.Parts == 0 { // none is written so, and it would pass for dead
+		return nil, ErrTorn
+	}
 	return record, nil
 }
 
