@@ -93,3 +93,19 @@ func TestTwiceInOneContainer(t *testing.T) {
 		})
 	}
 }
+
+// If it did, neighbours could keep its MAC for the first one's address after its DEL.
+func TestSecondInterfaceDoesNotAnswerARPForTheFirst(t *testing.T) {
+	s := newSite(t)
+	conflist := mynetWith(ipamV4)
+	web := s.attach("web", conflist)
+	first := rig.TCP(web.IPv4, 80)
+	web.MustAdd(conflist, rig.IfName("eth1"))
+
+	const never = "8"
+	web.SetSysctl("ipv4/conf/eth0/arp_ignore", never)
+	s.host.Blocked(first)
+	web.SetSysctl("ipv4/conf/eth0/arp_ignore", "0")
+	s.host.Reaches(first, "web")
+	s.host.Reaches(rig.TCP(web.IPv4, 80), "web")
+}

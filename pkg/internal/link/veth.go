@@ -23,6 +23,12 @@ import (
 // readyLimit bounds each wait for a link or an address to come into service.
 const readyLimit = 10 * time.Second
 
+// IPV4_DEVCONF_ARP_IGNORE and IPV4_DEVCONF_ARP_NOTIFY, from linux/ip.h.
+const (
+	arpIgnore = 19
+	arpNotify = 22
+)
+
 // Pair is a container's veth while its ADD runs.
 type Pair struct {
 	// Bridge, Outer and Inner are the links of the result.
@@ -146,9 +152,7 @@ func ignoresRouters(r *state.Record, n *state.Network, iface config.Interface) b
 func (p *Pair) configure(n *state.Network, iface config.Interface) error {
 	r, s, detectDuplicates := p.record, p.sandbox, iface.DAD
 	// A later plugin may change the MAC, and these two make the kernel announce that.
-	const arpNotify = 22 // IPV4_DEVCONF_ARP_NOTIFY
-	notify := nlquery.Attrs{}.Nest(unix.IFLA_AF_SPEC, nlquery.Attrs{}.Nest(unix.AF_INET,
-		nlquery.Attrs{}.Nest(unix.IFLA_INET_CONF, nlquery.Attrs{}.PutNative(arpNotify, 1))))
+	arp := nlquery.Attrs{}.PutNative(arpNotify, 1)
 	settings := []setting{{ipv6(r.IfName, "ndisc_notify"), "1"}}
 	if detectDuplicates {
 		settings = append(settings, setting{ipv6(r.IfName, "accept_dad"), "1"}, setting{ipv6(r.IfName, "enhanced_dad"), "1"})
@@ -168,7 +172,15 @@ func (p *Pair) configure(n *state.Network, iface config.Interface) error {
 	if err := s.applyIPv6(settings); err != nil {
 		return err
 	}
-	if err := s.change(p.Inner.Attrs().Index, !r.LeaveDown, notify); err != nil {
+	// By default a link answers ARP for every address of the container. Neighbours
+	// could then keep this one's MAC for an earlier link's address, after its DEL.
+	if shares, err := p.sharesSubnet(); err != nil {
+		return err
+	} else if shares {
+		arp = arp.PutNative(arpIgnore, 1)
+	}
+	conf := nlquery.Attrs{}.Nest(unix.IFLA_AF_SPEC, nlquery.Attrs{}.Nest(unix.AF_INET, nlquery.Attrs{}.Nest(unix.IFLA_INET_CONF, arp)))
+	if err := s.change(p.Inner.Attrs().Index, !r.LeaveDown, conf); err != nil {
 		return fmt.Errorf("set %s up in the container: %w", r.IfName, err)
 	}
 	for _, a := range r.Addresses {
@@ -184,6 +196,19 @@ func (p *Pair) configure(n *state.Network, iface config.Interface) error {
 	}
 	// Last, since a failed ADD cannot take it back: another plugin may want lo up.
 	return s.SetLoopback(true)
+}
+
+// sharesSubnet reports whether the container already has an address in one of
+// the IPv4 subnets that this link joins.
+func (p *Pair) sharesSubnet() (bool, error) {
+	if p.Inner.Attrs().Index == LoopbackIndex+1 {
+		return false, nil // the container's first link
+	}
+	have, err := p.sandbox.Addresses(0)
+	return slices.ContainsFunc(have, func(a Address) bool {
+		return a.Index != LoopbackIndex && a.Prefix.Addr().Is4() &&
+			slices.ContainsFunc(p.record.Addresses, func(own state.Address) bool { return own.Prefix.Contains(a.Prefix.Addr()) })
+	}), err
 }
 
 // Settle waits until the first packet will get through. With announce it tells
