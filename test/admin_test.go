@@ -59,6 +59,17 @@ func TestJumpsFindTheirPlaceWhileAnotherProgramWrites(t *testing.T) {
 	}
 }
 
+func TestAdminChainOutlastsTheLossOfAllState(t *testing.T) {
+	s := newSite(t)
+	web := s.attach("web", mynetWith(ipamDual, `"iptablesAdminChainName": "NOMAD-ADMIN"`), rig.Publish(8080, 80))
+	viaNft.run(s.host, "-A NOMAD-ADMIN -j DROP")
+	s.host.Sh("%s /run/gangway", wipeState)
+	s.host.MustGangway("repair")
+	s.wantCutOff(web, 8080)
+	viaNft.run(s.host, "-F NOMAD-ADMIN")
+	s.wantThrough(web, 8080)
+}
+
 func TestTrafficBetweenNetworksPassesBothAdminChains(t *testing.T) {
 	s := newSite(t)
 	a := s.attach("a", numbered(24, `"iptablesAdminChainName": "A-ADMIN"`), rig.Publish(8080, 80))

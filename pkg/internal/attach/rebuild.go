@@ -1,6 +1,7 @@
 package attach
 
 import (
+	"cmp"
 	"net/netip"
 	"slices"
 	"time"
@@ -8,6 +9,7 @@ import (
 	"github.com/vishvananda/netlink"
 
 	"github.com/gangway-cni/gangway/pkg/internal/config"
+	"github.com/gangway-cni/gangway/pkg/internal/firewall"
 	"github.com/gangway-cni/gangway/pkg/internal/link"
 	"github.com/gangway-cni/gangway/pkg/internal/nat"
 	"github.com/gangway-cni/gangway/pkg/internal/ruleset"
@@ -79,9 +81,11 @@ func (h *Host) rebuildNetwork(r *state.Record, veth netlink.Link, links []netlin
 		}
 	}
 	if n == nil {
-		// The plan is lost too. The defaults hold until the network's next ADD.
+		// The plan is lost too. The defaults hold until the network's next ADD,
+		// but the operator's drops must not lapse.
 		n = &state.Network{}
 		n.Network, n.LeaseDir = config.Defaults(r.Network.Name, r.Network.Bridge)
+		n.Firewall.AdminChain = cmp.Or(firewall.StandingAdminChain(h.reader, n.Network), n.Firewall.AdminChain)
 		onBridge, err := h.links.Addresses(veth.Attrs().MasterIndex)
 		if err != nil {
 			return err

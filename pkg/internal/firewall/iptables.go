@@ -60,6 +60,22 @@ func Verify(reader ruleset.Reader, plan *state.Plan) ([]drift.Fault, error) {
 	return append(faults, found...), err
 }
 
+// StandingAdminChain returns the admin chain that the host's rules send n's
+// traffic to, or "" if none can be read.
+func StandingAdminChain(reader ruleset.Reader, n config.Network) string {
+	comments := []string{rule{network: n.Name, match: []string{"-i", n.Bridge}}.comment(), rule{network: n.Name}.comment()}
+	for _, ipv6 := range []bool{false, true} {
+		filters, _ := Filters(reader, ipv6)
+		for _, f := range filters {
+			chain, _ := f.Chain(AdminChain)
+			if at := slices.IndexFunc(chain.Rules, func(r ruleset.Rule) bool { return r.Jumps && slices.Contains(comments, r.Comment) }); at >= 0 {
+				return chain.Rules[at].Target
+			}
+		}
+	}
+	return ""
+}
+
 // An edit is a difference in a filter table, calls that end one, or both.
 type edit struct {
 	network string
