@@ -3,7 +3,6 @@
 package e2e
 
 import (
-	"fmt"
 	"strings"
 	"testing"
 
@@ -52,8 +51,7 @@ func TestNomadBridgeModeOnTheNames(t *testing.T) {
 		host.start()
 		web.restored()
 		wantBridgeModeWorks(web, 8080, laptop)
-		web.Release() // or its server, which is the test's, would outlive the task
-		web = host.run("web", bridgeNetwork+`port "added" {}`)
+		web = web.update(bridgeNetwork + `port "added" {}`)
 		web.Serve(80)
 		wantBridgeModeWorks(web, 8080, laptop)
 		host.reboot()
@@ -127,15 +125,11 @@ func switchInMidJob(t *testing.T, host *nomadClient, network string, toGangway f
 
 	t.Log("an update takes the static port from the reference's allocation")
 	old := web
-	web.Release() // or its server, which is the test's, would outlive the task
-	web = host.run("web", network+`port "added" {}`)
+	web = web.update(network + `port "added" {}`)
 	web.Serve(80)
 	wantBridgeModeWorks(web, 8080, laptop)
-	rig.Eventually(t, nomadPatience, func() error {
-		if left := host.Snapshot().Matching(old.id); len(left) > 0 {
-			return fmt.Errorf("left behind:\n%s", left)
-		}
-		return nil
-	})
+	if left := host.Snapshot().Matching(old.id); len(left) > 0 {
+		t.Errorf("left behind:\n%s", left)
+	}
 	wantNoReferenceRules(t, host)
 }

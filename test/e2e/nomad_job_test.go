@@ -155,6 +155,33 @@ func (a *nomadAlloc) restored() {
 	}
 }
 
+// update gives the job another network block, and returns the allocation that
+// replaces a once Nomad has sent both its ADD and a's DEL, in either order.
+func (a *nomadAlloc) update(network string) *nomadAlloc {
+	t := a.client.cluster.t
+	t.Helper()
+	a.Release() // or its servers, which are the test's, would outlive the task
+	next := a.client.run(a.Name, network)
+	if next.id == a.id {
+		t.Fatalf("the update kept allocation %s", a.id)
+	}
+	a.awaitDEL()
+	return next
+}
+
+// awaitDEL waits until libcni has dropped its copy of the result, which it does
+// when DEL has succeeded. Until then the host is changing under any Snapshot.
+func (a *nomadAlloc) awaitDEL() {
+	t := a.client.cluster.t
+	t.Helper()
+	rig.Eventually(t, nomadPatience, func() error {
+		if strings.Contains(a.client.Run("ls", rig.StateDir+"/results"), a.id) {
+			return fmt.Errorf("allocation %s of job %s has had no DEL that succeeded", a.id, a.Name)
+		}
+		return nil
+	})
+}
+
 // stop stops the job, and waits until the client holds no trace of the
 // allocation: nothing with its ID or its address, and no veth but the uplink.
 // It is for a client's last job.
@@ -169,13 +196,7 @@ func (a *nomadAlloc) stop() {
 		c.t.Fatalf("job %s has left no trace while it runs", a.Name)
 	}
 	c.nomad("job", "stop", "-detach", a.Name)
-	// libcni drops its copy of the result when DEL has succeeded.
-	rig.Eventually(c.t, nomadPatience, func() error {
-		if strings.Contains(a.client.Run("ls", rig.StateDir+"/results"), a.id) {
-			return fmt.Errorf("job %s has had no DEL that succeeded", a.Name)
-		}
-		return nil
-	})
+	a.awaitDEL()
 	if left := traces(); len(left) > 0 {
 		c.t.Errorf("job %s left behind:\n%s", a.Name, left)
 	}

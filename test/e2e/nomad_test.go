@@ -149,10 +149,7 @@ func TestNomadStaticPortsSurviveUpdates(t *testing.T) {
 		host.start()
 		pihole := host.run("pihole", piholeNetwork)
 		for i := range 3 {
-			old := pihole
-			if pihole = host.run("pihole", piholeNetwork+fmt.Sprintf(`port "added%d" {}`, i)); pihole.id == old.id {
-				t.Fatalf("the update kept allocation %s", old.id)
-			}
+			pihole = pihole.update(piholeNetwork + fmt.Sprintf(`port "added%d" {}`, i))
 		}
 		wantPiholeWorks(t, servePihole(pihole), laptop)
 		pihole.stop()
@@ -168,9 +165,9 @@ func TestNomadFixedAddressSurvivesAnUpdate(t *testing.T) {
 	network := piholeNetwork + fmt.Sprintf("cni {\n args = { IP = %q }\n}\n", fixed)
 
 	first := host.run("pihole", network)
-	second := servePihole(host.run("pihole", network+`port "added" {}`))
-	if first.id == second.id || first.IPv4.String() != fixed || second.IPv4.String() != fixed {
-		t.Errorf("allocation %s had %s, and then %s has %s; want two with %s", first.id, first.IPv4, second.id, second.IPv4, fixed)
+	second := servePihole(first.update(network + `port "added" {}`))
+	if first.IPv4.String() != fixed || second.IPv4.String() != fixed {
+		t.Errorf("allocation %s had %s, and then %s has %s; want both with %s", first.id, first.IPv4, second.id, second.IPv4, fixed)
 	}
 	wantPiholeWorks(t, second, laptop)
 	second.stop()
