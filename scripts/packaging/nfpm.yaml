@@ -27,6 +27,9 @@ contents:
   - {src: completions/gangway.fish, dst: /usr/share/fish/vendor_completions.d/gangway.fish}
   - {src: completions/gangway.zsh, dst: /usr/share/zsh/vendor-completions/_gangway, packager: deb}
   - {src: completions/gangway.zsh, dst: /usr/share/zsh/site-functions/_gangway, packager: rpm}
+  # rpm removes only the folders that a package lists.
+  - {dst: /usr/share/doc/gangway, type: dir}
+  - {dst: /usr/share/licenses/gangway, type: dir, packager: rpm}
   - {src: LICENSE, dst: /usr/share/doc/gangway/copyright, packager: deb}
   - {src: LICENSE, dst: /usr/share/licenses/gangway/LICENSE, packager: rpm, type: license}
   - {src: README.md, dst: /usr/share/doc/gangway/README.md}

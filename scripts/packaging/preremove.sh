@@ -7,12 +7,19 @@ remove | 0) ;;
 *) exit 0 ;;
 esac
 
-# This refuses, and so stops the removal, while containers are attached: without
-# the plugin their runtime could not detach them.
-if [ -x /opt/cni/bin/gangway ]; then
-	/opt/cni/bin/gangway uninstall
+unit() { [ -d /run/systemd/system ] && systemctl --quiet "$1" gangway-repair.service; }
+
+# Left running, the service would write its state again.
+stopped=
+if unit is-active && unit stop; then
+	stopped=1
 fi
 
-if [ -d /run/systemd/system ]; then
-	systemctl disable --now gangway-repair.service || true
+# This refuses, and so stops the removal, while containers are attached: without
+# the plugin their runtime could not detach them.
+if [ -x /opt/cni/bin/gangway ] && ! /opt/cni/bin/gangway uninstall; then
+	[ -z "$stopped" ] || unit start
+	exit 1
 fi
+
+unit disable || true

@@ -31,7 +31,10 @@ func publishCheckout(t *testing.T) string {
 	t.Helper()
 	origin := t.TempDir()
 	buildStep(t, origin, "git", "init", "--bare")
-	git := []string{"--git-dir", origin, "--work-tree", ".", "-c", "user.name=test", "-c", "user.email=test@example.com", "-c", "commit.gpgSign=false"}
+	git := []string{
+		"--git-dir", origin, "--work-tree", ".", "-c", "user.name=test", "-c", "user.email=test@example.com", "-c", "commit.gpgSign=false",
+		"-c", "maintenance.auto=false", "-c", "gc.auto=0", // or git may repack in the background, under a clone
+	}
 	buildStep(t, rig.Path(t), "git", append(git, "add", "--all")...)
 	buildStep(t, rig.Path(t), "git", append(git, "commit", "--no-verify", "--message", "Test")...)
 	return "file://" + origin
@@ -80,6 +83,28 @@ func wantMainJob(t *testing.T, lan *rig.LAN, host *rig.Host) (detach func()) {
 	lan.Client("laptop").ReachesAll(rig.Targets(8080, host.IPv4), "web")
 	return func() { web.MustDel(conflist) }
 }
+
+// systemctl stands in for systemd's, on a host whose one unit is gangway's. A
+// start returns once the unit's command is watching, and a stop once it has ended.
+const systemctl = `#!/bin/sh -e
+cd /run/systemd
+[ "$1" != --quiet ] || shift
+case $1:$2 in
+is-active:gangway-repair.service) test -e pid ;;
+is-active:*) exit 3 ;;
+start:*)
+	: >log
+	$(sed -n 's/^ExecStart=//p' "/usr/lib/systemd/system/$2") >>log 2>&1 &
+	echo $! >pid
+	until grep -q watching log; do kill -0 $!; sleep 0.1; done
+	;;
+stop:*)
+	kill "$(cat pid)"
+	while kill -0 "$(cat pid)" 2>/dev/null; do sleep 0.1; done
+	rm pid
+	;;
+esac
+`
 
 func wantNoPlugins(t *testing.T, host *rig.Host) {
 	t.Helper()
@@ -140,7 +165,12 @@ func TestPackages(t *testing.T) {
 		lan := rig.NewLAN(t)
 		host := installHost(lan, folders...)
 		host.WriteFile("/var/lib/dpkg/status", "")
-		host.Run("dpkg", "--install", base+".deb")
+		host.WriteFile("/run/systemd/systemctl", systemctl)
+		host.Sh("chmod +x /run/systemd/systemctl; mkdir /run/systemd/system")
+		dpkg := func(args ...string) []string {
+			return append([]string{"PATH=/run/systemd:" + os.Getenv("PATH"), "dpkg"}, args...)
+		}
+		host.Run("env", dpkg("--install", base+".deb")...)
 		if got := host.Run("/usr/bin/gangway", "version"); got != "gangway v1.2.3\n" {
 			t.Errorf("the command on PATH says %q", got)
 		}
@@ -148,26 +178,30 @@ func TestPackages(t *testing.T) {
 		detach := wantMainJob(t, lan, host)
 
 		t.Log("the unit's command puts back what a flush takes")
-		unit := host.Run("sed", "-n", "s/^ExecStart=//p", "/usr/lib/systemd/system/gangway-repair.service")
-		watcher := host.Start(exec.Command("sh", "-c", "exec "+unit))
-		host.Run("nft", "flush", "ruleset")
-		lan.Router.ReachesAll(rig.Targets(8080, host.IPv4), "web")
-		watcher.Kill()
+		host.Run("/run/systemd/systemctl", "start", "gangway-repair.service")
+		wantFlushMended := func() {
+			t.Helper()
+			host.Run("nft", "flush", "ruleset")
+			lan.Router.ReachesAll(rig.Targets(8080, host.IPv4), "web")
+		}
+		wantFlushMended()
 
 		t.Log("with a container attached, an upgrade works and a removal is refused")
-		host.Run("dpkg", "--install", base+".deb")
-		if out := host.Try("dpkg", "--remove", "gangway"); out.ExitCode == 0 {
+		host.Run("env", dpkg("--install", base+".deb")...)
+		if out := host.Try("env", dpkg("--remove", "gangway")...); out.ExitCode == 0 {
 			t.Errorf("the package was removed: %v", out)
 		}
-		lan.Router.ReachesAll(rig.Targets(8080, host.IPv4), "web")
+		wantFlushMended()
 		detach()
-		host.Run("dpkg", "--purge", "gangway")
+		host.Run("env", dpkg("--purge", "gangway")...)
 		wantNoPlugins(t, host)
+		host.Sh("test ! -e /run/systemd/pid; test ! -e /run/gangway")
 	})
 
 	t.Run("rpm holds what the deb does", func(t *testing.T) {
 		host := installHost(rig.NewLAN(t), append(folders, "usr/share/licenses", "usr/share/zsh/site-functions")...)
 		host.Sh("cd /; busybox rpm2cpio %q | busybox cpio -idu; dpkg-deb --extract %q /run/deb", base+".rpm", base+".deb")
+		host.Sh("busybox rpm2cpio %q | busybox cpio -t | grep -c -e 'doc/gangway$' -e 'licenses/gangway$' | grep -x 2", base+".rpm")
 		host.Sh(`cd /run/deb; for file in $(find opt usr/bin usr/lib ! -type d); do cmp "$file" "/$file"; done`)
 	})
 }
