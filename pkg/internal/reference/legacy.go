@@ -1,6 +1,7 @@
 package reference
 
 import (
+	"runtime"
 	"structs"
 	"unsafe"
 
@@ -24,9 +25,15 @@ type entriesHeader struct {
 	_    structs.HostLayout
 	name [32]byte
 	size uint32
-	// The rules follow, aligned as their counters are.
-	_     [0]uint64
-	rules [1]byte
+}
+
+// rulesStart returns where the rules follow an entriesHeader: they are aligned as
+// C aligns their 64-bit counters, which on arm is not as Go does.
+func rulesStart() uintptr {
+	if runtime.GOARCH == "386" {
+		return unsafe.Sizeof(entriesHeader{})
+	}
+	return (unsafe.Sizeof(entriesHeader{}) + 7) &^ 7
 }
 
 // legacyImage returns a loaded legacy table as the kernel holds it, where the
@@ -55,7 +62,7 @@ func legacyImage(table string, ipv6 bool) ([]byte, error) {
 	if err := get(getInfo, unsafe.Pointer(&info), unsafe.Sizeof(info)); err != nil {
 		return nil, err
 	}
-	const start = unsafe.Offsetof(entriesHeader{}.rules)
+	start := rulesStart()
 	image := make([]byte, start+uintptr(info.size))
 	header := (*entriesHeader)(unsafe.Pointer(&image[0]))
 	header.name, header.size = info.name, info.size
