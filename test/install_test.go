@@ -58,6 +58,26 @@ func TestInstallAttachUninstall(t *testing.T) {
 	host.MustGangway("uninstall")
 }
 
+// A package must be removable from an image, whose build has no right to the network.
+func TestUninstallWithNoRightToTheNetwork(t *testing.T) {
+	t.Parallel()
+	host := rig.NewHost(t, "host")
+	uninstall := func() rig.Output {
+		return host.Try("setpriv", "--bounding-set=-net_admin", "--inh-caps=-all", rig.Gangway(t), "uninstall")
+	}
+	host.MustGangway(installArgs("--conflist", rig.Path(t, "conflist-examples", "nomad.conflist"))...)
+	if out := uninstall(); out.ExitCode != 0 || installedFiles(host) != "" {
+		t.Errorf("where gangway has never run: %v\n%s", out, installedFiles(host))
+	}
+
+	host.MustGangway(installArgs("--conflist", rig.Path(t, "conflist-examples", "nomad.conflist"))...)
+	host.Container("web").MustAdd(rig.Example(t, "nomad.conflist"))
+	files := installedFiles(host)
+	if out := uninstall(); out.ExitCode != 1 || !strings.Contains(out.Stderr, "CAP_NET_ADMIN") || installedFiles(host) != files {
+		t.Errorf("with a container attached: %v", out)
+	}
+}
+
 func TestInstallRefusals(t *testing.T) {
 	t.Parallel()
 	host := rig.NewHost(t, "host")

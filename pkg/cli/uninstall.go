@@ -1,10 +1,15 @@
 package cli
 
 import (
+	"errors"
+	"io/fs"
+	"os"
+
 	"github.com/spf13/cobra"
 
 	"github.com/gangway-cni/gangway/pkg/internal/attach"
 	"github.com/gangway-cni/gangway/pkg/internal/install"
+	"github.com/gangway-cni/gangway/pkg/internal/state"
 )
 
 func newUninstallCommand() *cobra.Command {
@@ -27,7 +32,9 @@ it was installed is left. While containers are attached, nothing is removed.`,
 				return err
 			}
 			host, err := attach.Open()
-			if err != nil {
+			if err != nil && neverRan() {
+				return ledger.Uninstall(paths) // as in an image's build, with no right to the network
+			} else if err != nil {
 				return err
 			}
 			defer host.Close()
@@ -39,4 +46,11 @@ it was installed is left. While containers are attached, nothing is removed.`,
 		})
 	}
 	return cmd
+}
+
+// neverRan reports whether the host has none of the state that any ADD leaves.
+func neverRan() bool {
+	_, records := os.Lstat(state.RecordDir)
+	_, locks := os.Lstat(state.RunDir)
+	return errors.Is(records, fs.ErrNotExist) && errors.Is(locks, fs.ErrNotExist)
 }
