@@ -207,14 +207,60 @@ func TestNamesDifferOnlyAsListedOnTheirOtherKeys(t *testing.T) {
 	}
 }
 
-func TestTheDocsListEachDifference(t *testing.T) {
+func TestNamesBesideAnOperatorsNATRules(t *testing.T) {
+	t.Parallel()
+	wantListed(t, "An earlier ACCEPT or RETURN in iptables' `nat` table", "-j NETMAP --to")
+	for _, plugins := range []string{"reference", "names"} {
+		t.Run(plugins, func(t *testing.T) {
+			s := newNamesSite(t)
+			if plugins == "reference" {
+				useReference(t, s.host)
+			}
+			s.host.Sh("iptables -P FORWARD ACCEPT")
+			s.client.Serve(22)
+			s.client.Sh("ip route add 172.22.0.0/24 via %s", s.host.IPv4)
+			web := s.attach("web", namesChain, rig.Publish(8080, 80))
+			port, keepsItsAddress := rig.TCP(s.host.IPv4, 8080), func() bool {
+				return web.Reaches(rig.TCP(s.client.IPv4, 22), s.client.Name) == web.IPv4
+			}
+			s.client.Reaches(port, "web")
+			if keepsItsAddress() {
+				t.Error("egress is not masqueraded")
+			}
+
+			s.host.Sh("iptables -t nat -I POSTROUTING -d %s -j ACCEPT; iptables -t nat -I PREROUTING -s %[1]s -j ACCEPT", s.client.IPv4)
+			if spared := keepsItsAddress(); spared != (plugins == "reference") {
+				t.Errorf("an ACCEPT spares egress the masquerade: %t", spared)
+			}
+			if plugins == "reference" {
+				s.client.Blocked(port)
+			} else {
+				s.client.Reaches(port, "web")
+			}
+
+			s.host.Sh("iptables -t nat -R POSTROUTING 1 -s 172.22.0.0/24 -d %s -j NETMAP --to 172.22.0.0/24", s.client.IPv4)
+			if !keepsItsAddress() {
+				t.Error("a NETMAP does not spare egress the masquerade")
+			}
+		})
+	}
+}
+
+func wantListed(t *testing.T, phrases ...string) {
+	t.Helper()
 	text, err := os.ReadFile(rig.Path(t, "docs", "migrating.md"))
 	if err != nil {
 		t.Fatal(err)
 	}
-	for _, d := range listedDifferences {
-		if !strings.Contains(string(text), d.listed) {
-			t.Errorf("docs/migrating.md does not say %q", d.listed)
+	for _, phrase := range phrases {
+		if !strings.Contains(string(text), phrase) {
+			t.Errorf("docs/migrating.md does not say %q", phrase)
 		}
+	}
+}
+
+func TestTheDocsListEachDifference(t *testing.T) {
+	for _, d := range listedDifferences {
+		wantListed(t, d.listed)
 	}
 }

@@ -39,11 +39,12 @@ func TestGoingBackFromTheNamesWithoutDraining(t *testing.T) {
 	s := newSite(t)
 	dir := t.TempDir()
 	s.host.CNIPath = []string{dir}
-	s.host.Sh("cp %s/* %s", rig.ReferenceDir(t), dir)
+	// Some systems install plugins as relative links.
+	s.host.Sh("cp %s/* %s; cd %[2]s; mv portmap portmap.real; ln -s portmap.real portmap", rig.ReferenceDir(t), dir)
 	s.host.MustGangway("install", "--dir", dir, "--conf-dir", t.TempDir(), "--drop-in")
 	ours := s.attach("ours", namesChain, rig.Publish(8080, 80))
 
-	s.host.Sh("install /var/lib/gangway/originals%[1]s/* %[1]s", dir)
+	s.host.Sh("cd /var/lib/gangway/originals%[1]s; cp -a --remove-destination bridge firewall portmap host-local %[1]s", dir)
 	theirs := s.attach("theirs", namesChain, rig.Publish(8081, 80))
 	s.wantPublished(ours, 8080)
 	wantCNIError(t, ours.Check(namesChain, rig.Publish(8080, 80)), "not found")
