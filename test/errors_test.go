@@ -3,6 +3,7 @@ package test
 import (
 	"fmt"
 	"io"
+	"net/netip"
 	"strings"
 	"testing"
 	"unsafe"
@@ -195,22 +196,45 @@ func TestNoPrivilege(t *testing.T) {
 func TestNoNftables(t *testing.T) {
 	s := newSite(t)
 	before := s.host.Snapshot()
-	cmd := s.host.Command(s.host.Container("web").Call("ADD", mynet))
+	wantCNIError(t, s.invokeWithout(unix.NETLINK_NETFILTER, s.host.Container("web").Call("ADD", mynet)), "nf_tables")
+	s.host.Unchanged(before)
+}
+
+func TestHostListenerIsSeenWithNoSocketDiagnostics(t *testing.T) {
+	s := newSite(t)
+	web := s.host.Container("web")
+	web.Serve(80)
+	for i, held := range s.host.Port(53) {
+		held.AddrPort = netip.AddrPortFrom(held.Addr(), uint16(5300+i))
+		s.host.ServeOn(held)
+		call := web.Call("ADD", mynet, rig.Publish(int(held.Port()), 80))
+		wantCNIError(t, s.invokeWithout(unix.NETLINK_SOCK_DIAG, call), fmt.Sprintf("%d/%s", held.Port(), held.Protocol), held.AddrPort.String())
+	}
+	s.host.ServeOn(rig.Targets(53, netip.MustParseAddr("127.0.0.53"))...)
+	if err := s.invokeWithout(unix.NETLINK_SOCK_DIAG, web.Call("ADD", mynet, rig.Publish(53, 80))); err != nil {
+		t.Fatal(err)
+	}
+	s.client.ReachesAll(s.host.Port(53), "web")
+}
+
+// invokeWithout makes a call as on a kernel that lacks a netlink protocol.
+func (s *site) invokeWithout(protocol uint32, call rig.Call) error {
+	s.t.Helper()
+	cmd := s.host.Command(call)
 	var out rig.Output
 	s.host.MustDo(func() error {
-		if err := refuseNetfilterSockets(); err != nil {
+		if err := refuseSockets(protocol); err != nil {
 			return err
 		}
 		stdout, _ := cmd.Output()
 		out = rig.Output{Stdout: string(stdout), ExitCode: cmd.ProcessState.ExitCode()}
 		return nil
 	})
-	wantCNIError(t, out.CNIError(), "nf_tables")
-	s.host.Unchanged(before)
+	return out.CNIError()
 }
 
-// refuseNetfilterSockets binds the calling thread and the processes that it starts.
-func refuseNetfilterSockets() error {
+// refuseSockets binds the calling thread and the processes that it starts.
+func refuseSockets(protocol uint32) error {
 	const number, firstArg, thirdArg = 0, 16, 32 // offsets in seccomp_data, little-endian
 	load := func(offset uint32) unix.SockFilter {
 		return unix.SockFilter{Code: unix.BPF_LD | unix.BPF_W | unix.BPF_ABS, K: offset}
@@ -221,7 +245,7 @@ func refuseNetfilterSockets() error {
 	filter := []unix.SockFilter{
 		load(number), skipUnless(unix.SYS_SOCKET, 5),
 		load(firstArg), skipUnless(unix.AF_NETLINK, 3),
-		load(thirdArg), skipUnless(unix.NETLINK_NETFILTER, 1),
+		load(thirdArg), skipUnless(protocol, 1),
 		{Code: unix.BPF_RET, K: unix.SECCOMP_RET_ERRNO | uint32(unix.EPROTONOSUPPORT)},
 		{Code: unix.BPF_RET, K: unix.SECCOMP_RET_ALLOW},
 	}

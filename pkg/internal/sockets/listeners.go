@@ -39,8 +39,16 @@ type Listener struct {
 }
 
 // Listeners returns those of the calling thread's namespace whose port lies
-// from low to high. A kernel that cannot list a protocol's sockets has none.
+// from low to high.
 func Listeners(protocol config.Protocol, low, high uint16) ([]Listener, error) {
+	found, err := fromDiag(protocol, low, high)
+	if errors.Is(err, unix.ENOENT) || errors.Is(err, unix.EPROTONOSUPPORT) {
+		return fromProc(protocol, low, high)
+	}
+	return found, err
+}
+
+func fromDiag(protocol config.Protocol, low, high uint16) ([]Listener, error) {
 	conn, err := nlquery.Dial(unix.NETLINK_SOCK_DIAG)
 	if err != nil {
 		return nil, fmt.Errorf("list %s sockets: %w", protocol, err)
@@ -52,21 +60,24 @@ func Listeners(protocol config.Protocol, low, high uint16) ([]Listener, error) {
 		err := conn.Stream(unix.SOCK_DIAG_BY_FAMILY, request(family, protocol, low, high), func(reply []byte) {
 			found = append(found, parse(protocol, reply))
 		})
-		if err != nil && !errors.Is(err, unix.ENOENT) {
+		if err != nil {
 			return nil, fmt.Errorf("list %s sockets: %w", protocol, err)
 		}
 	}
 	return found, nil
 }
 
-func request(family uint8, protocol config.Protocol, low, high uint16) []byte {
-	state := stateListen
+func waitingState(protocol config.Protocol) int {
 	if protocol == config.UDP {
-		state = stateUnconnect
+		return stateUnconnect
 	}
+	return stateListen
+}
+
+func request(family uint8, protocol config.Protocol, low, high uint16) []byte {
 	body := make(nlquery.Attrs, requestSize)
 	body[0], body[1] = family, uint8(protocol)
-	binary.NativeEndian.PutUint32(body[4:], 1<<state)
+	binary.NativeEndian.PutUint32(body[4:], 1<<waitingState(protocol))
 
 	// Each test takes 8 bytes, and rejects by jumping 4 past the program's end.
 	test := func(code []byte, op uint8, port, left uint16) []byte {
