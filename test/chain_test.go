@@ -94,6 +94,20 @@ func TestTwiceInOneContainer(t *testing.T) {
 	}
 }
 
+func TestSecondInterfaceThatAsksForTheDefaultRouteGetsIt(t *testing.T) {
+	s := newSite(t)
+	web := s.attach("web", mynet)
+	second := numbered(24, `"isDefaultGateway": true`)
+	web.MustAdd(second, rig.IfName("eth1"))
+	wantText(t, web.Sh("ip route get %s", s.internet.IPv4), "dev eth1")
+	web.Reaches(rig.TCP(s.internet.IPv4, 443), "internet")
+	web.MustCheck(mynet)
+
+	web.MustDel(second, rig.IfName("eth1"))
+	wantText(t, web.Sh("ip route get %s", s.internet.IPv4), "dev eth0")
+	web.Reaches(rig.TCP(s.internet.IPv4, 443), "internet")
+}
+
 // If it did, neighbours could keep its MAC for the first one's address after its DEL.
 func TestSecondInterfaceDoesNotAnswerARPForTheFirst(t *testing.T) {
 	s := newSite(t)

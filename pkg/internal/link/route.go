@@ -54,6 +54,7 @@ func nextHop(r config.Route) netip.Addr {
 }
 
 // addRoute adds r beside any route that another interface has to the same place.
+// For IPv4 the later one wins, as with the reference.
 func (n namespace) addRoute(link netlink.Link, r config.Route) error {
 	route := &netlink.Route{
 		LinkIndex: link.Attrs().Index, Dst: ipconv.IPNet(r.Dst), Gw: nextHop(r).AsSlice(), MTU: r.MTU, AdvMSS: r.AdvMSS, Priority: r.Priority,
@@ -64,7 +65,7 @@ func (n namespace) addRoute(link netlink.Link, r config.Route) error {
 	if r.Scope != nil {
 		route.Scope = netlink.Scope(*r.Scope)
 	}
-	if err := n.nl.RouteAppend(route); err != nil && !errors.Is(err, unix.EEXIST) {
+	if err := n.nl.RouteAddEcmp(route); err != nil && !errors.Is(err, unix.EEXIST) {
 		return err
 	}
 	return nil
