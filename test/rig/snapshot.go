@@ -1,6 +1,7 @@
 package rig
 
 import (
+	"errors"
 	"fmt"
 	"io/fs"
 	"net"
@@ -84,6 +85,8 @@ func (h *Host) Snapshot() Snapshot {
 	h.MustDo(func() error {
 		return filepath.WalkDir(StateDir, func(path string, entry fs.DirEntry, err error) error {
 			switch {
+			case errors.Is(err, fs.ErrNotExist): // a runtime's DEL may be under way
+				return nil
 			case err != nil:
 				return err
 			case path == StateDir+"/results":
@@ -92,6 +95,9 @@ func (h *Host) Snapshot() Snapshot {
 				return nil
 			}
 			text, err := os.ReadFile(path)
+			if errors.Is(err, fs.ErrNotExist) {
+				return nil
+			}
 			s = append(s, fmt.Sprintf("file %s %q", path, text))
 			return err
 		})
