@@ -63,11 +63,12 @@ func TestDetach(t *testing.T) {
 	web := s.attach("web-1a", mynet, rig.Publish(8080, 80))
 	web.MustAdd(othernet, rig.IfName("eth1"))
 	before := s.host.Snapshot()
-	for id, text := range map[string]string{"web": "give more of the ID", "db": `no attachment has the container ID "db"`, "": "no attachment"} {
+	for id, text := range map[string]string{"web": "give more of the ID", "db": `no attachment has the container ID "db"`} {
 		out := s.host.Gangway("detach", id)
 		wantText(t, out.String(), "exit 1", text)
 	}
 	wantText(t, s.host.Gangway("detach").String(), "exit 2")
+	wantText(t, s.host.Gangway("detach", "").String(), "exit 2", "is empty")
 	s.host.Unchanged(before)
 
 	if got := removed(t, s.host.MustGangway("detach", "--json", "web-1")); !slices.Equal(got, []string{"web-1a eth0 mynet", "web-1a eth1 othernet"}) {

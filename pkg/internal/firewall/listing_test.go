@@ -14,7 +14,7 @@ var listedRules = map[string]ruleset.Rule{
 	`-j DROP`: {Target: "DROP"},
 	`-j REJECT --reject-with icmp-host-prohibited`: {Target: "REJECT"},
 	`-j ufw-reject-forward`:                        {Target: "ufw-reject-forward", Jumps: true},
-	`-g FWD_public`:                                {Target: "FWD_public", Jumps: true},
+	`-g FWD_public`:                                {Target: "FWD_public", Jumps: true, Goto: true},
 	`-i eth0 -j DROP`:                              {Target: "DROP", Selective: true},
 	`! -i eth0 ! -s 10.0.0.0/8 -j DROP`:            {Target: "DROP", Selective: true},
 	`-f -j DROP`:                                   {Target: "DROP", Selective: true},
