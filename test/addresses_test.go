@@ -181,3 +181,28 @@ func TestDNS(t *testing.T) {
 		}
 	}
 }
+
+// Reading them would make a host's return from a reboot quadratic.
+func TestFixedAndReturningAddsReadNoOtherRecord(t *testing.T) {
+	s := newSite(t)
+	conflist := mynetWith(ipamV4)
+	for _, name := range []string{"first", "web", "bystander"} {
+		s.attach(name, conflist)
+	}
+	s.host.Reboot()
+	filesRead := func(name, args, wantAddress string) string {
+		t.Helper()
+		call := s.host.Container(name).Call("ADD", conflist)
+		call.Args, call.Wrapper = args, []string{"strace", "--follow-forks", "--trace=openat", "--output=/run/trace"}
+		out, err := s.host.Invoke(call)
+		if err != nil {
+			t.Fatal(err)
+		}
+		wantText(t, out, wantAddress+"/24")
+		return s.host.ReadFile("/run/trace")
+	}
+	// The first ADD of a boot shows that the trace sees the reading.
+	wantText(t, filesRead("first", "", "172.22.0.2"), attachmentName("bystander"))
+	wantNoText(t, filesRead("web", "", "172.22.0.3"), attachmentName("bystander"))
+	wantNoText(t, filesRead("fixed", "IP=172.22.0.53", "172.22.0.53"), attachmentName("bystander"))
+}

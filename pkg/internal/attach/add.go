@@ -55,6 +55,8 @@ type addition struct {
 	previous  *state.Record
 	returning bool
 	grant     ipam.Grant
+	// byLeases says that the leases alone showed the addresses to be free.
+	byLeases bool
 	// unheard says that no neighbour can have the addresses in its cache.
 	unheard bool
 	// routes are those to report.

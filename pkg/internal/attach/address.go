@@ -29,7 +29,7 @@ func (a *addition) claimAddresses() (err error) {
 	}
 	// Nomad 1.6 takes the first address, whatever it is.
 	slices.SortStableFunc(r.Addresses, func(x, y state.Address) int { return x.Prefix.Addr().BitLen() - y.Prefix.Addr().BitLen() })
-	if a.unheard || len(r.Addresses) == 0 {
+	if a.byLeases || len(r.Addresses) == 0 {
 		return nil
 	}
 	return a.displaceStrangers()
@@ -102,16 +102,18 @@ func (a *addition) pickAddresses() ([]state.Address, error) {
 	if err != nil {
 		return nil, err
 	}
-	// The usual ADD takes the next address and reads no lease. Any other first
-	// makes sure that the leases are whole.
+	// The usual ADD goes by the leases alone, and so does one that finds the
+	// address it wants free or its own. Any other first makes sure that they are whole.
 	_, audited := a.plan.LeaseStamps[dir]
-	usual := audited && !a.changed && a.previous == nil && len(a.request.IPAM.Fixed) == 0
+	usual := audited && !a.changed && (a.previous == nil || a.returning && a.previous.LeaseDir == dir)
 	picks := make([]netip.Addr, len(sets))
 	for i := 0; usual && i < len(sets); i++ {
-		picks[i], usual = leases.Next(i, sets[i])
+		picks[i], usual = a.pickByLeases(leases, i, sets[i])
 		usual = usual && !a.isGateway(picks[i])
 	}
-	if a.unheard = usual; !usual {
+	// An address that was asked for may have been anywhere before.
+	a.byLeases, a.unheard = usual, usual && a.previous == nil && len(a.request.IPAM.Fixed) == 0
+	if !usual {
 		if picks, err = a.pickWithCare(leases); err != nil {
 			return nil, err
 		}
@@ -122,6 +124,42 @@ func (a *addition) pickAddresses() ([]state.Address, error) {
 		addresses[i] = state.Address{Prefix: netip.PrefixFrom(addr, within.Subnet.Bits()), Gateway: within.Gateway}
 	}
 	return addresses, nil
+}
+
+// pickByLeases reports false where only other attachments' records can tell.
+func (a *addition) pickByLeases(leases *ipam.Leases, i int, set config.RangeSet) (netip.Addr, bool) {
+	own := a.ownAddresses(leases)
+	if addr, fixed := firstIn(set, a.request.IPAM.Fixed); fixed {
+		_, taken, err := leases.Get(addr)
+		return addr, err == nil && (!taken || slices.Contains(own, addr))
+	}
+	if addr, ok := firstIn(set, own); ok {
+		return addr, true
+	}
+	return leases.Next(i, set)
+}
+
+// ownAddresses returns those of the previous record that are still leased to it.
+func (a *addition) ownAddresses(leases *ipam.Leases) []netip.Addr {
+	var own []netip.Addr
+	if old := a.previous; old != nil && old.LeaseDir == a.record.LeaseDir {
+		for _, addr := range old.Addresses {
+			if lease, _, _ := leases.Get(addr.Prefix.Addr()); lease.Names(a.record.Key) {
+				own = append(own, addr.Prefix.Addr())
+			}
+		}
+	}
+	return own
+}
+
+// firstIn returns the first of addrs that set could give out.
+func firstIn(set config.RangeSet, addrs []netip.Addr) (netip.Addr, bool) {
+	for _, addr := range addrs {
+		if within, ok := set.Find(addr); ok && addr != within.Gateway {
+			return addr, true
+		}
+	}
+	return netip.Addr{}, false
 }
 
 func (a *addition) pickWithCare(leases *ipam.Leases) ([]netip.Addr, error) {
@@ -135,14 +173,7 @@ func (a *addition) pickWithCare(leases *ipam.Leases) ([]netip.Addr, error) {
 			a.returning = a.lifeOf(a.previous) != Alive
 		}
 	}
-	var own []netip.Addr
-	if old := a.previous; old != nil && old.LeaseDir == r.LeaseDir {
-		for _, addr := range old.Addresses {
-			if lease, _, _ := leases.Get(addr.Prefix.Addr()); lease.Names(r.Key) {
-				own = append(own, addr.Prefix.Addr())
-			}
-		}
-	}
+	own := a.ownAddresses(leases)
 	if len(own) > 0 && !a.returning && a.othersMayAttach() {
 		return nil, a.heldBy(a.previous, fmt.Sprintf("address %s is already allocated to", own[0]), "DEL it first")
 	}
@@ -162,13 +193,9 @@ func (a *addition) pickWithCare(leases *ipam.Leases) ([]netip.Addr, error) {
 	reserved := slices.Concat(gateways, unleased, strangers)
 	var picks []netip.Addr
 	for i, set := range a.request.IPAM.Ranges {
-		inSet := func(addr netip.Addr) bool {
-			within, ok := set.Find(addr)
-			return ok && addr != within.Gateway
-		}
-		var addr netip.Addr
-		if at := slices.IndexFunc(a.request.IPAM.Fixed, inSet); at >= 0 {
-			if addr = a.request.IPAM.Fixed[at]; slices.Contains(gateways, addr) {
+		addr, fixed := firstIn(set, a.request.IPAM.Fixed)
+		if fixed {
+			if slices.Contains(gateways, addr) {
 				return nil, fmt.Errorf("address %s is still the gateway of older containers on network %s; stop those, or ask for another", addr, r.Network.Name)
 			}
 			if slices.Contains(unleased, addr) {
@@ -177,8 +204,8 @@ func (a *addition) pickWithCare(leases *ipam.Leases) ([]netip.Addr, error) {
 			if err := a.vacate(leases, addr); err != nil {
 				return nil, err
 			}
-		} else if at := slices.IndexFunc(own, inSet); at >= 0 && !slices.Contains(reserved, own[at]) {
-			addr = own[at]
+		} else if kept, ok := firstIn(set, own); ok && !slices.Contains(reserved, kept) {
+			addr = kept
 		} else if addr, _ = leases.Next(i, set, reserved...); !addr.IsValid() {
 			return nil, a.makeRoom(set)
 		}
