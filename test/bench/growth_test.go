@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"math"
 	"os"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -17,8 +18,10 @@ import (
 // window is how many neighbouring ADDs make one figure.
 const window = 20
 
+var charted = []string{reference, netavark, gangway}
+
 func TestGrowth(t *testing.T) {
-	curves, early, at250, at1000, reused, repair := work{}, work{}, work{}, work{}, work{}, work{}
+	curves, early, at250, at1000, reused, returned, repair := work{}, work{}, work{}, work{}, work{}, work{}, work{}
 	for _, p := range withoutIptables(netavark) {
 		t.Run(p.name, func(t *testing.T) {
 			s, count := newStation(t, p), 250
@@ -43,6 +46,7 @@ func TestGrowth(t *testing.T) {
 			}
 			if p.name == gangway {
 				timeReuse(s, boxes[count-window:], reused)
+				timeReturns(s, boxes[:250], returned)
 			}
 		})
 		time.Sleep(2 * time.Second) // the kernel is removing that host's namespaces
@@ -50,11 +54,12 @@ func TestGrowth(t *testing.T) {
 	early.report("ADD, TCP and UDP, containers 3 to 22", nil)
 	at250.report("The same, 231 to 250", nil)
 	at1000.report("The same, 981 to 1,000", nil)
-	reused.report("The 1,000th again, with an address that is announced", nil)
+	reused.report("The 1,000th again, with a fixed address that is announced", nil)
+	returned.report("After a reboot of that host, the first 250 that return", nil)
 	repair.report("`repair` of 250 containers after `nft flush ruleset`", nil)
 	atMost("gangway: 250th container to its early ones", at250.median(gangway)/early.median(gangway), 1.5)
 	atMost("gangway: 1,000th container to its early ones", at1000.median(gangway)/early.median(gangway), 2)
-	if *chartPath != "" {
+	if *chartPath != "" && len(curves) == len(charted) { // -run may have left a peer out
 		must(t, os.WriteFile(*chartPath, []byte(chart(curves)), 0o644))
 	}
 }
@@ -68,6 +73,15 @@ func timeReuse(s *station, boxes []*box, into work) {
 		heir := s.box(1, "tcp", "udp")
 		heir.args = "IP=" + result.IPs[0].Address.IP.String()
 		into.add(s.peer, s.timed("ADD", heir))
+	}
+}
+
+// timeReturns reboots the host, and adds the same IDs again, last first.
+func timeReturns(s *station, boxes []*box, into work) {
+	s.host.Reboot()
+	for _, b := range slices.Backward(boxes) {
+		b.Container, b.result = s.host.Container(b.ID), nil
+		into.add(s.peer, s.timed("ADD", b))
 	}
 }
 
@@ -103,7 +117,7 @@ func chart(curves work) string {
 		line(`<text x="%.1f" y="%d" text-anchor="middle">%d</text>`, x(count), bottom+16, count)
 	}
 	line(`<text x="%.1f" y="%d" text-anchor="middle">containers on the host</text>`, x(500), bottom+36)
-	for i, name := range []string{reference, netavark, gangway} {
+	for i, name := range charted {
 		colour := []string{"#b45309", "#6b7280", "#0369a1"}[i]
 		backend, times := curves.best(name)
 		var points []string

@@ -91,9 +91,11 @@ func TestConnectionRate(t *testing.T) {
 func TestThroughput(t *testing.T) {
 	paths := []path{newPath(t, ours, 1), newPath(t, peers[1], 1), newPath(t, peers[2], 1)}
 	rates := make([]samples, len(paths))
-	for range *rounds {
-		for i, p := range paths {
-			rates[i] = append(rates[i], p.bytes()*8/1e9)
+	// The gaps are small, so there are more rounds, and each starts with another peer.
+	for round := range 3 * *rounds {
+		for turn := range paths {
+			i := (round + turn) % len(paths)
+			rates[i] = append(rates[i], paths[i].bytes()*8/1e9)
 		}
 	}
 	got, iptables, nftables := rates[0].median(), rates[1].median(), rates[2].median()
