@@ -149,3 +149,42 @@ func TestDeadContainersPortDoesNotFollowItsDelegatedAddress(t *testing.T) {
 	s.wantPublished(s.attach("next", conflist, rig.Publish(9090, 80)), 9090)
 	s.client.Blocked(rig.Targets(8080, s.host.IPv4)...)
 }
+
+func TestPoolKnowsOfAnotherNetworksAddressOnItsBridge(t *testing.T) {
+	t.Parallel()
+	pool := mynetWith(ipamV4, `"bridge": "br0"`)
+	pinned := rig.Conflist("pinned", `"bridge": "br0", `+strings.Replace(ipamStatic, "0.2/", "0.3/", 1))
+	fixed := sending(rig.Arg("IP", "172.22.0.3"))
+	for name, then := range map[string]func(s *site, holder *rig.Container){
+		"asked for": func(s *site, _ *rig.Container) {
+			s.wantRefused(s.host.Container("late"), pool, fixed, "172.22.0.3", "container holder")
+		},
+		"next in turn": func(s *site, _ *rig.Container) {
+			wantAddrs(s.t, s.attach("late", pool), "172.22.0.4")
+		},
+		"dead holder": func(s *site, holder *rig.Container) {
+			s.lose(holder)
+			s.wantPublished(s.attach("late", pool, append(fixed, rig.Publish(9090, 80))...), 9090)
+			s.client.Blocked(rig.Targets(8080, s.host.IPv4)...)
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			s := newSite(t)
+			s.attach("first", pool)
+			holder := s.attach("holder", pinned, rig.Publish(8080, 80))
+			s.wantPublished(holder, 8080)
+			then(s, holder)
+		})
+	}
+}
+
+func TestNetworkSetUpAgainGivesNoAddressTwice(t *testing.T) {
+	s := newSite(t)
+	pool := mynetWith(ipamV4)
+	s.attach("first", pool)
+	s.attach("outside", mynetWith(`"ipam": {"subnet": "172.24.0.0/24", "dataDir": "/var/lib/cni/moved"}`))
+	s.attach("holder", mynetWith(strings.Replace(ipamStatic, "0.2/", "0.3/", 1)))
+	s.host.WriteFile("/run/mynet.conflist", pool)
+	s.host.MustGangway("repair", "--conflist", "/run/mynet.conflist")
+	wantAddrs(t, s.attach("late", pool), "172.22.0.4")
+}

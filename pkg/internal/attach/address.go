@@ -24,6 +24,7 @@ func (a *addition) claimAddresses() (err error) {
 			return err
 		}
 	}
+	a.distrustOtherLeases()
 	if a.call.Role != config.RoleGangway {
 		return nil
 	}
@@ -35,8 +36,27 @@ func (a *addition) claimAddresses() (err error) {
 	return a.displaceStrangers()
 }
 
+// distrustOtherLeases keeps the bridge's other networks from going by their leases
+// alone, if this attachment takes an address out of their ranges.
+func (a *addition) distrustOtherLeases() {
+	r := a.record
+	for _, n := range a.plan.Networks {
+		if n.Bridge != r.Network.Bridge || n.LeaseDir == r.LeaseDir {
+			continue
+		}
+		if slices.ContainsFunc(r.Addresses, func(own state.Address) bool { return inRanges(n, own.Prefix.Addr()) }) {
+			delete(a.plan.LeaseStamps, n.LeaseDir)
+		}
+	}
+}
+
+func inRanges(n *state.Network, addr netip.Addr) bool {
+	return slices.ContainsFunc(n.Ranges, func(in config.Range) bool { return in.Contains(addr) })
+}
+
 // strangers returns the attachments on the bridge that this ADD's leases know nothing
-// of: those from before dataDir or ipam.type changed or, under a delegate, all of them.
+// of: another network's, those from before dataDir or ipam.type changed or, under a
+// delegate, all of them.
 func (a *addition) strangers() ([]*state.Record, error) {
 	c, err := a.takeCensus()
 	if err != nil {
@@ -73,7 +93,7 @@ func (a *addition) strangersAddresses() (live []netip.Addr, err error) {
 	for _, holder := range strangers {
 		for _, held := range holder.Addresses {
 			addr := held.Prefix.Addr()
-			if !slices.ContainsFunc(a.network.Ranges, func(in config.Range) bool { return in.Contains(addr) }) {
+			if !inRanges(a.network, addr) {
 				continue
 			}
 			if delete(a.plan.LeaseStamps, a.record.LeaseDir); a.lifeOf(holder) == Alive {

@@ -21,6 +21,8 @@ func (h *Host) SetUp(request *config.Request) (bool, error) {
 		if err := a.claimNetwork(); err != nil || !a.changed {
 			return err
 		}
+		// The next ADD will see no change, though the ranges may now cover strangers.
+		delete(h.plan.LeaseStamps, a.network.LeaseDir)
 		var err error
 		for _, s := range steps() {
 			if err == nil && s.scope == ofNetwork && a.parts.Has(s.parts) {
