@@ -123,3 +123,25 @@ func TestSecondInterfaceDoesNotAnswerARPForTheFirst(t *testing.T) {
 	s.host.Reaches(first, "web")
 	s.host.Reaches(rig.TCP(web.IPv4, 80), "web")
 }
+
+// With strict reverse-path filtering, a port answers only on the link that its replies leave by.
+func TestSharedPortFollowsTheWinningDefaultRoute(t *testing.T) {
+	t.Parallel()
+	for link, priority := range map[string]int{"eth1": 0, "eth0": 100} {
+		t.Run(link, func(t *testing.T) {
+			s := newSite(t)
+			web := s.attach("web", mynetWith(ipamV4), rig.Publish(8080, 80))
+			web.SetSysctl("ipv4/conf/all/rp_filter", "1")
+			second := rig.Conflist("second", fmt.Sprintf(
+				`"isDefaultGateway": true, "ipam": {"subnet": "172.24.0.0/24", "routes": [{"dst": "0.0.0.0/0", "priority": %d}]}`, priority))
+			web.MustAdd(second, rig.IfName("eth1"), rig.Publish(8080, 80))
+			wantText(t, web.Sh("ip route get %s", s.client.IPv4), "dev "+link)
+			s.wantPublished(web, 8080)
+			s.host.MustGangway("repair")
+			s.wantPublished(web, 8080)
+
+			web.MustDel(second, rig.IfName("eth1"))
+			s.wantPublished(web, 8080)
+		})
+	}
+}

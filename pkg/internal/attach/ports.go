@@ -200,7 +200,7 @@ func (h *Host) compareElements(r *state.Record, want []nat.Element, held map[nat
 			continue
 		default:
 			h.noteSharing(r, holder)
-			if !r.HasDefaultRoute() || holder.HasDefaultRoute() {
+			if b, _ := e.Binding(); !r.Outranks(holder, b.Host.Addr().Is6()) {
 				continue
 			}
 		}

@@ -6,10 +6,13 @@ import (
 	"encoding/base32"
 	"fmt"
 	"iter"
+	"math"
 	"net/netip"
 	"slices"
 	"strings"
 	"time"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/gangway-cni/gangway/pkg/internal/config"
 )
@@ -129,9 +132,38 @@ func (r *Record) Holds(addr netip.Addr) bool {
 	return slices.ContainsFunc(r.Addresses, func(a Address) bool { return a.Prefix.Addr() == addr })
 }
 
-// HasDefaultRoute reports whether the container's replies leave by this link.
+// HasDefaultRoute reports whether this link gives the container a default route.
 func (r *Record) HasDefaultRoute() bool {
 	return slices.ContainsFunc(r.Routes, func(route config.Route) bool { return route.Dst.Bits() == 0 })
+}
+
+// Outranks reports whether the container's replies in one family leave by r's
+// link sooner than by other's. Of two equal IPv4 routes the later wins, and
+// IPv6 uses both.
+func (r *Record) Outranks(other *Record, ipv6 bool) bool {
+	ours, theirs := r.defaultMetric(ipv6), other.defaultMetric(ipv6)
+	return ours < theirs || ours == theirs && ours != noDefaultRoute && !ipv6 && r.Created.After(other.Created)
+}
+
+const noDefaultRoute = math.MaxInt
+
+func (r *Record) defaultMetric(ipv6 bool) int {
+	const usualIPv6Metric = 1024
+	best := noDefaultRoute
+	for _, route := range r.Routes {
+		if route.Dst.Bits() != 0 || route.Dst.Addr().Is6() != ipv6 || !inMainTable(route) {
+			continue
+		}
+		if ipv6 {
+			route.Priority = cmp.Or(route.Priority, usualIPv6Metric)
+		}
+		best = min(best, route.Priority)
+	}
+	return best
+}
+
+func inMainTable(route config.Route) bool {
+	return route.Table == nil || *route.Table == unix.RT_TABLE_UNSPEC || *route.Table == unix.RT_TABLE_MAIN
 }
 
 // Ports is a list of published ports with its runs folded.
