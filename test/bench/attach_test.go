@@ -134,6 +134,7 @@ func TestLegacy(t *testing.T) {
 	useLegacy := func(s *station) { s.env = []string{"PATH=" + legacy + ":" + os.Getenv("PATH")} }
 	add, _, del := cycle(ready(t, useLegacy, peers...), *rounds/2+1, 1, "tcp", "udp")
 	add.report("ADD, TCP and UDP, on iptables-legacy", nil)
+	add.compare("ADD, TCP and UDP, on iptables-legacy")
 	del.report("DEL, the same", nil)
 }
 
@@ -166,5 +167,6 @@ func TestFirewalld(t *testing.T) {
 	stations := ready(t, func(s *station) { s.host.StartFirewalld("nftables") }, peers...)
 	add, _, del := cycle(stations, *rounds/5+1, 1, "tcp", "udp")
 	add.report("ADD, TCP and UDP, under firewalld", nil)
+	add.compare("ADD, TCP and UDP, under firewalld")
 	del.report("DEL, the same", nil)
 }

@@ -197,13 +197,28 @@ func (s *station) confirm(b *box) {
 	}
 }
 
+// confirmGone sends a packet to b's last TCP port, which must now be the host's own.
+func (s *station) confirmGone(b *box) {
+	for _, p := range slices.Backward(b.ports) {
+		if p.Protocol == "tcp" {
+			target := rig.TCP(s.host.IPv4, p.HostPort)
+			defer s.host.ServeOn(target).Close()
+			s.host.Reaches(target, s.host.Name) // firewalld would keep the LAN out
+			return
+		}
+	}
+}
+
 // timed is run on a host that has had a moment to finish the kernel's
-// background work. An ADD is then confirmed.
+// background work. An ADD or a DEL is then confirmed.
 func (s *station) timed(verb string, b *box) time.Duration {
 	time.Sleep(30 * time.Millisecond)
 	took := s.run(verb, b)
-	if verb == "ADD" {
+	switch verb {
+	case "ADD":
 		s.confirm(b)
+	case "DEL":
+		s.confirmGone(b)
 	}
 	return took
 }

@@ -97,6 +97,13 @@ func figure(value float64) string {
 	return fmt.Sprintf("%.0f", value)
 }
 
+// compare adds the ratios of a work that has no goal.
+func (w work) compare(title string) {
+	for _, name := range []string{reference, netavark} {
+		ratios = append(ratios, fmt.Sprintf("| %s: %s to gangway | %.2fx | |", title, name, w.median(name)/w.median(gangway)))
+	}
+}
+
 func atLeast(title string, got, goal float64) { ratio(title, got, "at least", goal, got >= goal) }
 func atMost(title string, got, goal float64)  { ratio(title, got, "at most", goal, got <= goal) }
 
