@@ -8,7 +8,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/gangway-cni/gangway/pkg/internal/attach"
-	"github.com/gangway-cni/gangway/pkg/internal/doctor"
+	"github.com/gangway-cni/gangway/pkg/internal/ops/doctor"
 )
 
 // portReport is the output of doctor --port --json.

@@ -9,8 +9,8 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/gangway-cni/gangway/pkg/internal/attach"
-	"github.com/gangway-cni/gangway/pkg/internal/install"
-	"github.com/gangway-cni/gangway/pkg/internal/validate"
+	"github.com/gangway-cni/gangway/pkg/internal/ops/install"
+	"github.com/gangway-cni/gangway/pkg/internal/ops/validate"
 )
 
 type installOptions struct {

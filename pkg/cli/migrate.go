@@ -7,8 +7,8 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/gangway-cni/gangway/pkg/internal/migrate"
-	"github.com/gangway-cni/gangway/pkg/internal/validate"
+	"github.com/gangway-cni/gangway/pkg/internal/ops/migrate"
+	"github.com/gangway-cni/gangway/pkg/internal/ops/validate"
 )
 
 func newMigrateCommand() *cobra.Command {

@@ -10,10 +10,10 @@ import (
 
 	"github.com/gangway-cni/gangway/pkg/internal/attach"
 	"github.com/gangway-cni/gangway/pkg/internal/config"
-	"github.com/gangway-cni/gangway/pkg/internal/doctor"
 	"github.com/gangway-cni/gangway/pkg/internal/drift"
-	"github.com/gangway-cni/gangway/pkg/internal/validate"
-	"github.com/gangway-cni/gangway/pkg/internal/watch"
+	"github.com/gangway-cni/gangway/pkg/internal/ops/doctor"
+	"github.com/gangway-cni/gangway/pkg/internal/ops/validate"
+	"github.com/gangway-cni/gangway/pkg/internal/ops/watch"
 )
 
 // repairReport is the output of repair --json.

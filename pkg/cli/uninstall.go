@@ -8,7 +8,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/gangway-cni/gangway/pkg/internal/attach"
-	"github.com/gangway-cni/gangway/pkg/internal/install"
+	"github.com/gangway-cni/gangway/pkg/internal/ops/install"
 	"github.com/gangway-cni/gangway/pkg/internal/state"
 )
 

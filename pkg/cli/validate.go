@@ -5,7 +5,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/gangway-cni/gangway/pkg/internal/validate"
+	"github.com/gangway-cni/gangway/pkg/internal/ops/validate"
 )
 
 // validateReport is the output of validate --json.

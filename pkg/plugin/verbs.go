@@ -10,7 +10,7 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/attach"
 	"github.com/gangway-cni/gangway/pkg/internal/cnierr"
 	"github.com/gangway-cni/gangway/pkg/internal/config"
-	"github.com/gangway-cni/gangway/pkg/internal/ruleset"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel/ruleset"
 )
 
 type verb struct {

@@ -11,10 +11,10 @@ import (
 	"github.com/containernetworking/cni/pkg/types"
 	types100 "github.com/containernetworking/cni/pkg/types/100"
 
+	"github.com/gangway-cni/gangway/pkg/internal/attach/compat/reference"
 	"github.com/gangway-cni/gangway/pkg/internal/config"
-	"github.com/gangway-cni/gangway/pkg/internal/firewall"
-	"github.com/gangway-cni/gangway/pkg/internal/link"
-	"github.com/gangway-cni/gangway/pkg/internal/reference"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel/firewall"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel/link"
 	"github.com/gangway-cni/gangway/pkg/internal/state"
 )
 

@@ -7,12 +7,12 @@ import (
 	"slices"
 	"sync"
 
+	"github.com/gangway-cni/gangway/pkg/internal/attach/compat/reference"
 	"github.com/gangway-cni/gangway/pkg/internal/config"
 	"github.com/gangway-cni/gangway/pkg/internal/drift"
 	"github.com/gangway-cni/gangway/pkg/internal/journal"
-	"github.com/gangway-cni/gangway/pkg/internal/link"
-	"github.com/gangway-cni/gangway/pkg/internal/nat"
-	"github.com/gangway-cni/gangway/pkg/internal/reference"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel/link"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel/nat"
 	"github.com/gangway-cni/gangway/pkg/internal/state"
 )
 

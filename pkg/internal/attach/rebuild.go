@@ -9,10 +9,10 @@ import (
 	"github.com/vishvananda/netlink"
 
 	"github.com/gangway-cni/gangway/pkg/internal/config"
-	"github.com/gangway-cni/gangway/pkg/internal/firewall"
-	"github.com/gangway-cni/gangway/pkg/internal/link"
-	"github.com/gangway-cni/gangway/pkg/internal/nat"
-	"github.com/gangway-cni/gangway/pkg/internal/ruleset"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel/firewall"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel/link"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel/nat"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel/ruleset"
 	"github.com/gangway-cni/gangway/pkg/internal/state"
 )
 

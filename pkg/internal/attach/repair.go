@@ -9,9 +9,9 @@ import (
 
 	"github.com/gangway-cni/gangway/pkg/internal/config"
 	"github.com/gangway-cni/gangway/pkg/internal/drift"
-	"github.com/gangway-cni/gangway/pkg/internal/firewall"
 	"github.com/gangway-cni/gangway/pkg/internal/journal"
-	"github.com/gangway-cni/gangway/pkg/internal/link"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel/firewall"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel/link"
 	"github.com/gangway-cni/gangway/pkg/internal/state"
 	"github.com/gangway-cni/gangway/pkg/internal/version"
 )

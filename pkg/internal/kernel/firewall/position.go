@@ -1,0 +1,90 @@
+package firewall
+
+import (
+	"slices"
+	"strings"
+
+	"github.com/gangway-cni/gangway/pkg/internal/kernel/ruleset"
+)
+
+// Effect is what a rule, with the chains that it jumps to, does to packets.
+type Effect struct {
+	// DropsAll and LogsAll hold for every packet that no accept takes first.
+	DropsAll, LogsAll bool
+	// DropsSome is set wherever there is any drop or reject.
+	DropsSome bool
+}
+
+// maxDepth stops the walk in a table whose jumps loop.
+const maxDepth = 16
+
+// Effect works out what rule does.
+func (f *Filter) Effect(rule ruleset.Rule) (Effect, error) { return f.effect(rule, maxDepth) }
+
+func (f *Filter) effect(rule ruleset.Rule, depth int) (Effect, error) {
+	switch {
+	case rule.Target == "DROP" || rule.Target == "REJECT":
+		return Effect{DropsAll: !rule.Selective && !rule.Limited, DropsSome: true}, nil
+	case rule.Target == "LOG" || rule.Target == "NFLOG":
+		return Effect{LogsAll: !rule.Selective}, nil
+	case !rule.Jumps:
+		return Effect{DropsSome: rule.Target == "NFQUEUE" || rule.Target == "QUEUE"}, nil
+	case rule.Selective || depth == 0 || rule.Target == "DOCKER-USER":
+		// Whatever these hold, someone aimed it at containers or at chosen traffic.
+		return Effect{DropsSome: true}, nil
+	}
+	chain, err := f.Chain(rule.Target)
+	if err != nil {
+		return Effect{}, err
+	}
+	// ufw fills this chain, or empties it, without a change to FORWARD.
+	sum := Effect{LogsAll: strings.HasPrefix(rule.Target, "ufw") && strings.HasSuffix(rule.Target, "-after-logging-forward")}
+	all := true
+	for _, inner := range chain.Rules {
+		e, err := f.effect(inner, depth-1)
+		if err != nil {
+			return Effect{}, err
+		}
+		sum.DropsAll = sum.DropsAll || all && e.DropsAll && !rule.Limited
+		sum.LogsAll = sum.LogsAll || all && e.LogsAll
+		sum.DropsSome = sum.DropsSome || e.DropsSome
+		all = all && !leaves(inner)
+	}
+	return sum, nil
+}
+
+// leaves reports whether a packet that rule applies to skips the rest of its chain.
+func leaves(rule ruleset.Rule) bool { return rule.Target == "RETURN" || rule.Goto }
+
+// closing returns how many of rules, which are other people's in FORWARD, come
+// before the closing catch-all: all of them if there is none.
+func (f *Filter) closing(rules []ruleset.Rule) (int, error) {
+	var effects []Effect
+	for _, rule := range rules {
+		e, err := f.Effect(rule)
+		if err != nil {
+			return 0, err
+		}
+		// A packet that leaves FORWARD is handed to the policy.
+		if e.DropsAll || leaves(rule) && !rule.Selective && !rule.Limited && !e.DropsSome {
+			break
+		}
+		effects = append(effects, e)
+	}
+	return beforeClosingLog(effects), nil
+}
+
+// beforeClosingLog steps back over the rules that log what is about to be
+// dropped, but never over a rule that drops.
+func beforeClosingLog(effects []Effect) int {
+	at := len(effects)
+	for i, e := range slices.Backward(effects) {
+		switch {
+		case e.DropsSome, !e.LogsAll && at < len(effects):
+			return at
+		case e.LogsAll:
+			at = i
+		}
+	}
+	return at
+}

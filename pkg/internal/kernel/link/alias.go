@@ -1,0 +1,60 @@
+package link
+
+import (
+	"cmp"
+	"net"
+	"net/netip"
+	"strings"
+
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
+
+	"github.com/gangway-cni/gangway/pkg/internal/kernel/nlquery"
+	"github.com/gangway-cni/gangway/pkg/internal/state"
+)
+
+// A host veth's alias names its owner, so that a lost record can be rebuilt:
+//
+//	gangway eth0 172.22.0.2/16,fd00::2/64 <container ID> <network>
+//
+// The first word is aliasPending until the ADD has done everything.
+const (
+	aliasDone    = "gangway"
+	aliasPending = "gangway-pending"
+	longestAlias = 255
+)
+
+func alias(first string, r *state.Record) nlquery.Attrs {
+	var addresses []string
+	for _, a := range r.Addresses {
+		addresses = append(addresses, a.Prefix.String())
+	}
+	text := strings.Join([]string{first, r.IfName, cmp.Or(strings.Join(addresses, ","), "-"), r.ContainerID, r.Network.Name}, " ")
+	if len(text) > longestAlias { // part of an ID or an address would pass for another
+		text = text[:strings.LastIndexAny(text[:longestAlias+1], " ,")]
+	}
+	return nlquery.Attrs{}.Put(unix.IFLA_IFALIAS, []byte(text)...)
+}
+
+// Owner returns as much of a record as a host veth's alias holds. Whatever was
+// cut off, or is no alias of gangway's, is left zero.
+func Owner(veth netlink.Link) *state.Record {
+	r := &state.Record{Name: veth.Attrs().Name}
+	words := append(strings.Fields(veth.Attrs().Alias), "", "", "", "", "")
+	if words[0] != aliasDone && words[0] != aliasPending {
+		return r
+	}
+	r.IfName, r.ContainerID, r.Network.Name = words[1], words[3], words[4]
+	for text := range strings.SplitSeq(words[2], ",") {
+		if prefix, err := netip.ParsePrefix(text); err == nil {
+			r.Addresses = append(r.Addresses, state.Address{Prefix: prefix})
+		}
+	}
+	return r
+}
+
+// Unfinished reports whether the ADD that made a host veth did not reach its end.
+func Unfinished(veth netlink.Link) bool {
+	attrs := veth.Attrs()
+	return strings.HasPrefix(attrs.Alias, aliasPending) || attrs.Alias == "" && attrs.Flags&net.FlagUp == 0
+}

@@ -1,0 +1,114 @@
+package link
+
+import (
+	"fmt"
+	"net"
+	"slices"
+
+	"github.com/vishvananda/netlink/nl"
+	"golang.org/x/sys/unix"
+
+	"github.com/gangway-cni/gangway/pkg/internal/config"
+	"github.com/gangway-cni/gangway/pkg/internal/drift"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel/nlquery"
+	"github.com/gangway-cni/gangway/pkg/internal/state"
+)
+
+// VerifyPort checks the host's end of r's veth. One that is unfinished is left
+// to its ADD: brought up with no alias, it would pass for finished.
+func (h *Host) VerifyPort(r *state.Record, n *state.Network) ([]drift.Fault, error) {
+	veth, err := h.Link(r.Name)
+	if veth == nil || Unfinished(veth) {
+		return nil, err
+	}
+	bridge, err := h.Link(n.Bridge)
+	if bridge == nil {
+		return nil, err // the bridge has its own fault
+	}
+	details, err := h.details(veth.Attrs().Index)
+	if err != nil {
+		return nil, fmt.Errorf("look up %s: %w", r.Name, err)
+	}
+	port := details.Get(nl.IFLA_INFO_SLAVE_DATA)
+	hairpin, isolated := port.Get(nl.IFLA_BRPORT_MODE).Number() != 0, port.Get(nl.IFLA_BRPORT_ISOLATED).Number() != 0
+
+	var unlock nlquery.Attrs
+	if Own(bridge) && port.Get(unix.IFLA_BRPORT_LOCKED).Number() != 0 {
+		unlock = unlock.Put(unix.IFLA_BRPORT_LOCKED, 0)
+	}
+
+	fault := drift.Fault{Piece: drift.Link, Network: n.Name, Mend: func() error { return h.plug(veth, bridge, n, nil, unlock) }}
+	switch {
+	case veth.Attrs().MasterIndex != bridge.Attrs().Index:
+		fault.Text = "is not on bridge " + n.Bridge
+	case veth.Attrs().Flags&net.FlagUp == 0:
+		fault.Text = "is down"
+	case unlock != nil:
+		fault.Text = "is a locked port"
+	case isolated != n.Isolated():
+		fault.Text = fmt.Sprintf("has port isolation %s", onOff(isolated))
+	case hairpin != n.Link.Hairpin:
+		fault.Text, fault.Minor = fmt.Sprintf("has hairpin mode %s", onOff(hairpin)), hairpin
+	default:
+		return nil, nil
+	}
+	fault.Text = fmt.Sprintf("link %s of %s %s", r.Name, r, fault.Text)
+	return []drift.Fault{fault}, nil
+}
+
+func onOff(on bool) string {
+	if on {
+		return "on"
+	}
+	return "off"
+}
+
+// VerifyInside checks the container's end of r's veth, and the routes given.
+// It leaves the MAC and MTU alone, which a later plugin may have changed.
+// What is inside is the workload's, so none of these faults has a mend.
+func (h *Host) VerifyInside(r *state.Record, s *Sandbox, routes []config.Route) ([]drift.Fault, error) {
+	var faults []drift.Fault
+	fault := func(piece drift.Piece, format string, args ...any) {
+		faults = append(faults, drift.Fault{Piece: piece, Network: r.Network.Name, Text: fmt.Sprintf(format, args...)})
+	}
+	outer, err := h.Link(r.Name)
+	if err != nil {
+		return nil, err
+	}
+	inner, err := s.Link(r.IfName)
+	switch {
+	case err != nil:
+		return nil, err
+	case inner == nil:
+		fault(drift.Link, "the container has no link %s", r.IfName)
+	case outer == nil || inner.Attrs().ParentIndex != outer.Attrs().Index:
+		fault(drift.Link, "link %s in the container is not the peer of %s", r.IfName, r.Name)
+	case Unfinished(outer):
+		fault(drift.Link, "the ADD of %s was cut short", r)
+	case inner.Attrs().Flags&net.FlagUp == 0 && !r.LeaveDown:
+		fault(drift.Link, "link %s in the container is down", r.IfName)
+	}
+	if len(faults) > 0 {
+		return faults, nil
+	}
+
+	addresses, err := s.Addresses(inner.Attrs().Index)
+	if err != nil {
+		return nil, err
+	}
+	have, err := s.routes(inner)
+	if err != nil {
+		return nil, err
+	}
+	for _, want := range r.Addresses {
+		if !slices.ContainsFunc(addresses, func(a Address) bool { return a.Prefix == want.Prefix }) {
+			fault(drift.Address, "%s in the container lacks its address %s", r.IfName, want.Prefix)
+		}
+	}
+	for _, want := range routes {
+		if !slices.Contains(have, route{want.Dst, nextHop(want)}) {
+			fault(drift.Route, "the container lacks its route to %s by %s", want.Dst, want.Via)
+		}
+	}
+	return faults, nil
+}

@@ -1,0 +1,143 @@
+package nat
+
+import (
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"net/netip"
+	"os"
+	"slices"
+
+	"github.com/vishvananda/netlink/nl"
+	"golang.org/x/sys/unix"
+
+	"github.com/gangway-cni/gangway/pkg/internal/kernel/nlquery"
+)
+
+// From linux/netfilter/nfnetlink_conntrack.h.
+const (
+	conntrackGet    = unix.NFNL_SUBSYS_CTNETLINK<<8 | nl.IPCTNL_MSG_CT_GET
+	conntrackDelete = unix.NFNL_SUBSYS_CTNETLINK<<8 | nl.IPCTNL_MSG_CT_DELETE
+	attrFilter      = 25
+	attrFilterOrig  = 1
+	attrFilterReply = 2
+	attrStatusMask  = 26
+
+	filterSrc, filterDst         = 1 << 0, 1 << 1
+	filterProtocol               = 1 << 3
+	filterSrcPort, filterDstPort = 1 << 4, 1 << 5
+)
+
+// flow is a UDP entry in conntrack.
+type flow struct {
+	from, to netip.AddrPort
+	// via is where replies go, and target where they come from: from and to, after NAT.
+	via, target netip.AddrPort
+}
+
+// A pattern picks the IPv4 UDP flows that have one given end, and the given bits of status.
+type pattern struct {
+	from, to, target netip.AddrPort
+	status           uint32
+}
+
+// mostPatterns is where one listing becomes cheaper than a flush for each.
+const mostPatterns = 8
+
+// forget deletes the UDP flows that stale picks. Patterns, if there are any, stand
+// in for it among the IPv4 flows. They may also pick flows of the same port that
+// were right, which their next packet sets up again.
+func (t *Tables) forget(families []family, patterns []pattern, stale func(flow) bool) error {
+	if len(families) == 0 || conntrackIsEmpty() {
+		return nil
+	}
+	for _, f := range families {
+		if !f.ipv6 && t.flush(patterns) {
+			continue
+		}
+		var deletions []nlquery.Attrs
+		err := t.reader.Stream(conntrackGet, udpFlows(f), func(reply []byte) {
+			attrs := nlquery.NetfilterAttrs(reply)
+			orig := attrs.Get(nl.CTA_TUPLE_ORIG)
+			if orig.Get(nl.CTA_TUPLE_PROTO, nl.CTA_PROTO_NUM).Number() != unix.IPPROTO_UDP {
+				return // before Linux 5.8 the kernel does not filter
+			}
+			var found flow
+			found.from, found.to = parseTuple(orig)
+			found.target, found.via = parseTuple(attrs.Get(nl.CTA_TUPLE_REPLY))
+			if stale(found) {
+				request := nlquery.NetfilterHeader(f.proto).Nest(nl.CTA_TUPLE_ORIG, orig).Put(nl.CTA_ID, attrs.Get(nl.CTA_ID)...)
+				if zone := attrs.Get(nl.CTA_ZONE); zone != nil {
+					request = request.Put(nl.CTA_ZONE, zone...)
+				}
+				deletions = append(deletions, request)
+			}
+		})
+		if err != nil {
+			return fmt.Errorf("list UDP flows: %w", err)
+		}
+		for _, request := range deletions {
+			if err := t.reader.Change(conntrackDelete, request); err != nil && !errors.Is(err, unix.ENOENT) {
+				return fmt.Errorf("end a UDP flow: %w", err)
+			}
+		}
+	}
+	return nil
+}
+
+// flush has the kernel delete the flows that patterns pick, and reports whether it
+// did. That takes a fraction of a listing's time, which locks every bucket.
+//
+// A kernel that cannot flush by filter takes the request for one flow, finds half
+// of it missing, and refuses. Some that can have their test of IPv6 addresses
+// the wrong way round, so patterns are for IPv4 only.
+func (t *Tables) flush(patterns []pattern) bool {
+	return len(patterns) > 0 && len(patterns) <= mostPatterns &&
+		!slices.ContainsFunc(patterns, func(p pattern) bool { return t.reader.Change(conntrackDelete, p.request(ip4)) != nil })
+}
+
+func conntrackIsEmpty() bool {
+	count, _ := os.ReadFile("/proc/sys/net/netfilter/nf_conntrack_count")
+	return string(count) == "0\n"
+}
+
+// udpFlows is the request that picks the UDP flows of a family.
+func udpFlows(f family) nlquery.Attrs { return pattern{}.request(f) }
+
+// request is the filter that p stands for. The kernel compares only the fields
+// that it is told to.
+func (p pattern) request(f family) nlquery.Attrs {
+	tuple := func(src, dst netip.AddrPort) (nlquery.Attrs, uint32) {
+		fields, ip, proto := uint32(filterProtocol), nlquery.Attrs{}, nlquery.Attrs{}.Put(nl.CTA_PROTO_NUM, unix.IPPROTO_UDP)
+		if src.IsValid() {
+			fields, ip = fields|filterSrc|filterSrcPort, ip.Put(nl.CTA_IP_V4_SRC, src.Addr().AsSlice()...)
+			proto = proto.Put(nl.CTA_PROTO_SRC_PORT, binary.BigEndian.AppendUint16(nil, src.Port())...)
+		}
+		if dst.IsValid() {
+			fields, ip = fields|filterDst|filterDstPort, ip.Put(nl.CTA_IP_V4_DST, dst.Addr().AsSlice()...)
+			proto = proto.Put(nl.CTA_PROTO_DST_PORT, binary.BigEndian.AppendUint16(nil, dst.Port())...)
+		}
+		return nlquery.Attrs{}.Nest(nl.CTA_TUPLE_IP, ip).Nest(nl.CTA_TUPLE_PROTO, proto), fields
+	}
+	orig, origFields := tuple(p.from, p.to)
+	reply, replyFields := tuple(p.target, netip.AddrPort{})
+	request := nlquery.NetfilterHeader(f.proto).Nest(nl.CTA_TUPLE_ORIG, orig).Nest(nl.CTA_TUPLE_REPLY, reply).
+		Nest(attrFilter, nlquery.Attrs{}.PutNative(attrFilterOrig, origFields).PutNative(attrFilterReply, replyFields))
+	if p.status != 0 {
+		status := binary.BigEndian.AppendUint32(nil, p.status)
+		request = request.Put(nl.CTA_STATUS, status...).Put(attrStatusMask, status...)
+	}
+	return request
+}
+
+func parseTuple(tuple nlquery.Attrs) (src, dst netip.AddrPort) {
+	end := func(ipv4, ipv6, port uint16) netip.AddrPort {
+		raw := tuple.Get(nl.CTA_TUPLE_IP, ipv4)
+		if raw == nil {
+			raw = tuple.Get(nl.CTA_TUPLE_IP, ipv6)
+		}
+		addr, _ := netip.AddrFromSlice(raw)
+		return netip.AddrPortFrom(addr, uint16(tuple.Get(nl.CTA_TUPLE_PROTO, port).Number()))
+	}
+	return end(nl.CTA_IP_V4_SRC, nl.CTA_IP_V6_SRC, nl.CTA_PROTO_SRC_PORT), end(nl.CTA_IP_V4_DST, nl.CTA_IP_V6_DST, nl.CTA_PROTO_DST_PORT)
+}

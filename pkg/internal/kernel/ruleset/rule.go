@@ -1,0 +1,86 @@
+package ruleset
+
+import (
+	"github.com/google/nftables/userdata"
+	"golang.org/x/sys/unix"
+
+	"github.com/gangway-cni/gangway/pkg/internal/kernel/nlquery"
+)
+
+const (
+	verdictDrop   = 0
+	verdictAccept = 1
+)
+
+// Rule is the outline of a rule, in iptables' words whichever program wrote it.
+type Rule struct {
+	Comment string
+	// Target is ACCEPT, DROP, REJECT, RETURN, LOG or another iptables target,
+	// the chain that the rule jumps to, or empty.
+	Target string
+	// Jumps says that Target is a chain, and Goto that packets do not come back from it.
+	Jumps, Goto bool
+	// Selective says that the rule applies to some packets only. A rate limit
+	// does not select, but sets Limited.
+	Selective bool
+	Limited   bool
+	// Exprs holds the kernel's list of expressions. It is empty for a rule
+	// that was not read over netlink.
+	Exprs nlquery.Attrs
+	// Handle names the rule in its table. It is 0 for such a rule.
+	Handle uint64
+}
+
+// Comment reads the comment in the user data of a rule or an element.
+func Comment(data []byte) string {
+	comment, _ := userdata.GetString(data, userdata.TypeComment)
+	return comment
+}
+
+func parseRule(attrs nlquery.Attrs) Rule {
+	rule := Rule{Comment: Comment(attrs.Get(unix.NFTA_RULE_USERDATA)), Exprs: attrs.Get(unix.NFTA_RULE_EXPRESSIONS)}
+	rule.Handle = attrs.Get(unix.NFTA_RULE_HANDLE).Number()
+	for _, expr := range rule.Exprs.All() {
+		data := expr.Get(unix.NFTA_EXPR_DATA)
+		switch expr.Get(unix.NFTA_EXPR_NAME).Text() {
+		case "counter":
+		case "limit":
+			rule.Limited = true
+		case "log":
+			rule.Target = "LOG"
+		case "reject":
+			rule.Target = "REJECT"
+		case "target":
+			rule.Target = data.Get(unix.NFTA_TARGET_NAME).Text()
+		case "immediate":
+			if verdict := data.Get(unix.NFTA_IMMEDIATE_DATA, unix.NFTA_DATA_VERDICT); verdict != nil {
+				rule.setVerdict(verdict)
+			}
+		case "match":
+			switch data.Get(unix.NFTA_MATCH_NAME).Text() {
+			case "comment":
+				rule.Comment = data.Get(unix.NFTA_MATCH_INFO).Text()
+			case "limit":
+				rule.Limited = true
+			default:
+				rule.Selective = true
+			}
+		default:
+			rule.Selective = true
+		}
+	}
+	return rule
+}
+
+func (r *Rule) setVerdict(verdict nlquery.Attrs) {
+	switch code := int32(verdict.Get(unix.NFTA_VERDICT_CODE).Number()); code {
+	case verdictDrop:
+		r.Target = "DROP"
+	case verdictAccept:
+		r.Target = "ACCEPT"
+	case unix.NFT_RETURN:
+		r.Target = "RETURN"
+	case unix.NFT_JUMP, unix.NFT_GOTO:
+		r.Target, r.Jumps, r.Goto = verdict.Get(unix.NFTA_VERDICT_CHAIN).Text(), true, code == unix.NFT_GOTO
+	}
+}

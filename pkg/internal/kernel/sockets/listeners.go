@@ -1,0 +1,123 @@
+// Package sockets finds the sockets that wait on a port, and who owns them.
+package sockets
+
+import (
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"net/netip"
+	"os"
+	"path/filepath"
+	"strconv"
+	"strings"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/gangway-cni/gangway/pkg/internal/config"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel/nlquery"
+)
+
+// From linux/inet_diag.h.
+const (
+	requestSize    = 56
+	replySize      = 72
+	attrBytecode   = 1
+	attrV6Only     = 11
+	sourceAtLeast  = 2
+	sourceAtMost   = 3
+	stateUnconnect = 7
+	stateListen    = 10
+)
+
+// Listener is a listening socket, or for UDP a bound one with no peer.
+type Listener struct {
+	Protocol config.Protocol
+	Addr     netip.AddrPort
+	// DualStack says that a socket on :: takes IPv4 too.
+	DualStack bool
+	inode     uint32
+}
+
+// Listeners returns those of the calling thread's namespace whose port lies
+// from low to high.
+func Listeners(protocol config.Protocol, low, high uint16) ([]Listener, error) {
+	found, err := fromDiag(protocol, low, high)
+	if errors.Is(err, unix.ENOENT) || errors.Is(err, unix.EPROTONOSUPPORT) {
+		return fromProc(protocol, low, high)
+	}
+	return found, err
+}
+
+func fromDiag(protocol config.Protocol, low, high uint16) ([]Listener, error) {
+	conn, err := nlquery.Dial(unix.NETLINK_SOCK_DIAG)
+	if err != nil {
+		return nil, fmt.Errorf("list %s sockets: %w", protocol, err)
+	}
+	defer conn.Close()
+
+	var found []Listener
+	for _, family := range []uint8{unix.AF_INET, unix.AF_INET6} {
+		err := conn.Stream(unix.SOCK_DIAG_BY_FAMILY, request(family, protocol, low, high), func(reply []byte) {
+			found = append(found, parse(protocol, reply))
+		})
+		if err != nil {
+			return nil, fmt.Errorf("list %s sockets: %w", protocol, err)
+		}
+	}
+	return found, nil
+}
+
+func waitingState(protocol config.Protocol) int {
+	if protocol == config.UDP {
+		return stateUnconnect
+	}
+	return stateListen
+}
+
+func request(family uint8, protocol config.Protocol, low, high uint16) []byte {
+	body := make(nlquery.Attrs, requestSize)
+	body[0], body[1] = family, uint8(protocol)
+	binary.NativeEndian.PutUint32(body[4:], 1<<waitingState(protocol))
+
+	// Each test takes 8 bytes, and rejects by jumping 4 past the program's end.
+	test := func(code []byte, op uint8, port, left uint16) []byte {
+		code = binary.NativeEndian.AppendUint16(append(code, op, 8), left+4)
+		return binary.NativeEndian.AppendUint16(append(code, 0, 0), port)
+	}
+	return body.Put(attrBytecode, test(test(nil, sourceAtLeast, low, 16), sourceAtMost, high, 8)...)
+}
+
+func parse(protocol config.Protocol, reply []byte) Listener {
+	addr := netip.AddrFrom16([16]byte(reply[8:]))
+	if reply[0] == unix.AF_INET {
+		addr = netip.AddrFrom4([4]byte(reply[8:]))
+	}
+	return Listener{
+		Protocol:  protocol,
+		Addr:      netip.AddrPortFrom(addr.Unmap(), binary.BigEndian.Uint16(reply[4:])),
+		DualStack: addr == netip.IPv6Unspecified() && nlquery.Attrs(reply[replySize:]).Get(attrV6Only).Number() == 0,
+		inode:     binary.NativeEndian.Uint32(reply[68:]),
+	}
+}
+
+// Owner names the process that holds l, as in "the host's nginx (pid 812)".
+// It searches every process, so it is for error messages only. None shows if the
+// socket is the kernel's, or is held in another PID namespace.
+func (l Listener) Owner() string {
+	want := fmt.Sprintf("socket:[%d]", l.inode)
+	processes, _ := os.ReadDir("/proc")
+	for _, process := range processes {
+		if _, err := strconv.Atoi(process.Name()); err != nil {
+			continue
+		}
+		dir := filepath.Join("/proc", process.Name())
+		fds, _ := os.ReadDir(filepath.Join(dir, "fd"))
+		for _, fd := range fds {
+			if target, _ := os.Readlink(filepath.Join(dir, "fd", fd.Name())); target == want {
+				name, _ := os.ReadFile(filepath.Join(dir, "comm"))
+				return fmt.Sprintf("the host's %s (pid %s)", strings.TrimSpace(string(name)), process.Name())
+			}
+		}
+	}
+	return "a socket on the host"
+}

@@ -1,0 +1,200 @@
+// Package doctor finds what keeps containers' traffic from flowing, and says
+// how to mend it. It changes nothing and sends nothing.
+package doctor
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/gangway-cni/gangway/pkg/internal/attach"
+	"github.com/gangway-cni/gangway/pkg/internal/drift"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel/nat"
+	"github.com/gangway-cni/gangway/pkg/internal/ops/trace"
+)
+
+// Severity says whether something is broken.
+type Severity string
+
+// The severities. Only a step is ever OK.
+const (
+	OK    Severity = "ok"
+	Note  Severity = "note"
+	Fault Severity = "fault"
+)
+
+// Finding is one fault or note. Its JSON form is doctor's, and only gains fields.
+type Finding struct {
+	Check    string   `json:"check"`
+	Severity Severity `json:"severity"`
+	Network  string   `json:"network"`
+	Message  string   `json:"message"`
+	// Details are further messages with the same effect and remedy.
+	Details []string `json:"details"`
+	Effect  string   `json:"effect"`
+	Remedy  string   `json:"remedy"`
+	// Commands carry out the remedy, if commands can. They are quoted for sh.
+	Commands []string `json:"commands"`
+}
+
+// Worst returns the highest severity among findings, or OK.
+func Worst(findings []Finding) Severity {
+	worst := OK
+	for _, f := range findings {
+		if worst != Fault {
+			worst = f.Severity
+		}
+	}
+	return worst
+}
+
+// exam is one look at a host.
+type exam struct {
+	host   *attach.Host
+	view   attach.View
+	drift  []drift.Fault
+	tracer *trace.Tracer
+	layout
+	// errs holds what could not be read. The other checks go on.
+	errs []error
+}
+
+func begin(h *attach.Host) (*exam, error) {
+	e := &exam{host: h}
+	var err error
+	if e.view, err = h.View(); err != nil {
+		return nil, err
+	}
+	if e.layout, err = readLayout(h.Links()); err != nil {
+		return nil, err
+	}
+	e.drift, err = h.Inspect()
+	e.failed(err)
+	if e.tracer = new(trace.Tracer); len(e.view.Networks) > 0 {
+		e.tracer, err = trace.New(h.Ruleset(), nat.Inet)
+		return e, err
+	}
+	return e, nil
+}
+
+func (e *exam) failed(err error) bool {
+	if err != nil {
+		e.errs = append(e.errs, err)
+	}
+	return err != nil
+}
+
+// unread reports what the exam could not see, so that silence never passes for health.
+func (e *exam) unread() []Finding {
+	var found []Finding
+	add := func(severity Severity, err error) {
+		if err != nil {
+			found = append(found, Finding{
+				Check: "unread", Severity: severity, Message: strings.ReplaceAll(err.Error(), "\n", "; "),
+				Effect: "a fault there would go unseen", Remedy: "remove the cause, and run doctor again",
+			})
+		}
+	}
+	add(Fault, errors.Join(append(e.errs, e.tracer.Err())...))
+	add(Note, errors.Join(e.tracer.Unread...))
+	return found
+}
+
+// Report is the outcome of Examine.
+type Report struct {
+	Networks    int       `json:"networkCount"`
+	Attachments int       `json:"attachmentCount"`
+	Findings    []Finding `json:"findings"`
+}
+
+// Examine runs every check. Faults come before notes.
+func Examine(h *attach.Host) (Report, error) {
+	e, err := begin(h)
+	if err != nil {
+		return Report{}, err
+	}
+	found := drifted(e.drift)
+	for _, n := range e.view.Networks {
+		live := slices.DeleteFunc(e.view.On(n), func(a attach.Attachment) bool { return a.Life != attach.Alive })
+		var ports []published
+		for _, a := range live {
+			ports = append(ports, publishedBy(a.Record)...)
+		}
+		flows := append(e.egressFlows(n, live), e.portFlows(n, ports)...)
+		drops := e.drops(n, flows)
+		found = slices.Concat(found, unforwarded(n, flows), drops, e.adminDrops(n, drops), e.shadows(ports), e.unrouted(n, ports),
+			e.overlaps(n), e.detours(n, live), bridgeNetfilter(n, live), e.mtu(n, live), e.fullness(n, live))
+		for _, a := range live {
+			found = append(found, e.inside(a.Record)...)
+		}
+	}
+	found = slices.Concat(found, e.departed(), e.transit())
+	found = complete(append(found, e.unread()...))
+	slices.SortStableFunc(found, func(a, b Finding) int { return cmp.Compare(a.Severity, b.Severity) })
+	return Report{len(e.view.Networks), len(e.view.Attachments), found}, nil
+}
+
+// complete replaces nil lists, which JSON would show as null.
+func complete(findings []Finding) []Finding {
+	all := []Finding{}
+	for _, f := range findings {
+		f.Details, f.Commands = append([]string{}, f.Details...), append([]string{}, f.Commands...)
+		all = append(all, f)
+	}
+	return all
+}
+
+// fold makes one finding of those that differ only in their message, network and commands.
+func fold(findings []Finding) []Finding {
+	var folded []Finding
+	for _, f := range findings {
+		at := slices.IndexFunc(folded, func(g Finding) bool {
+			return g.Check == f.Check && g.Severity == f.Severity && g.Effect == f.Effect && g.Remedy == f.Remedy
+		})
+		if at < 0 {
+			folded = append(folded, f)
+			continue
+		}
+		first := &folded[at]
+		if first.Message != f.Message {
+			first.Details = appendNew(first.Details, f.Message)
+		}
+		if first.Network != f.Network {
+			first.Network = ""
+		}
+		first.Commands = appendNew(first.Commands, f.Commands...)
+	}
+	return folded
+}
+
+func appendNew(list []string, items ...string) []string {
+	for _, item := range items {
+		if !slices.Contains(list, item) {
+			list = append(list, item)
+		}
+	}
+	return list
+}
+
+// some lists the first few of items.
+func some(items []string) string {
+	const shown = 3
+	if len(items) > shown {
+		return fmt.Sprintf("%s and %d more", strings.Join(items[:shown], ", "), len(items)-shown)
+	}
+	return strings.Join(items, ", ")
+}
+
+// shell joins words into a command line that sh reads back as those words.
+func shell(words ...string) string {
+	const plain = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_@%+=:,./-"
+	quoted := make([]string, len(words))
+	for i, word := range words {
+		if quoted[i] = word; word == "" || word != "!" && strings.Trim(word, plain) != "" {
+			quoted[i] = "'" + strings.ReplaceAll(word, "'", `'\''`) + "'"
+		}
+	}
+	return strings.Join(quoted, " ")
+}

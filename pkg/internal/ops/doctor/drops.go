@@ -1,0 +1,317 @@
+package doctor
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/gangway-cni/gangway/pkg/internal/config"
+	"github.com/gangway-cni/gangway/pkg/internal/drift"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel/firewall"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel/ruleset"
+	"github.com/gangway-cni/gangway/pkg/internal/ops/trace"
+	"github.com/gangway-cni/gangway/pkg/internal/state"
+)
+
+const adminCheck = "admin-chain"
+
+// obstacle is one rule or policy, with the flows that it stops.
+type obstacle struct {
+	trace.Verdict
+	// cut holds the flows of which nothing gets through, and narrowed the others.
+	cut, narrowed []flow
+	passages      []passage
+}
+
+// drops finds the rules of other programs that stop flows.
+func (e *exam) drops(n *state.Network, flows []flow) []Finding {
+	var obstacles []*obstacle
+	for _, f := range flows {
+		var met []*obstacle
+		meet := func(verdicts []trace.Verdict, way passage) (sure bool) {
+			for _, v := range verdicts {
+				at := slices.IndexFunc(obstacles, func(o *obstacle) bool { return samePlace(o.Verdict, v) })
+				if at < 0 {
+					at, obstacles = len(obstacles), append(obstacles, &obstacle{Verdict: v})
+				}
+				o := obstacles[at]
+				if !slices.ContainsFunc(o.passages, func(p passage) bool { return p.nft == way.nft }) {
+					o.passages = append(o.passages, way)
+				}
+				if !slices.Contains(met, o) {
+					met = append(met, o)
+				}
+				o.Unsure, sure = o.Unsure && v.Unsure, sure || !v.Unsure
+			}
+			return sure
+		}
+		cut := !f.guessed
+		for _, sample := range f.samples {
+			forth, back := meet(e.forwarded(sample), f.forth), meet(e.answered(sample), f.back)
+			cut = cut && (forth || back)
+		}
+		cutting := len(met)
+		for _, extra := range f.extras {
+			meet(e.forwarded(extra), f.forth)
+			meet(e.answered(extra), f.back)
+		}
+		for i, o := range met {
+			if cut && i < cutting && !o.Unsure {
+				o.cut = append(o.cut, f)
+			} else {
+				o.narrowed = append(o.narrowed, f)
+			}
+		}
+	}
+	var found []Finding
+	for _, o := range obstacles {
+		found = append(found, e.explain(n, o))
+	}
+	return found
+}
+
+func samePlace(a, b trace.Verdict) bool {
+	return a.Table == b.Table && a.Path[0].Chain == b.Path[0].Chain && a.Place().Chain == b.Place().Chain && a.Place().Number == b.Place().Number
+}
+
+func (e *exam) explain(n *state.Network, o *obstacle) Finding {
+	f := Finding{Check: "nftables-drop", Severity: Fault, Network: n.Name, Message: fmt.Sprintf("%s drops traffic of network %s", locate(o.Verdict), n.Name)}
+	switch {
+	case len(o.cut) > 0:
+		f.Effect = "blocks " + describe(o.cut)
+	case o.Unsure:
+		f.Severity, f.Effect = Note, "may block "+describe(o.narrowed)+"; that turns on a match which doctor cannot judge"
+	case !slices.ContainsFunc(o.narrowed, func(f flow) bool { return !f.guessed }):
+		f.Severity, f.Effect = Note, "blocks "+describe(o.narrowed)
+	default:
+		f.Severity, f.Effect = Note, "blocks some peers or ports, and not others, for "+describe(o.narrowed)
+	}
+	if isIptables(o.Verdict) {
+		f.Check = "iptables-drop"
+	}
+	switch {
+	case o.Untracks:
+		f.Check, f.Message = "untracked", fmt.Sprintf("%s turns connection tracking off for traffic to network %s", locate(o.Verdict), n.Name)
+		f.Remedy, f.Commands = "a published port needs it; narrow the rule or delete it", deletion(o.Verdict)
+	case passes(o.Verdict, firewall.AdminChain):
+		f.Check, f.Severity, f.Remedy, f.Commands = adminCheck, Note, "if that is not meant, delete the rule", deletion(o.Verdict)
+	case passes(o.Verdict, "KUBE-ROUTER-", "KUBE-NWPLCY-", "cali-") || o.Table.Name == "kube-network-policies":
+		f.Check, f.Severity, f.Remedy = "network-policy", Note, "if that is not meant, change the policy; `kubectl get networkpolicy -A` lists them"
+	case o.Table.Name == "firewalld":
+		e.explainFirewalld(&f, n, o)
+	case passes(o.Verdict, "ufw-user-", "ufw6-user-"):
+		f.Remedy = "if that is not meant, find the route rule with `ufw status numbered`, and remove it with `ufw delete`"
+	case isIptables(o.Verdict) && o.Hook == trace.Forward && (o.Place().Number == 0 || e.closes(o.Verdict)):
+		e.explainDefault(&f, n, o)
+	case isIptables(o.Verdict) && o.Place().Number > 0, o.Hook != trace.Forward && o.Place().Number > 0:
+		f.Remedy, f.Commands = "gangway's accepts do not override it; if it is not meant for containers, narrow it or delete it", deletion(o.Verdict)
+	case o.Hook != trace.Forward:
+		f.Remedy = "accept the network's traffic and its published ports in that chain"
+	default:
+		f.Remedy, f.Commands = "gangway edits no other program's table; add these rules, and also to the file that it is loaded from", insertions(o)
+	}
+	return f
+}
+
+// explainDefault says why gangway's accepts did not come before the policy of
+// iptables' FORWARD, or before its closing catch-all.
+func (e *exam) explainDefault(f *Finding, n *state.Network, o *obstacle) {
+	shared := o.Table.Name == "filter"
+	skipped := shared && o.Exit.Number > 0 && n.Firewall.Backend.Allows(config.BackendIptables)
+	if skipped {
+		exit := trace.Verdict{Table: o.Table, Path: []trace.Place{o.Exit}}
+		f.Message = fmt.Sprintf("%s takes traffic of network %s past gangway's accepts to the chain's policy, which drops it", locate(exit), n.Name)
+	}
+	switch {
+	case shared && e.pending(flavourOf(o.Verdict)+": "):
+		f.Remedy, f.Commands = "put gangway's accepts ahead of it", []string{repairCommand}
+	case skipped:
+		// repair puts the admin chain back above the new rules.
+		f.Remedy = "nothing after a -g or a RETURN is read; use -j, narrow the rule, or add these and save them with the host's rules"
+		f.Commands = append(insertions(o), repairCommand)
+	default:
+		f.Remedy, f.Commands = "gangway writes no accepts there for this network; add these, and save them with the host's rules", insertions(o)
+	}
+}
+
+func (e *exam) explainFirewalld(f *Finding, n *state.Network, o *obstacle) {
+	if passes(o.Verdict, "filter_FORWARD_dnat") {
+		f.Check, f.Message = "firewalld-strict", "firewalld has StrictForwardPorts=yes, so it rejects every port that it did not forward itself"
+		f.Remedy = "allow each port with `firewall-cmd --add-forward-port`, or turn the setting off"
+		f.Commands = []string{
+			shell("sed", "-i", "s/^StrictForwardPorts=.*/StrictForwardPorts=no/", "/etc/firewalld/firewalld.conf"), "firewall-cmd --reload", repairCommand,
+		}
+		return
+	}
+	f.Check, f.Remedy = "firewalld-zone", "allow it in a firewalld policy; `firewall-cmd --list-all-policies` shows them, and gangway's docs/firewall.md has recipes"
+	if e.pending("firewalld zone ") {
+		f.Remedy, f.Commands = "put the network back in its zone, which a reload of firewalld undoes", []string{repairCommand}
+		return
+	}
+	d := firewall.ConnectFirewalld()
+	if d == nil {
+		return
+	}
+	defer d.Close()
+	for _, subnet := range slices.Concat(n.Prefixes(false), n.Prefixes(true), n.Firewall.ClusterCIDRs) {
+		zone, err := d.ZoneOf(subnet)
+		if e.failed(err) || zone == "trusted" || n.LAN {
+			continue
+		}
+		if zone == "" {
+			f.Details = append(f.Details, fmt.Sprintf("%s is in no firewalld zone", subnet))
+		} else {
+			f.Details = append(f.Details, fmt.Sprintf("%s is in firewalld zone %s", subnet, zone))
+		}
+		f.Remedy = "let that zone forward, or move the network to the zone trusted, here and in the conflist's firewalldZone"
+		move := shell("--zone=trusted", "--change-source="+subnet.String())
+		f.Commands = append(f.Commands, "firewall-cmd "+move, "firewall-cmd --permanent "+move)
+	}
+	if policy := firewalldPolicy(slices.Concat(o.cut, o.narrowed)); policy != nil {
+		if f.Commands == nil {
+			f.Remedy = "gangway cannot make a firewalld policy; add one that lets those sources reach containers, and nothing else"
+		}
+		f.Commands = append(f.Commands, policy...)
+	}
+}
+
+// firewalldPolicy returns the commands that have firewalld forward from the
+// admitted sources among flows, or nil if there are none.
+func firewalldPolicy(flows []flow) []string {
+	const edit = "firewall-cmd --permanent --policy containers-in "
+	var rules []string
+	for _, f := range flows {
+		if family := map[bool]string{false: "ipv4", true: "ipv6"}[f.admitted.Addr().Is6()]; f.admitted.IsValid() {
+			rules = appendNew(rules, edit+shell("--add-rich-rule", fmt.Sprintf("rule family=%s source address=%s accept", family, f.admitted)))
+		}
+	}
+	if rules == nil {
+		return nil
+	}
+	return slices.Concat([]string{
+		"firewall-cmd --permanent --get-policies | grep -qw containers-in || firewall-cmd --permanent --new-policy containers-in",
+		edit + "--add-ingress-zone ANY", edit + "--add-egress-zone trusted",
+	}, rules, []string{"firewall-cmd --reload", repairCommand})
+}
+
+// pending reports whether repair has work to do in the firewall whose faults start with prefix.
+func (e *exam) pending(prefix string) bool {
+	return slices.ContainsFunc(e.drift, func(f drift.Fault) bool { return f.Piece == drift.Firewall && strings.HasPrefix(f.Text, prefix) })
+}
+
+// closes reports whether v comes from a catch-all in FORWARD, which gangway's jump belongs ahead of.
+func (e *exam) closes(v trace.Verdict) bool {
+	filters, err := firewall.Filters(e.host.Ruleset(), v.Table.Family == unix.NFPROTO_IPV6)
+	at := slices.IndexFunc(filters, func(f *firewall.Filter) bool { return f.Legacy == v.Table.Legacy && f.Program != "" })
+	if e.failed(err) || at < 0 || v.Table.Name != "filter" {
+		return false
+	}
+	forward, err := filters[at].Chain("FORWARD")
+	if e.failed(err) || v.Path[0].Number > len(forward.Rules) {
+		return false
+	}
+	effect, err := filters[at].Effect(forward.Rules[v.Path[0].Number-1])
+	return !e.failed(err) && effect.DropsAll
+}
+
+// adminDrops notes an admin chain whose drops met none of the imagined connections.
+func (e *exam) adminDrops(n *state.Network, traced []Finding) []Finding {
+	if n.Firewall.AdminChain == "" || slices.ContainsFunc(traced, func(f Finding) bool { return f.Check == adminCheck }) {
+		return nil
+	}
+	var found []Finding
+	for _, ipv6 := range []bool{false, true} {
+		filters, err := firewall.Filters(e.host.Ruleset(), ipv6)
+		e.failed(err)
+		for _, filter := range filters {
+			if filter.Program == "" || len(n.Prefixes(ipv6)) == 0 {
+				continue
+			}
+			chain, err := filter.Chain(n.Firewall.AdminChain)
+			if !e.failed(err) && slices.ContainsFunc(chain.Rules, func(r ruleset.Rule) bool { return r.Target == "DROP" || r.Target == "REJECT" }) {
+				found = append(found, Finding{
+					Check: adminCheck, Severity: Note, Network: n.Name,
+					Message: fmt.Sprintf("%s: the admin chain %s of network %s has rules that drop", filter, n.Firewall.AdminChain, n.Name),
+					Effect:  "blocks the traffic that they match",
+					Remedy:  fmt.Sprintf("if that is not meant, `%s` lists them", shell(filter.String(), "-vnL", n.Firewall.AdminChain)),
+				})
+			}
+		}
+	}
+	return found
+}
+
+// describe names flows, as in "egress from 172.22.0.2; port 8080/tcp".
+func describe(flows []flow) string {
+	names, listed := map[flowKind][]string{}, map[string]bool{}
+	for _, f := range flows {
+		if !listed[f.name] {
+			names[f.kind], listed[f.name] = append(names[f.kind], f.name), true
+		}
+	}
+	var parts []string
+	for kind, lead := range []string{egress: "egress from ", toPort: "other machines' connections to ", fromPeers: "traffic from "} {
+		if list := names[flowKind(kind)]; list != nil {
+			parts = append(parts, lead+some(list))
+		}
+	}
+	return strings.Join(parts, "; ")
+}
+
+// isIptables also holds for a table of iptables-nft that its program could not list.
+func isIptables(v trace.Verdict) bool {
+	return v.Table.Program != "" || v.Table.Family != unix.NFPROTO_INET && v.Table.Name == "filter" && v.Path[0].Chain == "FORWARD"
+}
+
+func flavourOf(v trace.Verdict) string {
+	return firewall.Flavour(v.Table.Family == unix.NFPROTO_IPV6, v.Table.Legacy)
+}
+
+// passes reports whether v's path has a chain that starts with any of prefixes.
+func passes(v trace.Verdict, prefixes ...string) bool {
+	return slices.ContainsFunc(v.Path, func(p trace.Place) bool {
+		return slices.ContainsFunc(prefixes, func(prefix string) bool { return strings.HasPrefix(p.Chain, prefix) })
+	})
+}
+
+// locate names what decided, so that an operator can find it.
+func locate(v trace.Verdict) string {
+	place, table := v.Place(), "nftables table "+v.Table.String()
+	if v.Table.Program != "" {
+		table = v.Table.Program + " table " + v.Table.Name
+	}
+	switch {
+	case place.Number == 0:
+		return fmt.Sprintf("the policy of chain %s in %s", place.Chain, table)
+	case v.Table.Program != "":
+		return fmt.Sprintf("rule %d of chain %s in %s (%s)", place.Number, place.Chain, table, shell(place.Words...))
+	case place.Comment != "":
+		return fmt.Sprintf("rule %d of chain %s in %s (handle %d, %q)", place.Number, place.Chain, table, place.Handle, place.Comment)
+	default:
+		return fmt.Sprintf("rule %d of chain %s in %s (handle %d)", place.Number, place.Chain, table, place.Handle)
+	}
+}
+
+// deletion returns the command that deletes v's rule, never by its number, which shifts.
+func deletion(v trace.Verdict) []string {
+	place := v.Place()
+	if v.Table.Program == "" {
+		return []string{shell("nft", fmt.Sprintf("delete rule %s %s handle %d", v.Table.Table, place.Chain, place.Handle))}
+	}
+	return []string{shell(append([]string{v.Table.Program, "-t", v.Table.Name, "-D", place.Chain}, place.Words...)...)}
+}
+
+// insertions returns the commands that accept o's flows at the head of its base chain.
+func insertions(o *obstacle) []string {
+	var commands []string
+	for _, p := range o.passages {
+		if chain := o.Path[0].Chain; o.Table.Program == "" {
+			commands = append(commands, shell("nft", fmt.Sprintf("insert rule %s %s %s accept", o.Table.Table, chain, p.nft)))
+		} else {
+			commands = append(commands, shell(slices.Concat([]string{o.Table.Program, "-t", o.Table.Name, "-I", chain}, p.iptables, []string{"-j", "ACCEPT"})...))
+		}
+	}
+	return commands
+}

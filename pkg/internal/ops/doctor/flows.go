@@ -1,0 +1,273 @@
+package doctor
+
+import (
+	"fmt"
+	"net/netip"
+	"slices"
+
+	"github.com/gangway-cni/gangway/pkg/internal/attach"
+	"github.com/gangway-cni/gangway/pkg/internal/config"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel/link"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel/nat"
+	"github.com/gangway-cni/gangway/pkg/internal/ops/trace"
+	"github.com/gangway-cni/gangway/pkg/internal/state"
+)
+
+// The ports of imagined connections.
+const (
+	clientPort = 49152
+	httpsPort  = 443
+	sshPort    = 22
+	dnsPort    = 53
+	nodePort   = 30000
+)
+
+// published is a container's port in one family.
+type published struct {
+	nat.Binding
+	owner *state.Record
+}
+
+func publishedBy(r *state.Record) []published {
+	var all []published
+	for _, element := range nat.PortElements(r) {
+		b, _ := element.Binding()
+		all = append(all, published{b, r})
+	}
+	return all
+}
+
+type flowKind int
+
+const (
+	egress flowKind = iota
+	toPort
+	fromPeers
+)
+
+// flow is a kind of connection that should work. It is cut only if none of its
+// samples does: a firewall that lets some through was narrowed on purpose.
+type flow struct {
+	kind    flowKind
+	name    string
+	samples []trace.Packet
+	// extras are traced too, but do not make up for the samples if they get through.
+	extras []trace.Packet
+	// forth and back are rules that would accept its two directions.
+	forth, back passage
+	// admitted holds its sources, if ingressCIDRs is what lets them in.
+	admitted netip.Prefix
+	// guessed says that there may be no such peer, so that a drop is no fault.
+	guessed bool
+}
+
+// passage is one match, in the words of nft and of iptables.
+type passage struct {
+	nft      string
+	iptables []string
+}
+
+func leaving(l trace.Link) passage {
+	return passage{fmt.Sprintf("iifname %q", l.Name), []string{"-i", l.Name}}
+}
+
+func entering(l trace.Link) passage {
+	return passage{fmt.Sprintf("oifname %q", l.Name), []string{"-o", l.Name}}
+}
+
+func (p passage) and(nft string, iptables ...string) passage {
+	return passage{p.nft + " " + nft, slices.Concat(p.iptables, iptables)}
+}
+
+func (p passage) established() passage {
+	return p.and("ct state established,related", "-m", "conntrack", "--ctstate", "RELATED,ESTABLISHED")
+}
+
+func (p passage) redirected() passage {
+	return p.and("ct status dnat", "-m", "conntrack", "--ctstate", "DNAT")
+}
+
+func addressed(field, flag string, prefix netip.Prefix) passage {
+	family := "ip"
+	if prefix.Addr().Is6() {
+		family = "ip6"
+	}
+	return passage{fmt.Sprintf("%s %s %s", family, field, prefix), []string{flag, prefix.String()}}
+}
+
+// linkOf returns the link by which the host reaches a container on n.
+func (e *exam) linkOf(n *state.Network, addr netip.Addr) trace.Link {
+	if n.Bridge == "" {
+		return traceLink(e.host.Links().LinkTo(addr))
+	}
+	return trace.Link{Name: n.Bridge, Index: traceLink(e.linkCalled(n.Bridge)).Index}
+}
+
+// egressFlows returns n's traffic to the world, and from its cluster and ingressCIDRs. For a
+// network with no container it imagines one, which may be why it has none.
+func (e *exam) egressFlows(n *state.Network, live []attach.Attachment) []flow {
+	if routed := n.Link.Gateway || !n.Parts.Has(config.PartLink) && n.Parts.Has(config.PartFirewall); !routed || n.LAN {
+		return nil
+	}
+	var sources []netip.Addr
+	for _, a := range live {
+		for _, held := range a.Addresses {
+			sources = append(sources, held.Prefix.Addr())
+		}
+	}
+	for _, s := range n.Subnets {
+		if len(live) == 0 && !s.Retired && s.Gateway.IsValid() && e.linkCalled(n.Bridge) != nil {
+			sources = append(sources, s.Gateway.Next())
+		}
+	}
+	var flows []flow
+	for _, source := range sources {
+		doors, own := e.doorsAt(anyAddress(source)), e.linkOf(n, source)
+		if len(doors) == 0 || own.Index == 0 {
+			continue
+		}
+		f := flow{kind: egress, name: source.String(), forth: leaving(own), back: entering(own).established()}
+		for _, peer := range doors[0].peers() {
+			sample := trace.Packet{Protocol: config.TCP, Src: netip.AddrPortFrom(source, clientPort), Dst: netip.AddrPortFrom(peer, httpsPort), In: own, Out: doors[0].link}
+			ssh, dns := sample, sample
+			ssh.Dst, dns.Protocol, dns.Dst = netip.AddrPortFrom(peer, sshPort), config.UDP, netip.AddrPortFrom(peer, dnsPort)
+			f.samples, f.extras = append(f.samples, sample, ssh), append(f.extras, dns)
+		}
+		flows = append(flows, slices.Concat([]flow{f}, clusterFlows(n, source, own, doors[0]), e.admittedFlows(n, source, own, doors[0]))...)
+	}
+	return flows
+}
+
+// clusterFlows returns a remote pod's traffic to pod, and a NodePort's to both.
+func clusterFlows(n *state.Network, pod netip.Addr, own trace.Link, d door) []flow {
+	var flows []flow
+	for _, cluster := range state.OfFamily(n.Firewall.ClusterCIDRs, pod.Is6()) {
+		remote, ok := remotePod(cluster, n)
+		if !ok {
+			continue
+		}
+		direct := trace.Packet{Protocol: config.TCP, Src: netip.AddrPortFrom(remote, clientPort), Dst: netip.AddrPortFrom(pod, httpsPort), In: d.link, Out: own}
+		inward := direct
+		inward.Src, inward.Published = netip.AddrPortFrom(d.peers()[0], clientPort), netip.AddrPortFrom(d.prefix.Addr(), nodePort)
+		onward := inward
+		onward.Dst, onward.Out = netip.AddrPortFrom(remote, httpsPort), d.link
+		from, to := addressed("saddr", "-s", cluster), addressed("daddr", "-d", cluster)
+		flows = append(flows,
+			flow{kind: fromPeers, name: "pods on other nodes", samples: []trace.Packet{direct}, forth: entering(own).and(from.nft, from.iptables...), back: leaving(own)},
+			flow{kind: fromPeers, name: "NodePorts", samples: []trace.Packet{inward}, forth: entering(own).redirected(), back: leaving(own)},
+			flow{kind: fromPeers, name: "NodePorts", samples: []trace.Packet{onward}, forth: to.redirected(), back: from.redirected()})
+	}
+	return flows
+}
+
+// admittedFlows returns the traffic from each of ingressCIDRs to a container's own address.
+func (e *exam) admittedFlows(n *state.Network, container netip.Addr, own trace.Link, d door) []flow {
+	var flows []flow
+	add := func(name string, peer netip.Addr, sources netip.Prefix, guessed bool) {
+		by := traceLink(e.host.Links().LinkToward(peer))
+		if by.Index == 0 || by == own {
+			return
+		}
+		sample := trace.Packet{Protocol: config.TCP, Src: netip.AddrPortFrom(peer, clientPort), Dst: netip.AddrPortFrom(container, httpsPort), In: by, Out: own}
+		from := addressed("saddr", "-s", sources)
+		flows = append(flows, flow{
+			kind: fromPeers, name: name, samples: []trace.Packet{sample}, admitted: sources, guessed: guessed,
+			forth: entering(own).and(from.nft, from.iptables...), back: leaving(own),
+		})
+	}
+	for _, admitted := range state.OfFamily(n.Firewall.IngressCIDRs, container.Is6()) {
+		name, peer := "ingressCIDRs "+admitted.String(), admitted.Addr()
+		switch {
+		case admitted.Bits() > 0:
+			if admitted.Contains(peer.Next()) {
+				peer = peer.Next()
+			}
+			add(name, peer, admitted, false)
+		case len(n.Firewall.ClusterCIDRs) == 0:
+			add(name, d.peers()[0], admitted, false)
+		default: // a cluster admits every source, for the sake of its nodes
+			nodes := e.nodes(n, container.Is6())
+			for _, node := range nodes {
+				add("node "+node.Addr().String(), node.Addr(), node.Masked(), false)
+			}
+			if lan := d.prefix.Masked(); nodes == nil && !lan.IsSingleIP() {
+				add("any nodes in "+lan.String(), d.peers()[0], lan, true)
+			}
+		}
+	}
+	return flows
+}
+
+// nodes returns, for each of the host's subnets, one machine there to which a
+// part of n's cluster is routed.
+func (e *exam) nodes(n *state.Network, ipv6 bool) []netip.Prefix {
+	var nodes []netip.Prefix
+	for _, d := range e.doors {
+		at := slices.IndexFunc(e.routes, func(r link.HostRoute) bool {
+			return d.prefix.Contains(r.Via) && isCluster(n, r.Dst) && !slices.Contains(n.Firewall.ClusterCIDRs, r.Dst)
+		})
+		if at >= 0 && d.prefix.Addr().Is6() == ipv6 {
+			nodes = append(nodes, netip.PrefixFrom(e.routes[at].Via, d.prefix.Bits()))
+		}
+	}
+	return nodes
+}
+
+// remotePod returns an address in one half of cluster that is not on n.
+func remotePod(cluster netip.Prefix, n *state.Network) (netip.Addr, bool) {
+	upper := cluster.Addr().AsSlice()
+	if !cluster.IsSingleIP() {
+		upper[cluster.Bits()/8] |= 0x80 >> (cluster.Bits() % 8)
+	}
+	half, _ := netip.AddrFromSlice(upper)
+	for _, addr := range []netip.Addr{cluster.Addr().Next().Next(), half.Next().Next()} {
+		if cluster.Contains(addr) && !slices.ContainsFunc(n.Subnets, func(s state.Subnet) bool { return s.Prefix.Contains(addr) }) {
+			return addr, true
+		}
+	}
+	return netip.Addr{}, false
+}
+
+// portFlows returns the traffic from other machines to each port.
+func (e *exam) portFlows(n *state.Network, ports []published) []flow {
+	var flows []flow
+	for _, p := range ports {
+		doors, own := e.doorsAt(p.Host.Addr()), e.linkOf(n, p.Target.Addr())
+		if len(doors) == 0 || own.Index == 0 {
+			continue
+		}
+		f := flow{kind: toPort, name: p.Port().String(), forth: entering(own).redirected(), back: leaving(own)}
+		if n.LAN {
+			f.back = f.back.redirected()
+		}
+		for _, peer := range doors[0].peers() {
+			f.samples = append(f.samples, trace.Packet{
+				Protocol: p.Protocol, Src: netip.AddrPortFrom(peer, clientPort), Dst: p.Target, In: doors[0].link, Out: own,
+				Published: netip.AddrPortFrom(doors[0].prefix.Addr(), p.Host.Port()),
+			})
+		}
+		flows = append(flows, f)
+	}
+	return flows
+}
+
+// forwarded returns what would drop a client's packets: its first, or its later ones.
+func (e *exam) forwarded(first trace.Packet) []trace.Verdict {
+	later := first
+	later.Established = true
+	return append(e.passing(first), e.passing(later)...)
+}
+
+// answered returns what would drop the replies to a client's packet.
+func (e *exam) answered(p trace.Packet) []trace.Verdict {
+	p.Src, p.Dst, p.In, p.Out, p.Established, p.Reply = p.Dst, p.Src, p.Out, p.In, true, true
+	return e.passing(p)
+}
+
+func (e *exam) passing(p trace.Packet) []trace.Verdict {
+	early := e.tracer.Drops(trace.Prerouting, &p)
+	if p.Established {
+		early = nil // a reply is still masqueraded there, so only the marks count
+	}
+	return slices.Concat(early, e.tracer.Drops(trace.Forward, &p), e.tracer.Drops(trace.Postrouting, &p))
+}

@@ -1,0 +1,215 @@
+package doctor
+
+import (
+	"fmt"
+	"math"
+	"net/netip"
+	"slices"
+	"strings"
+
+	"github.com/gangway-cni/gangway/pkg/internal/attach"
+	"github.com/gangway-cni/gangway/pkg/internal/config"
+	"github.com/gangway-cni/gangway/pkg/internal/drift"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel/link"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel/sockets"
+	"github.com/gangway-cni/gangway/pkg/internal/state"
+)
+
+// Step is one stretch of the way to a port.
+type Step struct {
+	Name   string   `json:"name"`
+	Status Severity `json:"status"`
+	// Message says what holds. It is empty if the step has a fault.
+	Message  string    `json:"message"`
+	Findings []Finding `json:"findings"`
+}
+
+// Path is the way from a host port to one container.
+type Path struct {
+	Port        string `json:"port"`
+	ContainerID string `json:"containerID"`
+	Steps       []Step `json:"steps"`
+}
+
+func (p *Path) step(name, holds string, findings ...Finding) {
+	s := Step{name, Worst(findings), holds, complete(findings)}
+	if s.Status == Fault {
+		s.Message = ""
+	}
+	p.Steps = append(p.Steps, s)
+}
+
+// Findings returns those of every step.
+func (p Path) Findings() []Finding {
+	var all []Finding
+	for _, s := range p.Steps {
+		all = append(all, s.Findings...)
+	}
+	return all
+}
+
+// Follow goes from a host port to the sockets behind it. With a protocol of 0
+// it follows those that the container listens in, or else the first that is
+// published, since Nomad publishes every port in both TCP and UDP.
+func Follow(h *attach.Host, port uint16, protocol config.Protocol) ([]Path, error) {
+	e, err := begin(h)
+	if err != nil {
+		return nil, err
+	}
+	var paths, departed []Path
+	for _, a := range e.view.Attachments {
+		var wanted []config.Port
+		for p := range a.Ports.All() {
+			if p.HostPort == port && (protocol == 0 || p.Protocol == protocol) {
+				wanted = append(wanted, p)
+			}
+		}
+		switch {
+		case len(wanted) == 0:
+		case a.Life != attach.Alive:
+			gone := absence(a)[0]
+			if gone.Severity = Fault; a.Life == attach.Dead {
+				gone.Effect, gone.Remedy, gone.Commands = "nothing answers on its port", "start the workload again", nil
+			}
+			departed = append(departed, Path{Port: wanted[0].String(), ContainerID: a.ContainerID})
+			departed[len(departed)-1].step("published", "", gone)
+		default:
+			paths = append(paths, e.followAll(a, wanted)...)
+		}
+	}
+	if paths == nil {
+		paths = departed
+	}
+	if paths == nil {
+		paths = []Path{e.unpublished(port, protocol)}
+	}
+	if unread := e.unread(); unread != nil {
+		paths[len(paths)-1].step("unread", "some of the host could not be read", unread...)
+	}
+	return paths, nil
+}
+
+func (e *exam) followAll(a attach.Attachment, ports []config.Port) []Path {
+	listening := func(p config.Port) bool {
+		var found []sockets.Listener
+		e.enter(a.Record, func(sandbox *link.Sandbox) error {
+			return sandbox.Do(func() (err error) {
+				found, err = sockets.Listeners(p.Protocol, p.ContainerPort, p.ContainerPort)
+				return err
+			})
+		})
+		return len(found) > 0
+	}
+	followed := slices.DeleteFunc(slices.Clone(ports), func(p config.Port) bool { return !listening(p) })
+	if len(followed) == 0 {
+		followed = ports[:1]
+	}
+	var paths []Path
+	for _, p := range followed {
+		paths = append(paths, e.follow(a, p))
+	}
+	for _, p := range ports {
+		if !slices.Contains(followed, p) {
+			paths[0].Steps[len(paths[0].Steps)-1].noteIdle(p)
+		}
+	}
+	return paths
+}
+
+func (s *Step) noteIdle(p config.Port) {
+	if s.Name == "listener" && s.Message != "" {
+		s.Message += fmt.Sprintf("; %s is published too, with no listener", p)
+	}
+}
+
+func (e *exam) follow(a attach.Attachment, port config.Port) Path {
+	r, path := new(*a.Record), Path{Port: port.String(), ContainerID: a.ContainerID}
+	r.Ports = state.FoldPorts([]config.Port{port})
+	ports := publishedBy(r)
+	var targets []string
+	for _, p := range ports {
+		targets = append(targets, p.Target.String())
+	}
+	path.step("published", fmt.Sprintf("leads to %s in %s", some(targets), r), append(e.hostAddress(r, port), absence(a)...)...)
+
+	n := &state.Network{Network: r.Network}
+	if planned := (&state.Plan{Networks: e.view.Networks}).Find(r.Network); planned != nil {
+		n = planned
+	}
+	path.step("rules", "gangway's rules, links and sysctls are in place", drifted(slices.DeleteFunc(slices.Clone(e.drift), func(f drift.Fault) bool {
+		return f.Minor || f.Piece == drift.Lease || f.Piece == drift.Record || f.Network != "" && f.Network != n.Name || e.ofAnother(f, r)
+	}))...)
+	path.step("dnat", "no other program takes the port first", e.shadows(ports)...)
+	flows := e.portFlows(n, ports)
+	drops, passage := e.drops(n, flows), "no firewall on the host drops it"
+	if drops != nil {
+		passage = "the host's firewall has a say in it"
+	}
+	path.step("firewall", passage, drops...)
+	alone := []attach.Attachment{a}
+	astray, routing := e.astray(n, ports), slices.Concat(unforwarded(n, flows), e.unrouted(n, ports), e.detours(n, alone))
+	if astray {
+		routing = append(routing, e.overlaps(n)...)
+	}
+	// A route that is simply missing is among the faults of gangway's links.
+	if !astray || Worst(routing) == Fault {
+		path.step("route", "the host has its route to the container", routing...)
+	}
+	e.followInside(&path, r, ports, append(e.inside(r), e.mtu(n, alone)...))
+	return path
+}
+
+// hostAddress checks that a port published on one address can be reached there.
+func (e *exam) hostAddress(r *state.Record, port config.Port) []Finding {
+	f := Finding{Check: "host-address", Network: r.Network.Name, Remedy: "publish it on another address (hostIP; in Nomad, host_network)"}
+	switch ip := port.HostIP; {
+	case len(publishedBy(r)) == 0:
+		f.Severity, f.Message, f.Effect = Fault, fmt.Sprintf("%s has no address in the family of %s", r, ip), "the port leads nowhere"
+	case ip.IsLoopback():
+		f.Severity, f.Message, f.Effect = Note, fmt.Sprintf("the port is published on %s only", ip), "only the host itself can connect"
+	case ip.IsValid() && !ip.IsUnspecified() && !slices.ContainsFunc(e.addresses, func(a link.Address) bool { return a.Prefix.Addr() == ip }):
+		f.Severity, f.Message, f.Effect = Fault, fmt.Sprintf("the port is published on %s, which the host does not have", ip), "nobody can connect"
+	default:
+		return nil
+	}
+	return []Finding{f}
+}
+
+// unpublished says what else is known of a port that no container publishes.
+func (e *exam) unpublished(port uint16, protocol config.Protocol) Path {
+	path, protocols := Path{Port: fmt.Sprint(port)}, []config.Protocol{config.TCP, config.UDP}
+	if protocol != 0 {
+		path.Port, protocols = config.Port{Protocol: protocol, HostPort: port}.String(), []config.Protocol{protocol}
+	}
+	f := Finding{
+		Check: "unpublished", Severity: Fault, Message: "no container publishes port " + path.Port, Effect: "connections to it reach none of gangway's containers",
+		Remedy: "see `gangway ls` for the ports in use; if the workload asks for this one, `gangway validate` checks that its conflist takes portMappings",
+	}
+	for _, a := range e.view.Attachments {
+		for p := range a.Ports.All() {
+			if a.Life == attach.Alive && (p.ContainerPort == port && slices.Contains(protocols, p.Protocol) || p.HostPort == port) {
+				f.Details = append(f.Details, fmt.Sprintf("%s publishes its port %d as %s", a, p.ContainerPort, p))
+			}
+		}
+	}
+	for _, protocol := range protocols {
+		listeners, err := sockets.Listeners(protocol, port, port)
+		e.failed(err)
+		for _, l := range listeners {
+			f.Details = append(f.Details, fmt.Sprintf("%s listens on %s/%s", l.Owner(), l.Addr, protocol))
+		}
+		for _, everywhere := range []netip.Addr{netip.IPv4Unspecified(), netip.IPv6Unspecified()} {
+			for _, v := range e.redirects(protocol, netip.AddrPortFrom(everywhere, port), math.MaxInt32) {
+				f.Details = appendNew(f.Details, "it is taken by "+redirection(v))
+			}
+		}
+	}
+	path.step("published", "", f)
+	return path
+}
+
+// ofAnother reports whether a fault is that of some other attachment than r.
+func (e *exam) ofAnother(f drift.Fault, r *state.Record) bool {
+	return !strings.Contains(f.Text, r.String()) &&
+		slices.ContainsFunc(e.view.Attachments, func(a attach.Attachment) bool { return strings.Contains(f.Text, a.String()) })
+}
