@@ -116,6 +116,7 @@ else
 
 	unpack containerd containerd containerd-shim-runc-v2 ctr
 	unpack runc runc
+	unpack docker.io dockerd docker docker-proxy
 	conda kubernetes-node 1.34.3 kubelet kube-proxy
 	conda kubernetes-server 1.34.3 kube-apiserver kube-controller-manager kube-scheduler
 	conda kubernetes-client 1.34.3 kubectl
