@@ -43,6 +43,17 @@ REFERENCE_VERSION = -X github.com/containernetworking/plugins/pkg/utils/buildver
 reference:
 	$(GOBUILD) -ldflags '-s -w $(REFERENCE_VERSION)' -o .tools/reference/ $$($(GO) list tool | grep /containernetworking/)
 
+# Release 0.1.0, whose state and rules the upgrade tests start from.
+RELEASED_COMMIT := 05d9dea97caf466793e47ece60a87fa8f4b3a0e5
+.PHONY: released
+released: .tools/released/gangway
+.tools/released/gangway:
+	@git cat-file -e $(RELEASED_COMMIT) 2>/dev/null || { \
+		echo "The upgrade tests build gangway 0.1.0 from commit $(RELEASED_COMMIT), which this checkout lacks." >&2; \
+		echo "Use a full clone, or run: git fetch --unshallow" >&2; exit 1; }
+	source=$$(mktemp -d) && trap 'rm -rf "$$source"' EXIT && git archive $(RELEASED_COMMIT) | tar -x -C "$$source" && \
+		cd "$$source" && $(GOBUILD) -ldflags '-s -w' -o '$(CURDIR)/$@' ./plugins/gangway
+
 # In a user namespace a netlink message cannot outgrow net.core.wmem_max, and the
 # test of 10,000 ports sends a large one. Where the limit is low, tests use sudo.
 GANGWAY_PRIVILEGE ?= $(shell [ "$$(cat /proc/sys/net/core/wmem_max)" -ge 1048576 ] || ! command -v sudo >/dev/null || echo sudo)
@@ -53,7 +64,7 @@ AS_ROOT_ENV = GANGWAY_PRIVILEGE=$(GANGWAY_PRIVILEGE)
 GOTEST = $(AS_ROOT_ENV) GANGWAY_TEST_PREBUILT=1 $(GO) test -count=1 -exec "'$(CURDIR)/scripts/as-root.sh'"
 
 .PHONY: test-setup
-test-setup: build reference
+test-setup: build reference released
 	@scripts/need.sh unshare nsenter setpriv sysctl ip tc nft iptables iptables-legacy conntrack socat strace
 	@$(AS_ROOT_ENV) scripts/as-root.sh true
 

@@ -48,6 +48,7 @@ var (
 	})
 	buildGangway   = sync.OnceValue(func() error { return build("build") })
 	buildReference = sync.OnceValue(func() error { return build("reference") })
+	buildReleased  = sync.OnceValue(func() error { return build("released") })
 )
 
 // Path returns the absolute path of a file in the repository.
@@ -71,6 +72,13 @@ func ReferenceDir(t testing.TB) string {
 	t.Helper()
 	must(t, buildReference())
 	return Path(t, ".tools", "reference")
+}
+
+// Released builds gangway 0.1.0, once, and returns its path.
+func Released(t testing.TB) string {
+	t.Helper()
+	must(t, buildReleased())
+	return Path(t, ".tools", "released", "gangway")
 }
 
 func build(target string) error {
