@@ -8,13 +8,24 @@ import (
 	"github.com/tidwall/gjson"
 )
 
+// The keys of CNI_ARGS that name a workload.
+const (
+	nomadNamespace = "NOMAD_NAMESPACE"
+	nomadJob       = "NOMAD_JOB_ID"
+	nomadAlloc     = "NOMAD_ALLOC_ID"
+	podNamespace   = "K8S_POD_NAMESPACE"
+	podName        = "K8S_POD_NAME"
+)
+
 // env is what gangway reads of CNI_ARGS.
 type env struct {
-	ip, mac  string
-	job, pod Workload
+	ip, mac string
+	// names holds those of the keys above that were sent.
+	names map[string]string
 }
 
-func (p *parser) env(cniArgs string) (e env) {
+func (p *parser) env(cniArgs string) env {
+	e := env{names: map[string]string{}}
 	for pair := range strings.SplitSeq(cniArgs, ";") {
 		key, value, ok := strings.Cut(pair, "=")
 		// The reference firewall and portmap never look at CNI_ARGS.
@@ -26,27 +37,40 @@ func (p *parser) env(cniArgs string) (e env) {
 			e.ip = value
 		case "MAC":
 			e.mac = value
-		case "NOMAD_NAMESPACE":
-			e.job.Namespace = value
-		case "NOMAD_JOB_ID":
-			e.job.Kind, e.job.Name = "job", value
-		case "K8S_POD_NAMESPACE":
-			e.pod.Namespace = value
-		case "K8S_POD_NAME":
-			e.pod.Kind, e.pod.Name = "pod", value
+		case nomadNamespace, nomadJob, nomadAlloc, podNamespace, podName:
+			// A job can add a second copy with a key that contains "=". Nomad
+			// sends the pairs in no order, so neither copy can be believed.
+			if first, repeated := e.names[key]; repeated {
+				p.refuse(setting{key: key, text: value}, "repeats a key that is also %s; only the runtime may name a workload, so remove it from the job's cni args", quote(first))
+			}
+			e.names[key] = value
 		}
 	}
 	return e
 }
 
-func (e env) workload() Workload {
+// workload names the container. Any key of Nomad's makes it a job, even one
+// with no name: Nomad leaves out a job ID that contains ";", and lets a job
+// send Kubernetes' keys.
+func (p *parser) workload(e env) Workload {
+	job := Workload{Kind: "job", Namespace: e.names[nomadNamespace], Name: e.names[nomadJob]}
+	pod := Workload{Kind: "pod", Namespace: e.names[podNamespace], Name: e.names[podName]}
 	switch {
-	case e.job.Name != "":
-		return e.job
-	case e.pod.Name != "":
-		return e.pod
+	case job.Namespace != "" || job.Name != "" || e.names[nomadAlloc] != "":
+		p.agree(e, podNamespace, nomadNamespace)
+		p.agree(e, podName, nomadJob)
+		return job
+	case pod.Name != "":
+		return pod
 	default:
 		return Workload{}
+	}
+}
+
+// agree refuses a key of Kubernetes' that says something else than Nomad's.
+func (p *parser) agree(e env, podKey, nomadKey string) {
+	if claimed := e.names[podKey]; claimed != "" && claimed != e.names[nomadKey] {
+		p.refuse(setting{key: podKey, text: claimed}, "conflicts with %s %s; only Nomad may name a job, so remove it from the job's cni args", nomadKey, quote(e.names[nomadKey]))
 	}
 }
 

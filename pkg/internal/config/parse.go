@@ -75,7 +75,7 @@ func (p *parser) request(entry gjson.Result, top fields, cniArgs string) *Reques
 	in := input{entry: entry, top: top, env: p.env(cniArgs)}
 	in.runtime = p.object(top["runtimeConfig"], Capabilities...)
 	p.members(top["capabilities"], Capabilities, func(_ string, v gjson.Result) { p.flag(v, false) })
-	req.Workload = in.env.workload()
+	req.Workload = p.workload(in.env)
 	p.unsupported(top)
 	p.flag(top["repairOnCheck"], false)
 
