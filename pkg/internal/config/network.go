@@ -24,6 +24,8 @@ type Link struct {
 	Promisc       bool `json:"promisc,omitzero"`
 	PortIsolation bool `json:"portIsolation,omitzero"`
 	ForceAddress  bool `json:"forceAddress,omitzero"`
+	// GatewayVLAN is the VLAN that the gateway is on, or 0 for the bridge's own.
+	GatewayVLAN uint16 `json:"gatewayVLAN,omitzero"`
 	// Deliberate says that no default of gangway's decides isGateway, ipMasq
 	// or ingressPolicy, so that the bridge may be the LAN.
 	Deliberate bool `json:"deliberate,omitzero"`

@@ -83,13 +83,16 @@ type Request struct {
 
 // Interface holds the settings of one container's link.
 type Interface struct {
-	// MTU is 0 where it is to follow the uplink.
+	// MTU is 0 where it is to follow the bridge or the uplink.
 	MTU int
 	// MAC is nil where gangway is to choose one.
 	MAC          net.HardwareAddr
 	DefaultRoute DefaultRoute
-	SpoofCheck   bool
-	DAD          bool
+	// SpoofCheck is macspoofchk, and IPSpoofCheck is ipspoofchk.
+	SpoofCheck, IPSpoofCheck bool
+	DAD                      bool
+	VLANs                    VLANs
+	Bandwidth                Bandwidth
 	// HearRouters leaves the container's accept_ra as it is, as the reference does.
 	HearRouters bool
 	// LeaveDown is disableContainerInterface.

@@ -71,6 +71,10 @@ type Record struct {
 	MAC        string         `json:"mac,omitzero"`
 	SpoofCheck bool           `json:"spoofCheck,omitzero"`
 	LeaveDown  bool           `json:"leaveDown,omitzero"`
+	// IPSpoofCheck is ipspoofchk, where SpoofCheck is macspoofchk.
+	IPSpoofCheck bool             `json:"ipSpoofCheck,omitzero"`
+	VLANs        config.VLANs     `json:"vlans,omitzero"`
+	Bandwidth    config.Bandwidth `json:"bandwidth,omitzero"`
 
 	Ports Ports `json:"ports,omitempty"`
 }
@@ -134,7 +138,7 @@ func (r *Record) Holds(addr netip.Addr) bool {
 
 // HasDefaultRoute reports whether this link gives the container a default route.
 func (r *Record) HasDefaultRoute() bool {
-	return slices.ContainsFunc(r.Routes, func(route config.Route) bool { return route.Dst.Bits() == 0 })
+	return slices.ContainsFunc(r.Routes, func(route config.Route) bool { return route.Dst.Bits() == 0 && inMainTable(route) })
 }
 
 // Outranks reports whether the container's replies in one family leave by r's
