@@ -8,6 +8,8 @@ import (
 	"os"
 
 	"github.com/spf13/cobra"
+
+	"github.com/gangway-cni/gangway/pkg/internal/cnierr"
 )
 
 // The exit statuses of every command.
@@ -66,7 +68,8 @@ func run(args []string, stdout, stderr io.Writer) int {
 // Cobra's own errors have no type, but all of them come before that.
 func onStart(cmd *cobra.Command, f func()) {
 	if body := cmd.RunE; body != nil {
-		cmd.RunE = func(cmd *cobra.Command, args []string) error {
+		cmd.RunE = func(cmd *cobra.Command, args []string) (err error) {
+			defer cnierr.Recover(&err)
 			f()
 			return body(cmd, args)
 		}

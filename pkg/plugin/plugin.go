@@ -81,6 +81,7 @@ type request struct {
 }
 
 func (r *request) serve() (err error) {
+	defer cnierr.Recover(&err)
 	verb, known := verbs()[r.command]
 	switch {
 	case r.command == "VERSION":

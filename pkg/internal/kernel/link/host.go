@@ -8,7 +8,6 @@ import (
 	"sync"
 	"time"
 
-	"github.com/containernetworking/plugins/pkg/netlinksafe"
 	"github.com/vishvananda/netlink"
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
@@ -19,7 +18,7 @@ import (
 
 // namespace is the sockets of one network namespace.
 type namespace struct {
-	nl netlinksafe.Handle
+	nl *netlink.Handle
 	// raw serves the requests that the library would make in several calls, or
 	// without a filter.
 	raw *nlquery.Conn
@@ -31,12 +30,17 @@ func enter() (namespace, error) {
 	if err != nil {
 		return namespace{}, err
 	}
-	handle, err := netlinksafe.NewHandle(unix.NETLINK_ROUTE)
+	handle, err := netlink.NewHandle(unix.NETLINK_ROUTE)
 	if err != nil {
 		raw.Close()
 		return namespace{}, fmt.Errorf("open netlink: %w", err)
 	}
-	return namespace{handle, raw}, nil
+	n := namespace{handle, raw}
+	if err := handle.SetSocketTimeout(nlquery.Timeout); err != nil {
+		n.close()
+		return namespace{}, fmt.Errorf("open netlink: %w", err)
+	}
+	return n, nil
 }
 
 func (n namespace) close() {
@@ -57,7 +61,7 @@ func (n namespace) Link(name string) (netlink.Link, error) {
 
 // Links returns every link.
 func (n namespace) Links() ([]netlink.Link, error) {
-	links, err := n.nl.LinkList()
+	links, err := nlquery.Whole(n.nl.LinkList)
 	if err != nil {
 		return nil, fmt.Errorf("list links: %w", err)
 	}

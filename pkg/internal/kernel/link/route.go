@@ -11,6 +11,7 @@ import (
 
 	"github.com/gangway-cni/gangway/pkg/internal/config"
 	"github.com/gangway-cni/gangway/pkg/internal/ipconv"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel/nlquery"
 )
 
 const (
@@ -30,7 +31,9 @@ func (n namespace) routes(link netlink.Link) ([]route, error) {
 	if link != nil {
 		mask = netlink.RT_FILTER_TABLE
 	}
-	all, err := n.nl.RouteListFiltered(netlink.FAMILY_ALL, &netlink.Route{Table: unix.RT_TABLE_UNSPEC}, mask)
+	all, err := nlquery.Whole(func() ([]netlink.Route, error) {
+		return n.nl.RouteListFiltered(netlink.FAMILY_ALL, &netlink.Route{Table: unix.RT_TABLE_UNSPEC}, mask)
+	})
 	if err != nil {
 		return nil, fmt.Errorf("list routes: %w", err)
 	}

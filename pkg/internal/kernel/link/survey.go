@@ -8,6 +8,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/gangway-cni/gangway/pkg/internal/ipconv"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel/nlquery"
 )
 
 // HostRoute is a route in the host's main table.
@@ -24,7 +25,7 @@ type HostRoute struct {
 
 // Routes returns the main table.
 func (h *Host) Routes() ([]HostRoute, error) {
-	all, err := h.nl.RouteList(nil, netlink.FAMILY_ALL)
+	all, err := nlquery.Whole(func() ([]netlink.Route, error) { return h.nl.RouteList(nil, netlink.FAMILY_ALL) })
 	if err != nil {
 		return nil, fmt.Errorf("list routes: %w", err)
 	}

@@ -9,7 +9,9 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"time"
 
+	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 )
 
@@ -18,15 +20,18 @@ const (
 	bufferSize = 32 << 10
 	// Replies to this many requests fit the default receive buffer.
 	pipelineDepth = 32
-	dumpTries     = 5
 )
 
-var errInterrupted = errors.New("the dump was interrupted by a change")
+// Timeout bounds the wait for one netlink reply. The kernel answers at once, or
+// never: it drops replies that it has no memory for.
+const Timeout = 10 * time.Second
 
 // Conn is a blocking netlink socket, for one goroutine.
 type Conn struct {
 	fd  int
 	buf []byte
+	// sent counts requests, so that a late reply is not taken for a later request's.
+	sent uint32
 }
 
 // Dial opens a socket of a netlink protocol in the calling thread's namespace.
@@ -34,6 +39,10 @@ func Dial(protocol int) (*Conn, error) {
 	fd, err := unix.Socket(unix.AF_NETLINK, unix.SOCK_RAW|unix.SOCK_CLOEXEC, protocol)
 	if err != nil {
 		return nil, os.NewSyscallError("netlink socket", err)
+	}
+	if err := unix.SetsockoptTimeval(fd, unix.SOL_SOCKET, unix.SO_RCVTIMEO, new(unix.NsecToTimeval(Timeout.Nanoseconds()))); err != nil {
+		_ = unix.Close(fd)
+		return nil, os.NewSyscallError("netlink timeout", err)
 	}
 	if protocol == unix.NETLINK_ROUTE {
 		// Without this the kernel ignores a dump's filter. Callers filter too.
@@ -50,7 +59,7 @@ func (c *Conn) Fd() int { return c.fd }
 
 // Change sends one request that has no reply but its outcome.
 func (c *Conn) Change(kind uint16, body []byte) error {
-	return c.exchange(message(nil, kind, unix.NLM_F_ACK, 0, body), 1, func(_ int, _ []byte, err error) error { return err })
+	return c.exchange(c.message(nil, kind, unix.NLM_F_ACK, body), 1, func(_ int, _ []byte, err error) error { return err })
 }
 
 // Get returns the reply to one request, or nil if the object does not exist.
@@ -68,11 +77,11 @@ func (c *Conn) GetEach(kind uint16, count int, body func(i int) []byte, found fu
 		n := min(pipelineDepth, count-first)
 		out = out[:0]
 		for i := first; i < first+n; i++ {
-			out = message(out, kind, 0, i, body(i))
+			out = c.message(out, kind, 0, body(i))
 		}
 		err := c.exchange(out, n, func(i int, reply []byte, err error) error {
 			if err == nil {
-				found(i, reply)
+				found(first+i, reply)
 			} else if !errors.Is(err, unix.ENOENT) {
 				return err
 			}
@@ -86,30 +95,10 @@ func (c *Conn) GetEach(kind uint16, count int, body func(i int) []byte, found fu
 }
 
 // Stream calls each with every message of a dump. A message is valid only
-// during the call.
+// during the call. If a change interrupts the dump, Stream returns
+// nl.ErrDumpInterrupted, and each may have missed some.
 func (c *Conn) Stream(kind uint16, body []byte, each func(reply []byte)) error {
-	if err := c.stream(kind, body, each); !errors.Is(err, errInterrupted) {
-		return err
-	}
-	return nil
-}
-
-// Dump returns the messages of a dump, starting over if a change interrupts
-// it. On a host that never holds still it settles for the last attempt.
-func (c *Conn) Dump(kind uint16, body []byte) ([][]byte, error) {
-	var replies [][]byte
-	for range dumpTries {
-		replies = replies[:0]
-		err := c.stream(kind, body, func(r []byte) { replies = append(replies, bytes.Clone(r)) })
-		if !errors.Is(err, errInterrupted) {
-			return replies, err
-		}
-	}
-	return replies, nil
-}
-
-func (c *Conn) stream(kind uint16, body []byte, each func(reply []byte)) error {
-	return c.exchange(message(nil, kind, unix.NLM_F_DUMP, 0, body), 1, func(_ int, reply []byte, err error) error {
+	return c.exchange(c.message(nil, kind, unix.NLM_F_DUMP, body), 1, func(_ int, reply []byte, err error) error {
 		if reply != nil {
 			each(reply)
 		}
@@ -117,26 +106,40 @@ func (c *Conn) stream(kind uint16, body []byte, each func(reply []byte)) error {
 	})
 }
 
-// exchange sends out and reads until the given number of requests have ended,
-// so that no reply is left to confuse the next call.
-func (c *Conn) exchange(out []byte, requests int, handle func(seq int, reply []byte, err error) error) error {
+// Dump returns all the messages of a dump, or an error.
+func (c *Conn) Dump(kind uint16, body []byte) ([][]byte, error) {
+	return Whole(func() (replies [][]byte, err error) {
+		err = c.Stream(kind, body, func(r []byte) { replies = append(replies, bytes.Clone(r)) })
+		return replies, err
+	})
+}
+
+// exchange sends out and reads until the last so many requests have ended. It
+// tells handle which of those a reply is for.
+func (c *Conn) exchange(out []byte, requests int, handle func(i int, reply []byte, err error) error) error {
 	if _, err := retry(func() (int, error) { return unix.Write(c.fd, out) }); err != nil {
 		return os.NewSyscallError("netlink send", err)
 	}
+	first := c.sent - uint32(requests)
 	var failure error
 	interrupted := false
-	for requests > 0 {
+	for open := requests; open > 0; {
 		n, err := retry(func() (int, error) { return unix.Read(c.fd, c.buf) })
-		if err != nil {
+		if errors.Is(err, unix.EAGAIN) {
+			return errNoReply
+		} else if err != nil {
 			return os.NewSyscallError("netlink receive", err)
 		}
 		for in := c.buf[:n]; len(in) >= unix.NLMSG_HDRLEN; {
-			size, kind, flags := int(native.Uint32(in)), native.Uint16(in[4:]), native.Uint16(in[6:])
-			if size < unix.NLMSG_HDRLEN || size > len(in) {
+			size, kind, flags := native.Uint32(in), native.Uint16(in[4:]), native.Uint16(in[6:])
+			if size < unix.NLMSG_HDRLEN || size > uint32(len(in)) {
 				return fmt.Errorf("netlink message of %d bytes in a read of %d", size, len(in))
 			}
-			seq, reply, outcome := int(native.Uint32(in[8:])), in[unix.NLMSG_HDRLEN:size], error(nil)
-			in = in[min(align(size), len(in)):]
+			i, reply, outcome := native.Uint32(in[8:])-first, in[unix.NLMSG_HDRLEN:size], error(nil)
+			in = in[min(align(int(size)), len(in)):]
+			if i >= uint32(requests) {
+				continue
+			}
 			interrupted = interrupted || flags&unix.NLM_F_DUMP_INTR != 0
 			if kind == unix.NLMSG_ERROR || kind == unix.NLMSG_DONE {
 				if len(reply) >= 4 && native.Uint32(reply) != 0 {
@@ -145,27 +148,29 @@ func (c *Conn) exchange(out []byte, requests int, handle func(seq int, reply []b
 				reply = nil
 			}
 			if reply == nil || flags&unix.NLM_F_MULTI == 0 {
-				requests--
+				open--
 			}
-			if err := handle(seq, reply, outcome); failure == nil {
+			if err := handle(int(i), reply, outcome); failure == nil {
 				failure = err
 			}
 		}
 	}
 	if failure == nil && interrupted {
-		return errInterrupted
+		return nl.ErrDumpInterrupted
 	}
 	return failure
 }
 
 var native = binary.NativeEndian
 
-func message(out []byte, kind, flags uint16, seq int, body []byte) []byte {
+// message appends the next request to out.
+func (c *Conn) message(out []byte, kind, flags uint16, body []byte) []byte {
 	out = native.AppendUint32(out, uint32(unix.NLMSG_HDRLEN+len(body)))
 	out = native.AppendUint16(out, kind)
 	out = native.AppendUint16(out, unix.NLM_F_REQUEST|flags)
-	out = native.AppendUint32(out, uint32(seq))
+	out = native.AppendUint32(out, c.sent)
 	out = native.AppendUint32(out, 0)
+	c.sent++
 	return pad(append(out, body...))
 }
 

@@ -141,7 +141,7 @@ func parseChain(reply []byte) Chain {
 	attrs := nlquery.NetfilterAttrs(reply)
 	policy := attrs.Get(unix.NFTA_CHAIN_POLICY)
 	return Chain{
-		Table:    Table{Family: reply[0], Name: attrs.Get(unix.NFTA_CHAIN_TABLE).Text()},
+		Table:    Table{Family: uint8(nlquery.Attrs(reply[:min(1, len(reply))]).Number()), Name: attrs.Get(unix.NFTA_CHAIN_TABLE).Text()},
 		Name:     attrs.Get(unix.NFTA_CHAIN_NAME).Text(),
 		Type:     attrs.Get(unix.NFTA_CHAIN_TYPE).Text(),
 		Hook:     uint32(attrs.Get(unix.NFTA_CHAIN_HOOK, unix.NFTA_HOOK_HOOKNUM).Number()),

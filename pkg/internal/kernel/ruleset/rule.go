@@ -24,6 +24,8 @@ type Rule struct {
 	// does not select, but sets Limited.
 	Selective bool
 	Limited   bool
+	// Counted says that the rule has a counter, as every rule of iptables does.
+	Counted bool
 	// Exprs holds the kernel's list of expressions. It is empty for a rule
 	// that was not read over netlink.
 	Exprs nlquery.Attrs
@@ -31,10 +33,18 @@ type Rule struct {
 	Handle uint64
 }
 
-// Comment reads the comment in the user data of a rule or an element.
+// Comment reads the comment in the user data of a rule or an element. The kernel
+// stores any bytes there, and google/nftables panics on those that are not a
+// run of type, length and value.
 func Comment(data []byte) string {
-	comment, _ := userdata.GetString(data, userdata.TypeComment)
-	return comment
+	for len(data) >= 2 && len(data) >= 2+int(data[1]) {
+		end := 2 + int(data[1])
+		if userdata.Type(data[0]) == userdata.TypeComment {
+			return unix.ByteSliceToString(data[2:end])
+		}
+		data = data[end:]
+	}
+	return ""
 }
 
 func parseRule(attrs nlquery.Attrs) Rule {
@@ -44,6 +54,7 @@ func parseRule(attrs nlquery.Attrs) Rule {
 		data := expr.Get(unix.NFTA_EXPR_DATA)
 		switch expr.Get(unix.NFTA_EXPR_NAME).Text() {
 		case "counter":
+			rule.Counted = true
 		case "limit":
 			rule.Limited = true
 		case "log":

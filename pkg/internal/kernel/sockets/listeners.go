@@ -57,11 +57,14 @@ func fromDiag(protocol config.Protocol, low, high uint16) ([]Listener, error) {
 
 	var found []Listener
 	for _, family := range []uint8{unix.AF_INET, unix.AF_INET6} {
-		err := conn.Stream(unix.SOCK_DIAG_BY_FAMILY, request(family, protocol, low, high), func(reply []byte) {
-			found = append(found, parse(protocol, reply))
-		})
+		replies, err := conn.Dump(unix.SOCK_DIAG_BY_FAMILY, request(family, protocol, low, high))
 		if err != nil {
 			return nil, fmt.Errorf("list %s sockets: %w", protocol, err)
+		}
+		for _, reply := range replies {
+			if len(reply) >= replySize {
+				found = append(found, parse(protocol, reply))
+			}
 		}
 	}
 	return found, nil
