@@ -8,6 +8,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/gangway-cni/gangway/pkg/internal/config"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel/nft"
 	"github.com/gangway-cni/gangway/pkg/internal/state"
 )
 
@@ -22,28 +23,21 @@ const DNATPriority = -99
 
 // inetChains is the packet path. docs/architecture.md gives the reason for each
 // hook and priority. A chain comes before any that jumps to it.
-func inetChains(networks []*state.Network) []chain {
-	return []chain{
-		{name: publishChain, rules: publish(networks)},
-		{name: closedChain, rules: fromClosed(networks)},
-		{"guard", "filter", unix.NF_INET_PRE_ROUTING, -300, guard(networks)},
-		{"prerouting", "nat", unix.NF_INET_PRE_ROUTING, DNATPriority, []rule{
-			fixed("127.0.0.1 is for the host alone", ip4.only(), ip4.daddr(is, loopback4), leave()),
-			fixed("ports, from outside", toLocalAddress(), jump(publishChain)),
+func inetChains(networks []*state.Network) []nft.Chain {
+	return []nft.Chain{
+		{Name: publishChain, Rules: publish(networks)},
+		{Name: closedChain, Rules: fromClosed(networks)},
+		{Name: "guard", Type: "filter", Hook: unix.NF_INET_PRE_ROUTING, Priority: -300, Rules: guard(networks)},
+		{Name: "prerouting", Type: "nat", Hook: unix.NF_INET_PRE_ROUTING, Priority: DNATPriority, Rules: []nft.Rule{
+			nft.NewRule("127.0.0.1 is for the host alone", ip4.Only(), ip4.Daddr(is, loopback4), nft.Return()),
+			nft.NewRule("ports, from outside", nft.ToLocalAddress(), nft.Jump(publishChain)),
 		}},
-		{"output", "nat", unix.NF_INET_LOCAL_OUT, DNATPriority, []rule{
-			fixed("ports, from the host", toLocalAddress(), jump(publishChain)),
+		{Name: "output", Type: "nat", Hook: unix.NF_INET_LOCAL_OUT, Priority: DNATPriority, Rules: []nft.Rule{
+			nft.NewRule("ports, from the host", nft.ToLocalAddress(), nft.Jump(publishChain)),
 		}},
-		{"forward", "filter", unix.NF_INET_FORWARD, -10, forward(networks)},
-		{"postrouting", "nat", unix.NF_INET_POST_ROUTING, 101, postrouting(networks)},
+		{Name: "forward", Type: "filter", Hook: unix.NF_INET_FORWARD, Priority: -10, Rules: forward(networks)},
+		{Name: "postrouting", Type: "nat", Hook: unix.NF_INET_POST_ROUTING, Priority: 101, Rules: postrouting(networks)},
 	}
-}
-
-func bridgeChains() []chain {
-	const bridgePrerouting = 0
-	return []chain{{"macspoofchk", "filter", bridgePrerouting, -300, []rule{
-		fixed("macspoofchk", iifnameIn(checkedSet), senderNotIn(macSet), drop()),
-	}}}
 }
 
 // publish sees the first packet of each flow to a local address.
@@ -52,8 +46,8 @@ func bridgeChains() []chain {
 // address. So packets that may need their source rewritten are marked before
 // the lookups, and unmarked if none hits. The mark is never put on a packet from
 // the LAN without masqAll, as the reference portmap would masquerade it.
-func publish(networks []*state.Network) []rule {
-	rules := []rule{fixed("note UDP ports that may have flows", addUDPPort(seenSet))}
+func publish(networks []*state.Network) []nft.Rule {
+	rules := []nft.Rule{nft.NewRule("note UDP ports that may have flows", nft.Protocol(unix.IPPROTO_UDP), nft.AddTo(seenSet, nft.Dport))}
 	var bits uint32
 	for _, n := range networks {
 		if !n.Parts.Has(config.PartPorts) {
@@ -62,22 +56,22 @@ func publish(networks []*state.Network) []rule {
 		bit := markOf(n)
 		bits |= bit
 		if n.Publish.SNAT && n.Publish.MasqAll {
-			rules = append(rules, of(n, "mark for masqAll", writeMark(bit, bit)))
+			rules = append(rules, of(n, "mark for masqAll", nft.WriteMark(bit, bit)))
 			continue
 		}
 		for f, subnet := range subnets(n) {
-			rules = append(rules, of(n, "mark own containers", f.only(), f.saddr(is, subnet), writeMark(bit, bit)))
+			rules = append(rules, of(n, "mark own containers", f.Only(), f.Saddr(is, subnet), nft.WriteMark(bit, bit)))
 		}
 	}
 	rules = append(rules,
-		fixed("ports on one IPv4 address", ip4.only(), ip4.dnatByMap(ip4.portMap(true), true)),
-		fixed("ports on one IPv6 address", ip6.only(), ip6.dnatByMap(ip6.portMap(true), true)),
-		fixed("ports on 127.0.0.1", ip4.only(), ip4.daddr(is, netip.PrefixFrom(localhost, 32)), ip4.dnatByMap(ip4.portMap(false), false)),
-		fixed("ports on other IPv4 addresses", ip4.only(), ip4.daddr(isNot, loopback4), ip4.dnatByMap(ip4.portMap(false), false)),
-		fixed("ports on other IPv6 addresses", ip6.only(), ip6.daddr(isNot, loopback6, linkLocal6), ip6.dnatByMap(ip6.portMap(false), false)),
+		nft.NewRule("ports on one IPv4 address", ip4.Only(), ip4.DNATByMap(ip4.portMap(true), ip4.Dst(), nft.L4Proto, nft.Dport)),
+		nft.NewRule("ports on one IPv6 address", ip6.Only(), ip6.DNATByMap(ip6.portMap(true), ip6.Dst(), nft.L4Proto, nft.Dport)),
+		nft.NewRule("ports on 127.0.0.1", ip4.Only(), ip4.Daddr(is, netip.PrefixFrom(localhost, 32)), ip4.DNATByMap(ip4.portMap(false), nft.L4Proto, nft.Dport)),
+		nft.NewRule("ports on other IPv4 addresses", ip4.Only(), ip4.Daddr(isNot, loopback4), ip4.DNATByMap(ip4.portMap(false), nft.L4Proto, nft.Dport)),
+		nft.NewRule("ports on other IPv6 addresses", ip6.Only(), ip6.Daddr(isNot, loopback6, linkLocal6), ip6.DNATByMap(ip6.portMap(false), nft.L4Proto, nft.Dport)),
 	)
 	if bits != 0 {
-		rules = append(rules, fixed("not published: unmark", writeMark(bits, 0)))
+		rules = append(rules, nft.NewRule("not published: unmark", nft.WriteMark(bits, 0)))
 	}
 	return rules
 }
@@ -91,26 +85,26 @@ func Covers(addr netip.Addr) bool {
 // postrouting rewrites the source of egress, and of the traffic to a published
 // port whose reply would otherwise miss the host. Its priority lets an
 // operator's own SNAT, and kube-proxy's, decide first.
-func postrouting(networks []*state.Network) []rule {
-	var replies, egress []rule
+func postrouting(networks []*state.Network) []nft.Rule {
+	var replies, egress []nft.Rule
 	for _, n := range networks {
 		bit := markOf(n)
 		for f, subnet := range subnets(n) {
 			if n.Publish.SNAT {
-				from := f.saddr(is, subnet)
+				from := f.Saddr(is, subnet)
 				if n.Publish.MasqAll {
 					from = nil
 				}
-				replies = append(replies, of(n, "masquerade hairpin to "+subnet.String(), f.only(), from, f.daddr(is, subnet), marked(bit), masquerade()))
+				replies = append(replies, of(n, "masquerade hairpin to "+subnet.String(), f.Only(), from, f.Daddr(is, subnet), nft.Mark.HasAny(bit), nft.Masquerade()))
 			}
 			if n.Publish.SNAT && !f.ipv6 {
-				replies = append(replies, of(n, "masquerade loopback to "+subnet.String(), f.only(), f.saddr(is, loopback4), f.daddr(is, subnet), masquerade()))
+				replies = append(replies, of(n, "masquerade loopback to "+subnet.String(), f.Only(), f.Saddr(is, loopback4), f.Daddr(is, subnet), nft.Masquerade()))
 			}
 			if n.Link.Masquerade && n.Parts.Has(config.PartPorts) {
-				egress = append(egress, of(n, "keep the address to a published port", f.only(), f.saddr(is, subnet), marked(bit), ctDNAT(), leave()))
+				egress = append(egress, of(n, "keep the address to a published port", f.Only(), f.Saddr(is, subnet), nft.Mark.HasAny(bit), nft.CtDNAT(), nft.Return()))
 			}
 			if n.Link.Masquerade {
-				egress = append(egress, of(n, "masquerade egress from "+subnet.String(), f.only(), f.saddr(is, subnet), f.daddr(isNot, unmasqueraded(n, f)...), masquerade()))
+				egress = append(egress, of(n, "masquerade egress from "+subnet.String(), f.Only(), f.Saddr(is, subnet), f.Daddr(isNot, unmasqueraded(n, f)...), nft.Masquerade()))
 			}
 		}
 	}
@@ -124,27 +118,27 @@ func unmasqueraded(n *state.Network, f family) []netip.Prefix {
 
 // guard keeps containers from the host's loopback, which route_localnet opens.
 // It runs before conntrack turns a reply's address back into 127.0.0.1.
-func guard(networks []*state.Network) []rule {
-	var rules []rule
+func guard(networks []*state.Network) []nft.Rule {
+	var rules []nft.Rule
 	for _, n := range networks {
-		from := iifname(is, n.Bridge)
+		from := nft.From(is, n.Bridge)
 		if n.Bridge == "" {
 			if !n.Publish.SNAT {
 				continue
 			}
-			from = iifname(isNot, "lo") // another plugin's links, one a container
+			from = nft.From(isNot, "lo") // another plugin's links, one a container
 		}
 		rules = append(rules,
-			of(n, "guard: nothing to loopback", from, ip4.only(), ip4.daddr(is, loopback4), drop()),
-			of(n, "guard: nothing from loopback", from, ip4.only(), ip4.saddr(is, loopback4), drop()))
+			of(n, "guard: nothing to loopback", from, ip4.Only(), ip4.Daddr(is, loopback4), nft.Drop()),
+			of(n, "guard: nothing from loopback", from, ip4.Only(), ip4.Saddr(is, loopback4), nft.Drop()))
 	}
 	return rules
 }
 
 // forward says who gets in. Only its drops are final: an accept here cannot undo
 // a drop in another table, which is the job of package firewall.
-func forward(networks []*state.Network) []rule {
-	var leaks, policies, published []rule
+func forward(networks []*state.Network) []nft.Rule {
+	var leaks, policies, published []nft.Rule
 	anySameBridge := len(fromClosed(networks)) > 0
 	for _, n := range networks {
 		if n.Bridge == "" {
@@ -152,44 +146,44 @@ func forward(networks []*state.Network) []rule {
 		}
 		for f, subnet := range subnets(n) {
 			if n.Link.Masquerade { // NAT skips what conntrack calls invalid
-				leaks = append(leaks, of(n, "no unmasqueraded packets from "+subnet.String(), ctState(expr.CtStateBitINVALID),
-					f.only(), f.saddr(is, subnet), f.daddr(isNot, unmasqueraded(n, f)...), drop()))
+				leaks = append(leaks, of(n, "no unmasqueraded packets from "+subnet.String(), nft.CtState(expr.CtStateBitINVALID),
+					f.Only(), f.Saddr(is, subnet), f.Daddr(isNot, unmasqueraded(n, f)...), nft.Drop()))
 			}
 		}
 		if n.Isolated() && !n.LAN {
-			policies = append(policies, of(n, "no route to neighbours", iifname(is, n.Bridge), oifname(is, n.Bridge), drop()))
+			policies = append(policies, of(n, "no route to neighbours", nft.From(is, n.Bridge), nft.To(is, n.Bridge), nft.Drop()))
 		}
 		if anySameBridge && n.Parts.Has(config.PartFirewall) && n.Firewall.Policy != config.PolicyOpen {
-			policies = append(policies, of(n, "policy is not open", iifname(is, n.Bridge), jump(closedChain)))
+			policies = append(policies, of(n, "policy is not open", nft.From(is, n.Bridge), nft.Jump(closedChain)))
 		}
 		if n.Firewall.Policy == config.PolicyPublished {
 			published = append(published, publishedOnly(n)...)
 		}
 	}
-	established := fixed("known flows", ctState(expr.CtStateBitESTABLISHED|expr.CtStateBitRELATED), accept())
+	established := nft.NewRule("known flows", nft.CtState(expr.CtStateBitESTABLISHED|expr.CtStateBitRELATED), nft.Accept())
 	// A rule of its own: no test of ct status holds for a packet that is invalid or untracked.
-	dnat := fixed("anyone's DNAT", ctDNAT(), accept())
-	return slices.Concat([]rule{established}, leaks, policies, []rule{dnat}, published)
+	dnat := nft.NewRule("anyone's DNAT", nft.CtDNAT(), nft.Accept())
+	return slices.Concat([]nft.Rule{established}, leaks, policies, []nft.Rule{dnat}, published)
 }
 
-func publishedOnly(n *state.Network) []rule {
-	var rules []rule
+func publishedOnly(n *state.Network) []nft.Rule {
+	var rules []nft.Rule
 	for _, f := range families {
 		admitted := state.OfFamily(slices.Concat(n.Firewall.ClusterCIDRs, n.Firewall.IngressCIDRs), f.ipv6)
 		if !slices.ContainsFunc(admitted, func(p netip.Prefix) bool { return p.Bits() == 0 }) {
 			rules = append(rules, of(n, "published ports only",
-				oifname(is, n.Bridge), iifname(isNot, n.Bridge), f.only(), f.saddr(isNot, admitted...), drop()))
+				nft.To(is, n.Bridge), nft.From(isNot, n.Bridge), f.Only(), f.Saddr(isNot, admitted...), nft.Drop()))
 		}
 	}
 	return rules
 }
 
 // fromClosed sees new flows from the bridges whose policy is not open.
-func fromClosed(networks []*state.Network) []rule {
-	var rules []rule
+func fromClosed(networks []*state.Network) []nft.Rule {
+	var rules []nft.Rule
 	for _, n := range networks {
 		if n.Bridge != "" && n.Closed() {
-			rules = append(rules, of(n, "same bridge only", oifname(is, n.Bridge), iifname(isNot, n.Bridge), drop()))
+			rules = append(rules, of(n, "same bridge only", nft.To(is, n.Bridge), nft.From(isNot, n.Bridge), nft.Drop()))
 		}
 	}
 	return rules

@@ -1,0 +1,72 @@
+package nat
+
+import (
+	"net"
+	"slices"
+
+	"github.com/google/nftables"
+	"golang.org/x/sys/unix"
+
+	"github.com/gangway-cni/gangway/pkg/internal/drift"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel/nft"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel/ruleset"
+	"github.com/gangway-cni/gangway/pkg/internal/state"
+)
+
+// Bridge is the table that exists only while a container has macspoofchk.
+var Bridge = ruleset.Table{Family: unix.NFPROTO_BRIDGE, Name: "gangway"}
+
+// checkedSet holds the veths under macspoofchk, and macSet each with its MAC.
+const (
+	checkedSet = "checked"
+	macSet     = "macs"
+)
+
+// bridgeSets returns the sets of Bridge. Their elements belong to attachments.
+func bridgeSets() []nft.Set {
+	return []nft.Set{
+		{Name: checkedSet, Key: nft.Type{nftables.TypeIFName}},
+		{Name: macSet, Key: nft.Type{nftables.TypeIFName, nftables.TypeEtherAddr}},
+	}
+}
+
+func bridgeTable(networks []*state.Network) nft.Table {
+	if !slices.ContainsFunc(networks, func(n *state.Network) bool { return n.SpoofCheck }) {
+		return nft.Table{ID: Bridge}
+	}
+	const bridgePrerouting = 0
+	return nft.Table{ID: Bridge, Sets: bridgeSets(), Chains: []nft.Chain{
+		{Name: "macspoofchk", Type: "filter", Hook: bridgePrerouting, Priority: -300, Rules: []nft.Rule{
+			nft.NewRule("macspoofchk", nft.In(checkedSet, nft.IIFName), nft.NotIn(macSet, nft.IIFName, nft.EtherSaddr), nft.Drop()),
+		}},
+	}}
+}
+
+func (t *Tables) verifyBridge(networks []*state.Network) ([]drift.Fault, error) {
+	faults, err := t.Conn.Verify(bridgeTable(networks))
+	for i := range faults {
+		faults[i].Minor = true // each container that needs the table has its own fault
+	}
+	return faults, err
+}
+
+// SpoofElements returns the elements that hold r to its MAC, if it asks for that.
+func SpoofElements(r *state.Record) []Element {
+	mac, err := net.ParseMAC(r.MAC)
+	if !r.SpoofCheck || err != nil {
+		return nil
+	}
+	veth := nft.Ifname(r.Name)
+	return []Element{
+		{Slot: Slot{checkedSet, string(veth)}, Owner: r.Name},
+		{Slot: Slot{macSet, nft.Concat(veth, mac)}, Owner: r.Name},
+	}
+}
+
+// SpoofedMAC returns the MAC that e holds its owner to, if it is such an element.
+func (e Element) SpoofedMAC() (net.HardwareAddr, bool) {
+	if e.set != macSet || len(e.key) < unix.IFNAMSIZ+6 {
+		return nil, false
+	}
+	return net.HardwareAddr(e.key[unix.IFNAMSIZ : unix.IFNAMSIZ+6]), true
+}

@@ -1,0 +1,103 @@
+package nft
+
+import (
+	"github.com/google/nftables"
+	"github.com/google/nftables/binaryutil"
+	"github.com/google/nftables/expr"
+	"golang.org/x/sys/unix"
+
+	"github.com/gangway-cni/gangway/pkg/internal/kernel/ruleset"
+)
+
+// Type is the type of a key or a value: one field, or several for a concatenation.
+type Type []nftables.SetDatatype
+
+// Set describes a named set, or with Data a map.
+type Set struct {
+	Name string
+	// Network is empty for a set that all networks need.
+	Network   string
+	Key, Data Type
+	// Interval says that each element is a range. Ranges must not overlap: see Merge.
+	Interval bool
+	// Dynamic says that rules add to the set, up to Size elements.
+	Dynamic bool
+	Size    uint32
+	// Declared says that Elements is all that the set may hold, so that Verify
+	// compares and mends them. The elements of other sets are left to Change.
+	Declared bool
+	Elements []Element
+}
+
+// Element is an entry in a set. Key, End and Value hold the kernel's bytes: see Concat.
+type Element struct {
+	Key string
+	// End is the last key of a range. Every element of an interval set has one.
+	End   string
+	Value string
+	// Verdict is the value in a map of nftables.TypeVerdict.
+	Verdict expr.Verdict
+	Comment string
+}
+
+// Concat encodes the fields of a concatenation, each of which is padded to 4 bytes.
+func Concat(fields ...[]byte) string {
+	var key []byte
+	for _, field := range fields {
+		key = append(append(key, field...), make([]byte, -len(field)&3)...)
+	}
+	return string(key)
+}
+
+func (t Type) library() nftables.SetDatatype {
+	if len(t) == 1 {
+		return t[0]
+	}
+	return nftables.MustConcatSetType(t...)
+}
+
+func (s Set) holdsVerdicts() bool { return len(s.Data) == 1 && s.Data[0] == nftables.TypeVerdict }
+
+// splitsRanges reports whether the kernel keeps each range as two elements:
+// its first key, and the key after its last.
+func (s Set) splitsRanges() bool { return s.Interval && len(s.Key) == 1 }
+
+func (s Set) library(table ruleset.Table) *nftables.Set {
+	out := &nftables.Set{
+		Table: libraryTable(table), Name: s.Name, KeyType: s.Key.library(),
+		Interval: s.Interval, Concatenation: s.Interval && len(s.Key) > 1, Dynamic: s.Dynamic, Size: s.Size,
+	}
+	if s.Data != nil {
+		out.IsMap, out.DataType = true, s.Data.library()
+	}
+	// nft needs the byte order to list the elements.
+	switch out.KeyType {
+	case nftables.TypeIFName, nftables.TypeIFIndex, nftables.TypeMark:
+		out.KeyByteOrder = binaryutil.NativeEndian
+	case nftables.TypeInetService, nftables.TypeIPAddr, nftables.TypeIP6Addr, nftables.TypeEtherAddr:
+		out.KeyByteOrder = binaryutil.BigEndian
+	}
+	return out
+}
+
+func (s Set) matches(have ruleset.Set) bool {
+	want := ruleset.Set{Name: s.Name, KeyType: s.Key.number()}
+	if s.Interval {
+		want.Flags |= unix.NFT_SET_INTERVAL
+	}
+	if s.Data != nil {
+		want.Flags |= unix.NFT_SET_MAP
+		want.DataType = s.Data.number()
+	}
+	// The other flags depend on which release of nft has reloaded the set.
+	have.Flags &= unix.NFT_SET_INTERVAL | unix.NFT_SET_MAP | unix.NFT_SET_CONSTANT | unix.NFT_SET_TIMEOUT
+	return have == want
+}
+
+func (t Type) number() uint32 {
+	datatype := t.library()
+	if datatype == nftables.TypeVerdict {
+		return unix.NFT_DATA_VERDICT
+	}
+	return datatype.GetNFTMagic()
+}

@@ -1,0 +1,183 @@
+package nft
+
+import (
+	"github.com/google/nftables/binaryutil"
+	"github.com/google/nftables/expr"
+	"golang.org/x/sys/unix"
+)
+
+// A Phrase is a few words of a rule, as nft lists it. The builders are named for
+// those words, and emit what nft itself would, so that a listing loads again.
+type Phrase []expr.Any
+
+// The comparisons.
+const (
+	Is    = expr.CmpOpEq
+	IsNot = expr.CmpOpNeq
+)
+
+// Bits of a flow's ct status.
+const (
+	StatusSNAT = 1 << 4
+	StatusDNAT = 1 << 5
+)
+
+// A Field is something that a rule reads from a packet or its flow.
+type Field struct {
+	Size uint32
+	// Load returns the expression that puts the field in a register.
+	Load func(register uint32) expr.Any
+}
+
+// The fields that do not depend on the family.
+var (
+	IIFName = Meta(expr.MetaKeyIIFNAME, unix.IFNAMSIZ)
+	OIFName = Meta(expr.MetaKeyOIFNAME, unix.IFNAMSIZ)
+	L4Proto = Meta(expr.MetaKeyL4PROTO, 1)
+	Mark    = Meta(expr.MetaKeyMARK, 4)
+	Sport   = Payload(expr.PayloadBaseTransportHeader, 0, 2)
+	Dport   = Payload(expr.PayloadBaseTransportHeader, 2, 2)
+	// EtherSaddr is "ether saddr".
+	EtherSaddr = Payload(expr.PayloadBaseLLHeader, 6, 6)
+)
+
+// Meta is "meta key".
+func Meta(key expr.MetaKey, size uint32) Field {
+	return Field{size, func(register uint32) expr.Any { return &expr.Meta{Key: key, Register: register} }}
+}
+
+// Payload is size bytes of a header.
+func Payload(base expr.PayloadBase, offset, size uint32) Field {
+	return Field{size, func(register uint32) expr.Any {
+		return &expr.Payload{Base: base, Offset: offset, Len: size, DestRegister: register}
+	}}
+}
+
+// Ct is "ct key".
+func Ct(key expr.CtKey, size uint32) Field {
+	return Field{size, func(register uint32) expr.Any { return &expr.Ct{Key: key, Register: register} }}
+}
+
+// Compare is "field op value".
+func (f Field) Compare(op expr.CmpOp, value ...byte) Phrase {
+	return Phrase{f.Load(1), compare(op, value)}
+}
+
+// Masked is "field & mask op value".
+func (f Field) Masked(mask []byte, op expr.CmpOp, value ...byte) Phrase {
+	return Phrase{f.Load(1), bitwise(mask, make([]byte, len(mask))), compare(op, value)}
+}
+
+// Between is "field first-last".
+func (f Field) Between(first, last []byte) Phrase {
+	return Phrase{f.Load(1), compare(expr.CmpOpGte, first), compare(expr.CmpOpLte, last)}
+}
+
+// HasAny tests whether any of bits is set in a field of 32 bits.
+func (f Field) HasAny(bits uint32) Phrase { return f.Masked(Word(bits), IsNot, Word(0)...) }
+
+func compare(op expr.CmpOp, value []byte) expr.Any {
+	return &expr.Cmp{Op: op, Register: 1, Data: value}
+}
+
+func bitwise(mask, xor []byte) expr.Any {
+	return &expr.Bitwise{SourceRegister: 1, DestRegister: 1, Len: uint32(len(mask)), Mask: mask, Xor: xor}
+}
+
+// register returns the register that starts offset bytes into a concatenation.
+func register(offset uint32) uint32 {
+	if offset%16 == 0 {
+		return unix.NFT_REG_1 + offset/16
+	}
+	return unix.NFT_REG32_00 + offset/4
+}
+
+// load is "field . field . ...".
+func load(fields []Field) Phrase {
+	var words Phrase
+	var offset uint32
+	for _, f := range fields {
+		words = append(words, f.Load(register(offset)))
+		offset += (f.Size + 3) &^ 3
+	}
+	return words
+}
+
+// In is "field . field @set".
+func In(set string, fields ...Field) Phrase {
+	return append(load(fields), &expr.Lookup{SourceRegister: 1, SetName: set})
+}
+
+// NotIn is "field . field != @set".
+func NotIn(set string, fields ...Field) Phrase {
+	return append(load(fields), &expr.Lookup{SourceRegister: 1, SetName: set, Invert: true})
+}
+
+// Vmap is "field . field vmap @set".
+func Vmap(set string, fields ...Field) Phrase {
+	return append(load(fields), &expr.Lookup{SourceRegister: 1, DestRegister: unix.NFT_REG_VERDICT, IsDestRegSet: true, SetName: set})
+}
+
+// AddTo is "add @set { field . field }".
+func AddTo(set string, fields ...Field) Phrase {
+	return append(load(fields), &expr.Dynset{SrcRegKey: 1, SetName: set, Operation: unix.NFT_DYNSET_OP_ADD})
+}
+
+// Word encodes a number that the kernel keeps in the machine's byte order.
+func Word(value uint32) []byte { return binaryutil.NativeEndian.PutUint32(value) }
+
+// Port encodes a port.
+func Port(port uint16) []byte { return binaryutil.BigEndian.PutUint16(port) }
+
+// Ifname encodes a link's name.
+func Ifname(name string) []byte {
+	padded := make([]byte, unix.IFNAMSIZ)
+	copy(padded, name)
+	return padded
+}
+
+// From is "iifname op name".
+func From(op expr.CmpOp, name string) Phrase { return IIFName.Compare(op, Ifname(name)...) }
+
+// To is "oifname op name".
+func To(op expr.CmpOp, name string) Phrase { return OIFName.Compare(op, Ifname(name)...) }
+
+// Protocol is "meta l4proto protocol". It must come before a phrase about ports.
+func Protocol(protocol uint8) Phrase { return L4Proto.Compare(Is, protocol) }
+
+// CtState is "ct state a,b", for the expr.CtStateBit constants.
+func CtState(bits uint32) Phrase { return Ct(expr.CtKeySTATE, 4).HasAny(bits) }
+
+// Known is "ct state established,related".
+func Known() Phrase { return CtState(expr.CtStateBitESTABLISHED | expr.CtStateBitRELATED) }
+
+// CtDNAT is "ct status dnat".
+func CtDNAT() Phrase { return Ct(expr.CtKeySTATUS, 4).HasAny(StatusDNAT) }
+
+// WriteMark changes the bits of mask in the packet's mark, and no others, to value.
+func WriteMark(mask, value uint32) Phrase {
+	return Phrase{Mark.Load(1), bitwise(Word(^mask), Word(value)), &expr.Meta{Key: expr.MetaKeyMARK, SourceRegister: true, Register: 1}}
+}
+
+// ToLocalAddress is "fib daddr type local".
+func ToLocalAddress() Phrase {
+	return Phrase{&expr.Fib{Register: 1, FlagDADDR: true, ResultADDRTYPE: true}, compare(Is, Word(unix.RTN_LOCAL))}
+}
+
+// Masquerade is "masquerade".
+func Masquerade() Phrase { return Phrase{&expr.Masq{}} }
+
+// Accept is "accept".
+func Accept() Phrase { return Phrase{&expr.Verdict{Kind: expr.VerdictAccept}} }
+
+// Drop is "drop".
+func Drop() Phrase { return Phrase{&expr.Verdict{Kind: expr.VerdictDrop}} }
+
+// Return is "return".
+func Return() Phrase { return Phrase{&expr.Verdict{Kind: expr.VerdictReturn}} }
+
+// Jump is "jump chain".
+func Jump(chain string) Phrase { return Phrase{&expr.Verdict{Kind: expr.VerdictJump, Chain: chain}} }
+
+// Goto is "goto chain".
+func Goto(chain string) Phrase { return Phrase{&expr.Verdict{Kind: expr.VerdictGoto, Chain: chain}} }

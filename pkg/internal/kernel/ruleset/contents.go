@@ -1,0 +1,58 @@
+package ruleset
+
+import (
+	"errors"
+	"fmt"
+	"strings"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/gangway-cni/gangway/pkg/internal/kernel/nlquery"
+)
+
+// ChainsOf returns the chains of t, without those that are part of a rule.
+func (r Reader) ChainsOf(t Table) ([]Chain, error) {
+	replies, err := r.Dump(Message(unix.NFT_MSG_GETCHAIN), t.Request())
+	if err != nil {
+		return nil, fmt.Errorf("list the chains of table %s: %w", t, err)
+	}
+	var chains []Chain
+	for _, reply := range replies {
+		// The kernel filters by family alone, and names the body of "jump { }" itself.
+		if c := parseChain(reply); c.Table == t && !strings.HasPrefix(c.Name, "__chain") {
+			chains = append(chains, c)
+		}
+	}
+	return chains, nil
+}
+
+// Set is a named set or map without its elements.
+type Set struct {
+	Name string
+	// Flags holds the NFT_SET bits.
+	Flags uint32
+	// KeyType and DataType are nft's numbers for the types.
+	KeyType, DataType uint32
+}
+
+// SetsOf returns the named sets and maps of t.
+func (r Reader) SetsOf(t Table) ([]Set, error) {
+	replies, err := r.Dump(Message(unix.NFT_MSG_GETSET), t.Request())
+	if err != nil && !errors.Is(err, unix.ENOENT) {
+		return nil, fmt.Errorf("list the sets of table %s: %w", t, err)
+	}
+	var sets []Set
+	for _, reply := range replies {
+		attrs := nlquery.NetfilterAttrs(reply)
+		set := Set{
+			Name:     attrs.Get(unix.NFTA_SET_NAME).Text(),
+			Flags:    uint32(attrs.Get(unix.NFTA_SET_FLAGS).Number()),
+			KeyType:  uint32(attrs.Get(unix.NFTA_SET_KEY_TYPE).Number()),
+			DataType: uint32(attrs.Get(unix.NFTA_SET_DATA_TYPE).Number()),
+		}
+		if set.Flags&unix.NFT_SET_ANONYMOUS == 0 {
+			sets = append(sets, set)
+		}
+	}
+	return sets, nil
+}
