@@ -143,6 +143,12 @@ type Process struct {
 // Start starts cmd. Its output is collected unless cmd sends it elsewhere.
 func (n *Node) Start(cmd *exec.Cmd) *Process {
 	n.t.Helper()
+	return n.start(cmd, func() error { return nil })
+}
+
+// start calls prepare on the thread that then starts cmd.
+func (n *Node) start(cmd *exec.Cmd, prepare func() error) *Process {
+	n.t.Helper()
 	var stdout, stderr bytes.Buffer
 	if cmd.Stdout == nil {
 		cmd.Stdout = &stdout
@@ -152,6 +158,9 @@ func (n *Node) Start(cmd *exec.Cmd) *Process {
 	}
 	var began time.Time
 	n.MustDo(func() error {
+		if err := prepare(); err != nil {
+			return err
+		}
 		began = time.Now()
 		return cmd.Start()
 	})
@@ -168,6 +177,16 @@ func (n *Node) Start(cmd *exec.Cmd) *Process {
 func (p *Process) Wait() Output {
 	<-p.done
 	return p.out
+}
+
+// Ended reports whether Wait would return at once.
+func (p *Process) Ended() bool {
+	select {
+	case <-p.done:
+		return true
+	default:
+		return false
+	}
 }
 
 // Signal sends sig, unless the process has ended.
