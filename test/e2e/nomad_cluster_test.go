@@ -67,9 +67,11 @@ type nomadAgent struct {
 	*rig.Host
 	cluster *nomadCluster
 	// dir holds the agent's configuration, data and log, and outlives a reboot.
-	dir     string
-	process *rig.Process
-	ended   chan struct{}
+	dir string
+	// inCgroups starts a command line, on a host that has cgroups of its own.
+	inCgroups []string
+	process   *rig.Process
+	ended     chan struct{}
 }
 
 func (c *nomadCluster) newAgent(name string) *nomadAgent {
@@ -93,6 +95,10 @@ func (a *nomadAgent) logged(texts ...string) []string {
 // configure writes the agent's configuration. Left to itself, Nomad would look
 // for updates, Consul, Vault and the metadata services of clouds.
 func (a *nomadAgent) configure(role string) {
+	drivers := "raw_exec"
+	if a.inCgroups != nil {
+		drivers += ",exec,docker"
+	}
 	a.WriteFile(filepath.Join(a.dir, "agent.hcl"), fmt.Sprintf(`
 		data_dir             = %q
 		disable_update_check = true
@@ -109,9 +115,9 @@ func (a *nomadAgent) configure(role string) {
 		client {
 			options {
 				"fingerprint.denylist" = "env_aws,env_gce,env_azure,env_digitalocean,consul,vault"
-				"driver.allowlist"     = "raw_exec"
+				"driver.allowlist"     = %[3]q
 			}
-		}`, filepath.Join(a.dir, "data"), a.IPv4))
+		}`, filepath.Join(a.dir, "data"), a.IPv4, drivers))
 	a.WriteFile(filepath.Join(a.dir, "role.hcl"), role)
 }
 
@@ -120,17 +126,25 @@ func (a *nomadAgent) launch() {
 	// Nomad 1.11 would take the machine's cgroups, covered but still listed among
 	// the host's mounts, for usable. A user namespace cannot drop them, and with
 	// cgroup v2 need not.
-	if a.Try("grep", "-q", " /sys/fs/cgroup .* tmpfs ", "/proc/self/mountinfo").ExitCode == 0 {
+	if a.inCgroups == nil && a.Try("grep", "-q", " /sys/fs/cgroup .* tmpfs ", "/proc/self/mountinfo").ExitCode == 0 {
 		a.Sh("umount /sys; umount --lazy /sys; mount -t sysfs sysfs /sys")
 	}
-	cmd := exec.Command("sh", "-c", `exec "$0" agent -config "$1" >"$1/log" 2>&1`, a.cluster.program, a.dir)
-	cmd.Env = []string{"PATH=" + os.Getenv("PATH"), "TMPDIR=/run", "HOME=/run"}
-	process, ended := a.Start(cmd), make(chan struct{})
+	process, ended := a.daemon("log", a.cluster.program, "agent", "-config", a.dir), make(chan struct{})
 	a.process, a.ended = process, ended
 	go func() {
 		process.Wait()
 		close(ended)
 	}()
+}
+
+// daemon starts a program with none of the caller's settings, and with its
+// output in a file of the agent's folder.
+func (a *nomadAgent) daemon(log string, argv ...string) *rig.Process {
+	a.cluster.t.Helper()
+	line := slices.Concat(a.inCgroups, []string{"sh", "-c", `exec "$@" >"$0" 2>&1`, filepath.Join(a.dir, log)}, argv)
+	cmd := exec.Command(line[0], line[1:]...)
+	cmd.Env = []string{"PATH=" + os.Getenv("PATH"), "TMPDIR=/run", "HOME=/run"}
+	return a.Start(cmd)
 }
 
 // get decodes an answer of the agent's HTTP API.

@@ -3,9 +3,12 @@
 package e2e
 
 import (
+	"cmp"
 	"fmt"
 	"net/netip"
+	"net/url"
 	"os"
+	"path"
 	"strings"
 
 	"github.com/gangway-cni/gangway/test/rig"
@@ -27,8 +30,8 @@ type nomadAlloc struct {
 // task something to answer with through Serve.
 func (n *nomadClient) run(job, network string) *nomadAlloc {
 	n.cluster.t.Helper()
-	path := "/run/" + job + ".nomad.hcl"
-	n.cluster.server.WriteFile(path, fmt.Sprintf(`
+	file := "/run/" + job + ".nomad.hcl"
+	n.cluster.server.WriteFile(file, fmt.Sprintf(`
 		job %q {
 			constraint {
 				attribute = "${node.unique.name}"
@@ -54,7 +57,7 @@ func (n *nomadClient) run(job, network string) *nomadAlloc {
 				}
 			}
 		}`, job, n.Name, network))
-	n.cluster.nomad("job", "run", "-detach", path)
+	n.cluster.nomad("job", "run", "-detach", file)
 	return n.await(job)
 }
 
@@ -76,15 +79,18 @@ type nomadAllocStatus struct {
 }
 
 // running waits until the job's latest version runs, and returns its allocation.
+// A job outside the default namespace is called "namespace/name".
 func (c *nomadCluster) running(job string) (alloc nomadAllocStatus) {
 	c.t.Helper()
+	namespace, name := path.Split(job)
+	name, query := url.PathEscape(name), "?namespace="+path.Clean(cmp.Or(namespace, "default"))
 	rig.Eventually(c.t, nomadPatience, func() error {
 		var latest struct{ Version int }
 		var allocs []nomadAllocStatus
-		if err := c.server.get("job/"+job, &latest); err != nil {
+		if err := c.server.get("job/"+name+query, &latest); err != nil {
 			return err
 		}
-		if err := c.server.get("job/"+job+"/allocations", &allocs); err != nil {
+		if err := c.server.get("job/"+name+"/allocations"+query, &allocs); err != nil {
 			return err
 		}
 		for _, a := range allocs {
@@ -95,7 +101,7 @@ func (c *nomadCluster) running(job string) (alloc nomadAllocStatus) {
 			case "failed":
 				c.t.Fatalf("job %s failed: %v", job, a.TaskStates)
 			case "running":
-				return c.server.get("allocation/"+a.ID, &alloc)
+				return c.server.get("allocation/"+a.ID+query, &alloc)
 			}
 		}
 		return fmt.Errorf("job %s is not running: %+v", job, allocs)
