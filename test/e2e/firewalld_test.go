@@ -65,6 +65,13 @@ func TestFirewalldAndTheWatcher(t *testing.T) {
 	s.wantSources("trusted", walledSubnets)
 }
 
+// followRecipe runs the commands in docs/firewall.md that contain text, as that page says to.
+func (s *walledSite) followRecipe(text string) {
+	s.t.Helper()
+	s.host.Run("sh", "-ec", rig.Recipe(s.t, "firewall.md", text)+"firewall-cmd --reload")
+	s.host.MustGangway("repair")
+}
+
 func TestFirewalldZoneAndBackend(t *testing.T) {
 	s := newWalledSite(t)
 	s.host.StartFirewalld("nftables")
@@ -91,13 +98,7 @@ func TestFirewalldZoneAndBackend(t *testing.T) {
 	web.ReachesAll(s.host.Port(2380), "host")
 
 	// The recipe in docs/firewall.md for a zone that keeps containers from the host.
-	s.host.Sh(`firewall-cmd --permanent --new-zone containers
-		firewall-cmd --permanent --new-policy containers-out
-		firewall-cmd --permanent --policy containers-out --add-ingress-zone containers
-		firewall-cmd --permanent --policy containers-out --add-egress-zone ANY
-		firewall-cmd --permanent --policy containers-out --set-target ACCEPT
-		firewall-cmd --reload`)
-	s.host.MustGangway("repair")
+	s.followRecipe("--new-zone containers")
 	s.wantSources("trusted", walledSubnets)
 	s.attach("third", walledNetwork(`"firewalldZone": "containers"`))
 	s.wantSources("trusted", "")
@@ -106,13 +107,9 @@ func TestFirewalldZoneAndBackend(t *testing.T) {
 	web.Blocked(s.host.Port(2380)...)
 
 	// A reload empties the admin chain, but for firewalld's own direct rules.
-	s.host.Sh(`iptables -A CNI-ADMIN -p sctp -j DROP
-		for ip in ipv4 ipv6; do
-			firewall-cmd --permanent --direct --add-chain $ip filter CNI-ADMIN
-			firewall-cmd --permanent --direct --add-rule $ip filter CNI-ADMIN 0 -p udp --dport 443 -j DROP
-		done
-		firewall-cmd --reload`)
-	s.host.MustGangway("repair")
+	s.host.Sh("iptables -A CNI-ADMIN -p sctp -j DROP")
+	s.host.Run("sh", "-ec", strings.ReplaceAll(rig.Recipe(t, "firewall.md", "--direct --add-chain"), "ipv4", "ipv6"))
+	s.followRecipe("--direct --add-chain")
 	for _, addr := range s.lan.Internet.Addrs() {
 		web.Reaches(rig.TCP(addr, 443), "internet")
 		web.Blocked(rig.UDP(addr, 443))
@@ -144,13 +141,7 @@ func TestFirewalldAndAdmittedSources(t *testing.T) {
 
 	// ingressCIDRs needs the recipe in docs/firewall.md, which opens nothing else.
 	far.host.Blocked(web.Port(80)...)
-	s.host.Sh(`firewall-cmd --permanent --new-policy containers-in
-		firewall-cmd --permanent --policy containers-in --add-ingress-zone ANY
-		firewall-cmd --permanent --policy containers-in --add-egress-zone trusted
-		firewall-cmd --permanent --policy containers-in --add-rich-rule 'rule family=ipv4 source address=%s accept'
-		firewall-cmd --permanent --policy containers-in --add-rich-rule 'rule family=ipv6 source address=%s accept'
-		firewall-cmd --reload`, rig.LAN4, rig.LAN6)
-	s.host.MustGangway("repair")
+	s.followRecipe("--new-policy containers-in")
 	far.host.ReachesAll(web.Port(80), "web")
 	s.client.Blocked(web.Port(80)...)
 	s.wantWalled(far.host.Node)

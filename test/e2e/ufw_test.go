@@ -4,6 +4,7 @@ package e2e
 
 import (
 	"fmt"
+	"strings"
 	"testing"
 
 	"github.com/gangway-cni/gangway/test/rig"
@@ -38,13 +39,15 @@ func TestUfw(t *testing.T) {
 	s.wantWalled(s.client)
 	s.wantWalled(web.Node)
 	s.host.Serve(4646)
-	s.host.Sh("ufw allow in on gw-mynet to any port 4646")
+	recipe := strings.Split(rig.Recipe(t, "firewall.md", "ufw route deny"), "\n")
+	closeEgress, closePort, openHost := recipe[0], recipe[1], recipe[2]
+	s.host.Run("sh", "-ec", openHost)
 	web.ReachesAll(s.host.Port(4646), "host")
 
-	s.host.Sh("ufw route deny in on gw-mynet to any port 443")
+	s.host.Run("sh", "-ec", closeEgress)
 	s.wantNoEgress(web)
 	s.client.ReachesAll(s.host.Port(8080), "web")
-	s.host.Sh("ufw route deny out on gw-mynet to any port 80; ufw reload")
+	s.host.Run("sh", "-ec", closePort+"\nufw reload")
 	s.attach("next", conflist)
 	s.wantNoEgress(web)
 	s.client.Blocked(s.host.Port(8080)...)
