@@ -21,8 +21,8 @@ type Plan struct {
 	Networks []*Network `json:"networks,omitempty"`
 	// LeaseDirs maps each folder of leases that has been audited to its network.
 	LeaseDirs map[string]string `json:"leaseDirs,omitempty"`
-	// LeaseStamps has the Stamp of each such folder in which only gangway has
-	// added and removed files since.
+	// LeaseStamps has the stamp of each such folder whose leases alone say which
+	// addresses are free, as gangway's own changes leave it.
 	LeaseStamps map[string]int64 `json:"leaseStamps,omitempty"`
 	// Zoned holds what gangway added to firewalld, and so may take out.
 	Zoned []ZoneSource `json:"zoned,omitempty"`
@@ -33,7 +33,7 @@ type Plan struct {
 	// Settled is false from before a change to the networks until after it, so
 	// that the next call finishes what a killed one began.
 	Settled bool `json:"settled"`
-	// Records is the Stamp of RecordDir after gangway's last change. Any other means damage.
+	// Records is the stamp of RecordDir as gangway's own changes leave it. Any other means damage.
 	Records int64 `json:"records,omitzero"`
 	// Writer is the release that last verified the rules.
 	Writer string `json:"writer,omitzero"`
@@ -41,6 +41,9 @@ type Plan struct {
 	Generation uint32 `json:"generation,omitzero"`
 	// Legacy is a digest of the iptables-legacy tables as they were then.
 	Legacy string `json:"legacy,omitzero"`
+	// FirewallsDue is when the host's firewalls last came to need a look, or zero
+	// if they have had it.
+	FirewallsDue int64 `json:"firewallsDue,omitzero"`
 	// TableHandle tells the table that gangway filled from a reloaded copy.
 	TableHandle uint64 `json:"tableHandle,omitzero"`
 	// Adds counts ADDs, to time the sweep of dead records.
@@ -63,6 +66,9 @@ type Network struct {
 	// IsolationChain is another plugin's chain that keeps this bridge from the
 	// bridges that gangway does not serve yet. It has its say before any accept.
 	IsolationChain string `json:"isolationChain,omitzero"`
+	// LastAdd names the attachment whose ADD last asked for these settings. Only
+	// its failure may take them back.
+	LastAdd string `json:"lastAdd,omitzero"`
 	// Retired networks go with their last container.
 	Retired bool `json:"retired,omitzero"`
 }
