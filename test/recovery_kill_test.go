@@ -128,7 +128,10 @@ func TestKilledAtRandom(t *testing.T) {
 			neighbour := s.attach("neighbour", mynet, rig.Publish(9090, 80))
 			before, dice := s.host.Snapshot(), rand.New(rand.NewPCG(*firstSeed, 0))
 			aim, kills, midway := 10*time.Millisecond, 0, 0
-			for turn := 0; kills < *killCount; turn++ {
+			for turn := 0; kills < *killCount || midway < *killCount/4; turn++ {
+				if turn == 10**killCount {
+					t.Fatalf("only %d of %d kills fell in mid-work, which is too few to prove anything", midway, kills)
+				}
 				c := s.reborn("web", fmt.Sprint("web", turn))
 				if verb == "DEL" {
 					c.MustAdd(mynet, rig.Publish(8080, 80))
