@@ -1,6 +1,7 @@
 package test
 
 import (
+	"flag"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -27,12 +28,14 @@ func asConflist(t *testing.T, name, text string) string {
 	return rig.Chain(conf.Network.CNIVersion, conf.Network.Name, text)
 }
 
-// eachSample calls visit with each conflist that people really use.
+var samples = flag.String("conflists", "testdata/conflists", "a folder of conflists to give to both gangway and the reference plugins")
+
+// eachSample calls visit with conflists of the shapes that people use.
 func eachSample(t *testing.T, visit func(name, text string)) {
 	t.Helper()
-	paths, _ := filepath.Glob(rig.Path(t, "..", "shared", "conflists", "*.conf*"))
+	paths, _ := filepath.Glob(filepath.Join(*samples, "*.conf*"))
 	if len(paths) == 0 {
-		t.Skip("the sample conflists are not beside this checkout")
+		t.Fatalf("%s has no conflists", *samples)
 	}
 	for _, path := range paths {
 		text, err := os.ReadFile(path)
@@ -106,6 +109,19 @@ func TestMigratedChainsGiveTheSameNetwork(t *testing.T) {
 	} {
 		checkMigration(t, name+".conflist", rig.Chain("1.0.0", "old", `{"type": "bridge", `+keys+`}`))
 	}
+	checkMigration(t, "layer-2-with-ports.conflist", rig.Chain("1.0.0", "old", `{"type": "bridge", "ipam": {"type": ""}}`, portmapEntry, firewallEntry))
+}
+
+func TestValidateKnowsOfADropIn(t *testing.T) {
+	t.Parallel()
+	host := rig.NewHost(t, "host")
+	host.WriteFile("/run/net.d/mynet.conflist", rig.Chain("1.0.0", "mynet", bridgeEntry, firewallEntry, portmapEntry))
+	wantText(t, host.MustGangway("validate", "/run/net.d"), "note: ", "--drop-in")
+	host.MustGangway("install", "--drop-in", "--dir", "/run/bin", "--conf-dir", "/run/net.d")
+	wantNoText(t, host.MustGangway("validate", "/run/net.d"), "note: ")
+	// An upgrade of the reference's package takes the name back.
+	host.Sh("cp '%s/portmap' /run/bin", rig.ReferenceDir(t))
+	wantText(t, host.MustGangway("validate", "/run/net.d"), "--drop-in")
 }
 
 func TestMigratedConflistsInUseGiveTheSameNetwork(t *testing.T) {

@@ -5,6 +5,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/gangway-cni/gangway/pkg/internal/ops/install"
 	"github.com/gangway-cni/gangway/pkg/internal/ops/validate"
 )
 
@@ -22,7 +23,7 @@ func newValidateCommand() *cobra.Command {
 In a folder, the .conflist, .conf and .json files are checked. It needs no privilege.
 
 An error is refused by a runtime or by the plugin. A warning loads, but will not do
-what it seems to. Both make the exit status 1; a note does not.`,
+what it seems to. Both make the exit status 1. A note is advice, and leaves it 0.`,
 		Example: `  gangway validate mynet.conflist
   gangway validate /opt/cni/config /etc/cni/net.d
   gangway validate --json /etc/cni/net.d`,
@@ -34,7 +35,11 @@ what it seems to. Both make the exit status 1; a note does not.`,
 		files := validate.Paths(paths)
 		report := validateReport{Findings: []validate.Finding{}}
 		var outcome error
+		dropIn := install.HasDropIn(install.LedgerDir)
 		for _, f := range files {
+			if dropIn {
+				f.AssumeDropIn()
+			}
 			report.Files, report.Findings = append(report.Files, f.Path), append(report.Findings, f.Findings...)
 			if !f.Sound() {
 				outcome = errFaults

@@ -30,6 +30,22 @@ func isGangway(path string) bool {
 	return err == nil && bytes.HasPrefix(data, []byte("\x7fELF")) && bytes.Contains(data, []byte(buildMark))
 }
 
+// HasDropIn reports whether gangway stands in for firewall and portmap in a
+// folder that the ledger in dir knows. It needs no privilege.
+func HasDropIn(dir string) bool {
+	l := &Ledger{dir: dir, files: map[string]string{}}
+	if l.load() != nil {
+		return false
+	}
+	for path := range l.files {
+		folder, name := filepath.Split(path)
+		if name == string(config.RolePortmap) && isGangway(path) && isGangway(folder+string(config.RoleFirewall)) {
+			return true
+		}
+	}
+	return false
+}
+
 // Plugins installs binary in dir as gangway, as loopback where there is none,
 // and under each reference name that is gangway already. With dropIn it takes
 // all the reference names. Each is a copy: another installer's cp would write

@@ -43,7 +43,7 @@ func (m *migration) keepDefaults() {
 	m.keep("mtu", strconv.Itoa(bridge.Interface.MTU), "remove it to follow the uplink's")
 	m.keep("ingressPolicy", quote(string(config.PolicyOpen)),
 		when(routed, `"published" lets other machines in by published ports only (in a cluster, set clusterCIDRs with it)`))
-	if m.request(config.RolePortmap) != nil {
+	if routed && m.request(config.RolePortmap) != nil {
 		m.keep("takeOverHostPorts", "true", "remove it to refuse a port that a host process listens on, unless the runtime holds its ports open, as podman does")
 	}
 	if !routed {
@@ -53,10 +53,26 @@ func (m *migration) keepDefaults() {
 	}
 }
 
+// addressOrder speaks up if an IPv6 address came before an IPv4 one, or may have.
+func (m *migration) addressOrder() string {
+	const change = "the result lists IPv4 addresses before IPv6 ones, so a runtime that takes the first address now takes an IPv4 one"
+	bridge := m.file.Find(config.RoleBridge)[0]
+	var ipv6 []bool
+	for _, set := range bridge.Request.IPAM.Ranges {
+		ipv6 = append(ipv6, set[0].Subnet.Addr().Is6())
+	}
+	if first := slices.Index(ipv6, true); first >= 0 && slices.Contains(ipv6[first:], false) {
+		return change
+	}
+	delegate := bridge.Request.IPAM.Delegate
+	unknown := delegate != nil && delegate.Type != "dhcp" || m.capabilities.has("ipRanges")
+	return when(unknown, "if IPv6 comes first in what the IPAM plugin or the runtime gives, "+change)
+}
+
 // differences lists what no key keeps as it was.
 func (m *migration) differences() []string {
 	bridge, firewall := m.request(config.RoleBridge), m.request(config.RoleFirewall)
-	routed, ports := !layer2(bridge), m.request(config.RolePortmap) != nil
+	routed, ports := !layer2(bridge), !layer2(bridge) && m.request(config.RolePortmap) != nil
 	notes := []string{
 		when(firewall == nil && routed,
 			`gangway opens the host's firewall for this network, which had no firewall entry; add "backend": "none" to leave it closed`),
@@ -68,6 +84,7 @@ func (m *migration) differences() []string {
 		when(ports, "a port that another container holds is refused, and on loopback a port answers on 127.0.0.1 alone"),
 		when(ports || bridge.Network.Link.Masquerade, "an ACCEPT or RETURN in iptables' nat table no longer spares traffic the port mapping or the masquerade"),
 		when(routed, "containers take no IPv6 router advertisements, unless the bridge is the LAN and isGateway is false"),
+		m.addressOrder(),
 		when(bridge.Network.Link.ForceAddress, "forceAddress removes only those addresses of the bridge that no live container uses"),
 		when(len(m.file.Find(config.RoleLoopback)) == 0, "lo is brought up in the container"),
 	}

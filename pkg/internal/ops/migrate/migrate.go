@@ -197,7 +197,10 @@ func layer2(req *config.Request) bool { return req.IPAM.LeaseDir == "" && req.IP
 // plugin obeys. gangway would obey the others too, which would be a change.
 func (m *migration) takeRuntimeKeys(e validate.Entry, v gjson.Result, into *object, same func(a, b string) bool) {
 	var obeyed []string
+	why := "the reference " + e.Type + " ignores it"
 	switch {
+	case e.Role() == config.RolePortmap && layer2(m.request(config.RoleBridge)):
+		why = "the reference portmap publishes nothing for a container with no address, and gangway would refuse the ports"
 	case e.Role() == config.RolePortmap:
 		obeyed = []string{"portMappings"}
 	case e.Role() == config.RoleBridge && layer2(e.Request):
@@ -210,7 +213,7 @@ func (m *migration) takeRuntimeKeys(e validate.Entry, v gjson.Result, into *obje
 		if forDelegate || slices.ContainsFunc(obeyed, func(k string) bool { return same(k, key.Str) }) {
 			into.set(key.Str, value.Raw)
 		} else {
-			m.drop(value, "the reference "+e.Type+" ignores it")
+			m.drop(value, why)
 		}
 		return true
 	})

@@ -63,6 +63,12 @@ var folds = []struct{ name, file, in, want, notes string }{
 		list(`{"type":"gangway",` + oldDefaults + `,"ipam":{"type":"static","subent":1}}`),
 		"",
 	},
+	{
+		"layer 2 takes no ports", "a.conflist",
+		list(`{"type":"bridge"},{"type":"portmap","capabilities":{"portMappings":true}}`),
+		list(`{"type":"gangway",` + oldDefaults + `,"ipam":{}}`),
+		"dropped plugins[1].capabilities.portMappings: the reference portmap publishes nothing",
+	},
 	{"nothing to do", "a.conflist", list(`{"type":"gangway","ipam":{}}`), list(`{"type":"gangway","ipam":{}}`), "already"},
 }
 
@@ -97,7 +103,7 @@ func TestFoldRefusesWhatItCannotKeep(t *testing.T) {
 		bridge + `,`: "trailing comma",
 		`{"type":"bridge","dns":{"nameservers":["dns.example"]}}`: "dns.nameservers[0]",
 
-		`{"type":"bridge","runtimeConfig":{"mac":"02:00:00:00:00:01"}},{"type":"portmap","capabilities":{"portMappings":true}}`: "runtimeConfig",
+		`{"type":"bridge",` + leases + `,"runtimeConfig":{"mac":"02:00:00:00:00:01"}},{"type":"portmap","capabilities":{"portMappings":true}}`: "runtimeConfig",
 	} {
 		if _, err := fold("a.conflist", list(entries)); err == nil || !strings.Contains(err.Error(), want) {
 			t.Errorf("%s: got %v, want %s", entries, err, want)
@@ -125,7 +131,10 @@ func sameSettings(t *testing.T, original *validate.File, migrated []byte) {
 		}
 	}
 	if portmap := m.request(config.RolePortmap); portmap != nil {
-		want.Network.Publish, want.TakeOverHostPorts, want.Ports = portmap.Network.Publish, true, portmap.Ports
+		want.Network.Publish = portmap.Network.Publish
+		if !layer2(&want) {
+			want.TakeOverHostPorts, want.Ports = true, portmap.Ports
+		}
 	}
 	if got.IPAM.Delegate != nil && want.IPAM.Delegate != nil {
 		got.IPAM.Delegate.Config = want.IPAM.Delegate.Config
@@ -141,6 +150,23 @@ func TestFoldSaysThatRoutersAreNoLongerHeard(t *testing.T) {
 		result, err := fold("a.conflist", list(`{"type":"bridge",`+ipam+`}`))
 		if got := strings.Contains(fmt.Sprint(result.Notes), "router advertisements"); err != nil || got != want {
 			t.Errorf("%s: got %q, %v", ipam, result.Notes, err)
+		}
+	}
+}
+
+func TestFoldSaysWhenTheOrderOfAddressesChanges(t *testing.T) {
+	const v4, v6 = `[{"subnet":"10.1.0.0/24"}]`, `[{"subnet":"fd00:1::/64"}]`
+	for ipam, want := range map[string]string{
+		`"type":"host-local","ranges":[` + v6 + `,` + v4 + `]`: "differs: the result lists IPv4",
+		`"type":"host-local","ranges":[` + v4 + `,` + v6 + `]`: "",
+		`"type":"host-local","ranges":[` + v6 + `]`:            "",
+		`"type":"static"`: "differs: if IPv6 comes first",
+		`"type":"dhcp"`:   "",
+	} {
+		result, err := fold("a.conflist", list(`{"type":"bridge","ipam":{`+ipam+`}}`))
+		notes := fmt.Sprint(result.Notes)
+		if err != nil || strings.Contains(notes, "the first address") != (want != "") || !strings.Contains(notes, want) {
+			t.Errorf("%s: got %s, %v", ipam, notes, err)
 		}
 	}
 }

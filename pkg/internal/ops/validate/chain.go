@@ -15,13 +15,13 @@ const (
 
 // chain checks what the entries add up to.
 func (f *File) chain() {
+	for _, portmap := range f.Find(config.RolePortmap) {
+		if !portsCapability(portmap).Exists() && !publishes(portmap) {
+			f.addf(Warning, portmap.JSON.Index, lacksPorts)
+		}
+	}
 	first := slices.IndexFunc(f.Entries, makesLink)
 	if first < 0 {
-		for _, portmap := range f.Find(config.RolePortmap) {
-			if !portsCapability(portmap).Exists() {
-				f.addf(Warning, portmap.JSON.Index, lacksPorts)
-			}
-		}
 		return
 	}
 	link := f.Entries[first]
@@ -53,19 +53,30 @@ func portsCapability(e Entry) gjson.Result {
 	return config.Member(config.Member(e.JSON, "capabilities"), "portMappings")
 }
 
+// publishes reports whether e gets ports from the runtime, or has some written in it.
+func publishes(e Entry) bool { return portsCapability(e).Bool() || len(e.Request.Ports) > 0 }
+
 func (f *File) ownEntry(e Entry) {
-	if !portsCapability(e).Exists() && (hasAddresses(e) || len(e.Request.IPAM.Ranges) > 0) {
-		f.addf(Warning, e.JSON.Index, lacksPorts+", or false if none is wanted")
+	addressed := hasAddresses(e) || len(e.Request.IPAM.Ranges) > 0
+	switch {
+	case addressed && !portsCapability(e).Exists() && !publishes(e):
+		f.addf(Note, e.JSON.Index, lacksPorts+", or false if none is wanted")
+	case !addressed && publishes(e):
+		f.addf(Note, e.JSON.Index, "ipam gives no address, so a container that asks for ports is refused; give it a subnet, or remove portMappings")
 	}
 	if bit := config.Member(e.JSON, "markMasqBit"); e.Request.Network.Publish.MarkBit == 14 {
 		f.addf(Note, bit.Index, "markMasqBit 14 is kube-proxy's; on a Kubernetes node use another")
 	}
 }
 
-// referenceChain says what a chain of the reference plugins leaves undone.
+// referenceChain says what a chain of the reference plugins leaves undone. Most
+// of that is a note, since the file does not show whether its author wanted it.
 func (f *File) referenceChain(bridge Entry) {
 	if !hasAddresses(bridge) {
-		if ipam := config.Member(bridge.JSON, "ipam"); config.Member(ipam, "type").Str == "" && len(ipam.Map()) > 0 {
+		ipam := config.Member(bridge.JSON, "ipam")
+		// podman writes an empty type to ask for layer 2.
+		asksForAddresses := config.Member(ipam, "subnet").Exists() || len(config.Elements(config.Member(ipam, "ranges"))) > 0
+		if config.Member(ipam, "type").Str == "" && asksForAddresses {
 			f.addf(Warning, ipam.Index, `ipam has no type, so bridge ignores it and gives no address; add "type": "host-local"`)
 		}
 		return
@@ -73,7 +84,7 @@ func (f *File) referenceChain(bridge Entry) {
 	at := bridge.JSON.Index
 	firewalls, portmaps := f.Find(config.RoleFirewall), f.Find(config.RolePortmap)
 	if bridge.Request.Network.Link.Gateway && len(firewalls) == 0 {
-		f.addf(Warning, at, "there is no firewall entry, so containers have no egress where the host's FORWARD chain drops, "+
+		f.addf(Note, at, "there is no firewall entry, so containers have no egress where the host's FORWARD chain drops, "+
 			"as it does once Docker runs; add one, %s", orMigrate)
 	}
 	if lacksDefaultRoute(bridge.Request) {
@@ -84,18 +95,17 @@ func (f *File) referenceChain(bridge Entry) {
 
 	switch {
 	case len(portmaps) == 0:
-		f.addf(Warning, at, `there is no portmap entry, so no port is published; add {"type": "portmap", "capabilities": {"portMappings": true}}, `+
+		f.addf(Note, at, `there is no portmap entry, so no port is published; add {"type": "portmap", "capabilities": {"portMappings": true}}, `+
 			`%s and add that capability`, orMigrate)
-	case !portsCapability(portmaps[0]).Bool():
-		f.addf(Warning, portmaps[0].JSON.Index, lacksPorts)
+	case !publishes(portmaps[0]):
 	case bridge.Request.Network.Name == "nomad":
 		// Nomad admits its built-in network's subnet in NOMAD-ADMIN.
 	default:
-		f.addf(Warning, portmaps[0].JSON.Index, "published ports answer only from the host itself where its FORWARD chain drops, "+
+		f.addfUnlessDropIn(Note, portmaps[0].JSON.Index, "published ports answer only from the host itself where its FORWARD chain drops, "+
 			"as it does once Docker runs, since the reference plugins admit no new connection to them; run gangway install --drop-in, %s", orMigrate)
 	}
 	if len(firewalls) > 0 && slices.Contains(config.Versions[:slices.Index(config.Versions, "0.4.0")], bridge.Request.CNIVersion) {
-		f.addf(Warning, firewalls[0].JSON.Index, "the reference firewall refuses cniVersion %s; use 0.4.0 or later", bridge.Request.CNIVersion)
+		f.addfUnlessDropIn(Warning, firewalls[0].JSON.Index, "the reference firewall refuses cniVersion %s; use 0.4.0 or later", bridge.Request.CNIVersion)
 	}
 }
 

@@ -34,7 +34,7 @@ const (
 	Error Severity = "error"
 	// Warning is something that loads but will not do what it seems to.
 	Warning Severity = "warning"
-	// Note breaks nothing.
+	// Note is advice. The file may well do what its author meant.
 	Note Severity = "note"
 )
 
@@ -72,6 +72,8 @@ type File struct {
 	text string
 	// lacks holds what gangway could not do under the reference's names.
 	lacks []error
+	// ofReference holds the findings that are not true under gangway's own binaries.
+	ofReference []Finding
 }
 
 // Entry is one plugin of a file.
@@ -147,6 +149,17 @@ func (f *File) addf(severity Severity, offset int, format string, args ...any) {
 	if len(f.Findings) < maxFindings || severity == Error && !slices.ContainsFunc(f.Findings, isError) {
 		f.Findings = append(f.Findings, f.finding(severity, offset, fmt.Sprintf(format, args...)))
 	}
+}
+
+// addfUnlessDropIn is addf for what only the reference's own binaries do.
+func (f *File) addfUnlessDropIn(severity Severity, offset int, format string, args ...any) {
+	f.addf(severity, offset, format, args...)
+	f.ofReference = append(f.ofReference, f.finding(severity, offset, fmt.Sprintf(format, args...)))
+}
+
+// AssumeDropIn leaves out the findings that install --drop-in has ended.
+func (f *File) AssumeDropIn() {
+	f.Findings = slices.DeleteFunc(f.Findings, func(finding Finding) bool { return slices.Contains(f.ofReference, finding) })
 }
 
 func isError(f Finding) bool { return f.Severity == Error }

@@ -23,6 +23,8 @@ var (
 	// extensions are those of the files that runtimes load.
 	extensions = []string{".conflist", ".conf", ".json"}
 
+	addressKeys = []string{"subnet", "rangeStart", "rangeEnd", "gateway", "ranges", "routes", "dataDir", "resolvConf", "dst", "gw", "nameservers", "search"}
+
 	ownTypes = []string{"gangway", "bridge", "firewall", "portmap", "loopback"}
 	// ipamUsers are the other reference plugins that hand their ipam on unchanged.
 	ipamUsers = []string{"ptp", "macvlan", "ipvlan", "vlan", "host-device", "tap", "dummy"}
@@ -94,6 +96,8 @@ func (f *File) listKey(key, value gjson.Result) {
 			f.addf(Error, value.Index, `cniVersion is null, which runtimes reject; write "1.0.0"`)
 		}
 	case key.Str == "name" || key.Str == "plugins" || isRemark(key.Str):
+	case key.Str == "args" && !config.Member(value, "cni").Exists():
+		// podman keeps a network's labels and options here.
 	case key.Str == meant:
 		if !value.IsBool() && !strings.EqualFold(value.Str, "true") && !strings.EqualFold(value.Str, "false") {
 			f.addf(Error, value.Index, "%s %s has the wrong type; write true or false", key.Str, config.Show(value))
@@ -103,8 +107,18 @@ func (f *File) listKey(key, value gjson.Result) {
 	case meant != "":
 		f.addf(Warning, key.Index, "%s is not a key of a conflist; did you mean %q?", config.Show(key), meant)
 	default:
-		f.addf(Warning, key.Index, "%s is not a key of a conflist, and no plugin sees it; move it into an entry of plugins, or remove it", config.Show(key))
+		f.addf(strayKey(key.Str), key.Index, "%s is not a key of a conflist, and no plugin sees it; move it into an entry of plugins, or remove it", config.Show(key))
 	}
+}
+
+// strayKey rates a key that nothing reads. If it is like one of the plugins'
+// keys, its author meant that one. Any other may be for another program.
+func strayKey(key string) Severity {
+	known := slices.Concat(config.RoleGangway.Keys(), config.Capabilities, addressKeys, []string{"capabilities", "runtimeConfig", "args"})
+	if config.NearMiss(key, known) != "" {
+		return Warning
+	}
+	return Note
 }
 
 // isRemark reports whether key is one of the ways to put a comment in JSON.
@@ -115,10 +129,14 @@ func isRemark(key string) bool {
 func (f *File) version() {
 	switch v := config.Member(f.Root, "cniVersion"); {
 	case v.Str == "1.1.0":
-		f.addf(Warning, v.Index, `cniVersion "1.1.0" is refused by older runtimes, such as Nomad 1.6 and containerd 1.6; `+
+		f.addf(Note, v.Index, `cniVersion "1.1.0" is refused by older runtimes, such as Nomad 1.6 and containerd 1.6; `+
 			`write "1.0.0", and in a conflist offer both with "cniVersions": ["1.0.0", "1.1.0"]`)
 	case !v.Exists() || v.Raw == `""`:
-		f.addf(Warning, f.Root.Index, `cniVersion is missing, which means 0.1.0: no CHECK, and no result for a later plugin; add "cniVersion": "1.0.0"`)
+		severity := Note
+		if len(config.Elements(config.Member(f.Root, "plugins"))) > 1 {
+			severity = Warning
+		}
+		f.addf(severity, f.Root.Index, `cniVersion is missing, which means 0.1.0: no CHECK, and no result for a later plugin; add "cniVersion": "1.0.0"`)
 	}
 }
 
@@ -138,7 +156,7 @@ func (f *File) entry(v gjson.Result) {
 	case slices.Contains(ipamUsers, e.Type) && config.Member(config.Member(v, "ipam"), "type").Str == string(config.RoleHostLocal):
 		ipam := config.Member(v, "ipam")
 		f.inspect(&e, config.RoleHostLocal, func(fault config.Fault) bool {
-			return !fault.Ignored() || ipam.Index <= fault.Offset && fault.Offset < ipam.Index+len(ipam.Raw)
+			return !fault.Ignored() || within(ipam, fault.Offset)
 		})
 	case e.Type == "flannel" && slices.Contains([]string{"", "bridge"}, config.Member(delegate, "type").Str):
 		// flannel fills in the rest before it calls bridge.
@@ -173,10 +191,11 @@ func (f *File) inspect(e *Entry, role config.Role, wanted func(config.Fault) boo
 		severity := Error
 		switch {
 		case fault.Ignored():
-			e.Ignored, severity = append(e.Ignored, fault.Offset), Warning
+			e.Ignored = append(e.Ignored, fault.Offset)
 			if isRemark(gjson.Parse(f.text[fault.Offset:]).Str) {
 				continue
 			}
+			severity = f.rateIgnored(*e, fault.Offset)
 		case role != config.RoleGangway:
 			f.lacks = append(f.lacks, f.finding(Error, fault.Offset, fault.Message))
 			if fault.Code == types.ErrUnsupportedField {
@@ -186,6 +205,24 @@ func (f *File) inspect(e *Entry, role config.Role, wanted func(config.Fault) boo
 		f.addf(severity, fault.Offset, "%s", fault.Message)
 	}
 }
+
+// rateIgnored rates the key or value at offset, which e's plugin does not read.
+func (f *File) rateIgnored(e Entry, offset int) Severity {
+	word := gjson.Parse(f.text[offset:])
+	isKey := strings.HasPrefix(strings.TrimSpace(f.text[offset+len(word.Raw):]), ":")
+	switch {
+	case !isKey:
+		return Warning
+	case within(config.Member(e.JSON, "capabilities"), offset) && config.NearMiss(word.Str, config.Capabilities) == "":
+		return Note // the runtime has nothing of that name to send
+	case e.Role() == config.RoleGangway:
+		return Warning
+	default:
+		return strayKey(word.Str)
+	}
+}
+
+func within(v gjson.Result, offset int) bool { return v.Index <= offset && offset < v.Index+len(v.Raw) }
 
 // capabilities reports names that the runtime, which minds their case, will not match.
 func (f *File) capabilities(entry gjson.Result) {

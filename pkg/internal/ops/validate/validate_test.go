@@ -89,10 +89,11 @@ var cases = []struct {
 	{"unknown keys", edit(`"type"`, `"ipMask": true, "routes": [], "type"`, `"name"`, `"mtu": 1, "name"`),
 		[]string{"3:3 warning|move it into an entry", `5:5 error|"ipMasq"`, "5:21 warning|no effect"}},
 	{"case that runtimes mind", edit("name", "Name", "portMappings", "PortMappings"), []string{`3:3 error|"name"`, `6:22 warning|"portMappings"`}},
-	{"no capability", edit(`"capabilities": {"portMappings": true},`, ""), []string{"4:15 warning|portMappings capability is missing"}},
-	{"new version", edit("1.0.0", "1.1.0"), []string{"2:17 warning|Nomad 1.6"}},
+	{"no capability", edit(`"capabilities": {"portMappings": true},`, ""), []string{"4:15 note|portMappings capability is missing"}},
+	{"new version", edit("1.0.0", "1.1.0"), []string{"2:17 note|Nomad 1.6"}},
 	{"both versions", edit(`"name"`, `"cniVersions": ["1.0.0", "1.1.0"], "name"`), nil},
-	{"no version", edit(`"cniVersion": "1.0.0",`, ""), []string{"1:1 warning|0.1.0"}},
+	{"no version", edit(`"cniVersion": "1.0.0",`, ""), []string{"1:1 note|0.1.0"}},
+	{"no version for a chain", edit(`"cniVersion": "1.0.0",`, "", "}]", `}, {"type": "tuning"}]`), []string{"1:1 warning|0.1.0"}},
 	{"no type", edit(`"type": "gangway",`, ""), []string{"4:15 error|names no plugin"}},
 	{"misspelt type", edit("gangway", "gangwya"), []string{`5:13 warning|"gangway"`}},
 	{"a path as type", edit("gangway", "/opt/cni/bin/gangway"), []string{`5:13 error|write "gangway"`}},
@@ -107,9 +108,23 @@ var cases = []struct {
 	{"gangway and bridge", chain(gangway + ",\n" + bridge), []string{"3:1 error|second time"}},
 	{"other plugins", chain(gangway + `, {"type": "tuning", "mut": 1}`), nil},
 	{"another plugin's common key", chain(gangway + ",\n" + `{"type": "tuning", "capabilities": {"mac": 1}}`), []string{"3:44 error|plugins[1].capabilities.mac"}},
-	{"bridge alone", chain(bridge), []string{"2:1 warning|no egress", "2:1 warning|no port is published"}},
+	{"bridge alone", chain(bridge), []string{"2:1 note|no egress", "2:1 note|no port is published"}},
+	{"bridge and firewall", chain(bridge + `, {"type": "firewall"}`), []string{"2:1 note|no port is published"}},
+	{"bridge, firewall and portmap", chain(bridge + `, {"type": "firewall"},` + "\n" + ports), []string{"3:1 note|only from the host itself"}},
+	{"Nomad's own network", strings.Replace(chain(bridge+`, {"type": "firewall"},`+ports), `"net"`, `"nomad"`, 1), nil},
+	{"portmap turned off", chain(bridge + `, {"type": "firewall"},` + strings.Replace(ports, "true", "false", 1)), nil},
+	{"portmap with no capability", chain(bridge + `, {"type": "firewall"},` + "\n" + `{"type": "portmap"}`), []string{"3:1 warning|capability is missing"}},
+	{"ports written in the file", chain(`{"type": "calico"}, {"type": "portmap", "runtimeConfig": {"portMappings": [{"hostPort": 1, "containerPort": 1}]}}`), nil},
+	{"ports with no address", edit(`"subnet": "10.1.0.0/24"`, ""), []string{"4:15 note|is refused"}},
+	{"podman's labels", edit(`"name"`, `"args": {"podman_labels": {"a": "b"}}, "name"`), nil},
+	{"a plugin's args in the list", edit(`"name"`, `"args": {"cni": {"ips": []}}, "name"`), []string{"3:3 warning|no plugin sees it"}},
+	{"another program's key in the list", edit(`"name"`, `"nerdctlID": "1", "name"`), []string{"3:3 note|no plugin sees it"}},
+	{"another program's keys in an entry", chain(`{"type": "bridge", "addIf": "eth0", "capabilities": {"snat": true}}`), []string{"2:20 note|addIf", "2:54 note|snat"}},
+	{"keys that were meant", chain(`{"type": "bridge", "ipMask": true, "routes": [], "snat": false}`),
+		[]string{"2:20 warning|ipMasq", "2:36 warning|routes", "2:50 warning|snat"}},
+	{"an empty ipam type", chain(`{"type": "bridge", "ipam": {"type": ""}}`), nil},
 	{"reference ipam with no type", chain(`{"type": "bridge", "ipam": {"subnet": "10.1.0.0/24"}}`), []string{"2:28 warning|no type"}},
-	{"portmap first", chain(ports + ",\n" + bridge + `, {"type": "firewall"}`), []string{"2:1 error|after", "2:1 warning|only from the host"}},
+	{"portmap first", chain(ports + ",\n" + bridge + `, {"type": "firewall"}`), []string{"2:1 error|after", "2:1 note|only from the host"}},
 }
 
 func TestFindings(t *testing.T) {
@@ -122,19 +137,11 @@ func TestFindings(t *testing.T) {
 	expect(t, Check("a.conf", make([]byte, maxSize+1)).Findings, "1:1 error|1 MiB")
 }
 
-func TestPiholeAttemptsGetTheirDiagnoses(t *testing.T) {
-	const dir = "../../../../../shared/conflists"
-	if _, err := os.Stat(dir); err != nil {
-		t.Skip("the sample conflists are not beside this checkout")
-	}
-	for name, want := range map[string][]string{
-		"pihole-attempt-1":      {"5:5 warning|no egress", "5:5 warning|no port is published"},
-		"pihole-attempt-2":      {"5:5 warning|no port is published"},
-		"pihole-attempt-3":      {"25:5 warning|only from the host itself"},
-		"nomad-built-in-bridge": nil,
-	} {
-		expect(t, Paths([]string{filepath.Join(dir, name+".conflist")})[0].Findings, want...)
-	}
+func TestAdviceThatADropInEndsIsLeftOut(t *testing.T) {
+	f := Check("a.conflist", []byte(strings.Replace(chain(bridge+",\n"+`{"type": "firewall", "own": 1},`+"\n"+ports), "1.0.0", "0.3.1", 1)))
+	expect(t, f.Findings, "3:1 warning|refuses cniVersion", "3:22 note|own", "4:1 note|--drop-in")
+	f.AssumeDropIn()
+	expect(t, f.Findings, "3:22 note|own")
 }
 
 func TestExamplesAreSound(t *testing.T) {
