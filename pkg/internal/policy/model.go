@@ -20,6 +20,10 @@ type Ruleset struct {
 	// goes by the veth, which is never reused, so a new container does not
 	// inherit the rules of its address's last owner.
 	CloseUnknown bool
+	// Unfiltered holds the veths on bridges whose traffic the kernel does not pass
+	// to the inet table: see link.Host.VerifyNetfilter. What a policy should have
+	// judged there is dropped instead.
+	Unfiltered []string
 }
 
 // Direction is Ingress or Egress, as the selected workload sees it.

@@ -52,21 +52,27 @@ func (p *patch) addChain(chain Chain) {
 	p.contents = append(p.contents, content{chain: chain, stale: true})
 }
 
-// apply writes p in one transaction, so that no packet meets half of it.
-func (p *patch) apply(c *Conn) error {
-	if p.wake {
-		// The kernel refuses to wake a table and change its hooks in one transaction.
-		if err := c.transact(func(b *batch) { b.AddTable(libraryTable(p.table)) }); err != nil {
-			return err
+// write applies patches in one transaction, so that no packet meets half of them.
+func (c *Conn) write(patches []*patch) error {
+	needed := false
+	for _, p := range patches {
+		if p.wake {
+			// The kernel refuses to wake a table and change its hooks in one transaction.
+			if err := c.transact(func(b *batch) { b.AddTable(libraryTable(p.table)) }); err != nil {
+				return err
+			}
 		}
+		p.contents = slices.DeleteFunc(p.contents, func(c content) bool { return !c.stale && !p.replaces })
+		needed = needed || p.deleteTable || len(p.contents)+len(p.edits)+len(p.deleteSets)+len(p.deleteChains) > 0
 	}
-	p.contents = slices.DeleteFunc(p.contents, func(c content) bool { return !c.stale && !p.replaces })
-	if !p.deleteTable && len(p.contents)+len(p.edits)+len(p.deleteSets)+len(p.deleteChains) == 0 {
+	if !needed {
 		return nil
 	}
 	return c.transact(func(b *batch) {
-		p.remove(b)
-		p.add(b)
+		for _, p := range patches {
+			p.remove(b)
+			p.add(b)
+		}
 	})
 }
 

@@ -20,21 +20,26 @@ type comparison struct {
 	patch  patch
 }
 
-// Verify compares a table in the kernel with want. Its faults share one mend,
+// Verify compares tables in the kernel with want. Their faults share one mend,
 // which changes only what differs, so the elements of sets that are not declared
-// stay. If the table or such a set was missing, the mend leaves that set empty.
-func (c *Conn) Verify(want Table) ([]drift.Fault, error) {
+// stay. If a table or such a set was missing, the mend leaves that set empty.
+func (c *Conn) Verify(want ...Table) ([]drift.Fault, error) {
 	generation, err := c.reader.Generation()
 	if err != nil {
 		return nil, err
 	}
 	generation -= c.Commits
-	v := &comparison{conn: c, want: want, patch: patch{table: want.ID}}
-	if err := v.compareTable(); err != nil {
-		return nil, err
+	var faults []drift.Fault
+	var patches []*patch
+	for _, table := range want {
+		v := &comparison{conn: c, want: table, patch: patch{table: table.ID}}
+		if err := v.compareTable(); err != nil {
+			return nil, err
+		}
+		faults, patches = append(faults, v.faults...), append(patches, &v.patch)
 	}
 	mend := sync.OnceValue(func() error {
-		err := v.patch.apply(c)
+		err := c.write(patches)
 		if err == nil {
 			return nil
 		}
@@ -44,15 +49,15 @@ func (c *Conn) Verify(want Table) ([]drift.Fault, error) {
 		}
 		return changed(err)
 	})
-	for i := range v.faults {
-		v.faults[i].Mend = mend
+	for i := range faults {
+		faults[i].Mend = mend
 	}
-	return v.faults, nil
+	return faults, nil
 }
 
-// Apply brings a table in the kernel to want.
-func (c *Conn) Apply(want Table) error {
-	faults, err := c.Verify(want)
+// Apply brings tables in the kernel to want, in one transaction.
+func (c *Conn) Apply(want ...Table) error {
+	faults, err := c.Verify(want...)
 	if len(faults) == 0 {
 		return err
 	}
@@ -175,13 +180,9 @@ func (v *comparison) compareChains() error {
 			v.patch.deleteChains, v.patch.replaces = append(v.patch.deleteChains, want.Name), true
 			v.patch.addChain(want)
 		default:
-			rules, err := v.conn.reader.Rules(id, want.Name)
-			if err != nil {
+			if err := v.compareContent(want); err != nil {
 				return err
 			}
-			before := len(v.faults)
-			v.compareRules(want, rules)
-			v.patch.contents = append(v.patch.contents, content{chain: want, have: rules, stale: len(v.faults) > before})
 		}
 	}
 	for _, chain := range chains {
@@ -191,6 +192,17 @@ func (v *comparison) compareChains() error {
 			v.patch.deleteChains = append(v.patch.deleteChains, chain.Name)
 		}
 	}
+	return nil
+}
+
+func (v *comparison) compareContent(want Chain) error {
+	rules, err := v.conn.reader.Rules(v.want.ID, want.Name)
+	if err != nil {
+		return err
+	}
+	before := len(v.faults)
+	v.compareRules(want, rules)
+	v.patch.contents = append(v.patch.contents, content{chain: want, have: rules, stale: len(v.faults) > before})
 	return nil
 }
 

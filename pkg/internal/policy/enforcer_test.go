@@ -1,0 +1,227 @@
+package policy
+
+import (
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"net/netip"
+	"slices"
+	"testing"
+
+	"github.com/gangway-cni/gangway/pkg/internal/kernel/nft"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel/ruleset"
+	"github.com/gangway-cni/gangway/pkg/internal/state"
+	"github.com/gangway-cni/gangway/test/rig"
+)
+
+// These tests cover what the files cannot say. Those of package test cover the rest.
+
+var network = rig.Conflist("net", `"bridge": "br0", "ipam": {"ranges": [[{"subnet": "172.22.0.0/24"}], [{"subnet": "fd00:22::/64"}]]}`)
+
+// enforced is an Enforcer in a throwaway host.
+type enforced struct {
+	*Enforcer
+	t    *testing.T
+	host *rig.Host
+}
+
+func enforce(t *testing.T, host *rig.Host) enforced {
+	t.Parallel()
+	e := enforced{t: t, host: host}
+	host.MustDo(func() error {
+		reader, err := ruleset.Open()
+		if err != nil {
+			return err
+		}
+		conn := nft.New(reader)
+		t.Cleanup(reader.Close)
+		t.Cleanup(conn.Close)
+		e.Enforcer = NewEnforcer("test", conn)
+		return nil
+	})
+	return e
+}
+
+func (e enforced) sync(rs Ruleset) {
+	e.t.Helper()
+	e.host.MustDo(func() error { return e.Sync(rs) })
+}
+
+func (e enforced) update(rs Ruleset, before, after []Workload) error {
+	return e.host.Do(func() error { return e.Update(Compile(rs.Policies), before, after) })
+}
+
+func (e enforced) wantInStep(rs Ruleset) {
+	e.t.Helper()
+	faults, err := e.Verify(rs)
+	if err != nil || len(faults) > 0 {
+		e.t.Fatalf("the kernel differs: %v %+v", err, faults)
+	}
+}
+
+func (e enforced) attach(name string, policies ...string) (*rig.Container, Workload) {
+	c := e.host.Container(name)
+	c.Serve(80, 81)
+	c.MustAdd(network)
+	e.host.Run("ip", "link", "set", "br0", "type", "bridge", "nf_call_iptables", "1", "nf_call_ip6tables", "1")
+	return c, Workload{Name: name, Addrs: c.Addrs(), Policies: policies, Bridge: "br0", Veth: state.Key{ContainerID: name, IfName: "eth0"}.Name()}
+}
+
+func limiting(name string, d Direction, rules ...Rule) Policy {
+	p := Policy{Name: name}
+	p.Limits[d], p.Rules[d] = true, rules
+	return p
+}
+
+func TestNamedPortsAndRemotePeers(t *testing.T) {
+	lan := rig.NewLAN(t)
+	e := enforce(t, lan.Host("host"))
+	remote := lan.Client("remote")
+	remote.Serve(80, 81)
+	client, from := e.attach("client", "out")
+	a, toA := e.attach("a")
+	b, toB := e.attach("b")
+	e.host.Serve(80)
+	toA.Groups, toA.Ports = []string{"app=web"}, []Port{{Protocol: TCP, Name: "http", First: 80}}
+	toB.Groups, toB.Ports = []string{"app=web"}, []Port{{Protocol: TCP, Name: "http", First: 81}}
+	toRemote := Workload{Name: "remote", Remote: true, Addrs: remote.Addrs(), Groups: toA.Groups, Ports: toA.Ports}
+	rs := Ruleset{Workloads: []Workload{from, toA, toB}, Policies: []Policy{limiting("out", Egress,
+		Rule{Peers: []Peer{{Group: "app=web"}}, Ports: []Port{{Protocol: TCP, Name: "http"}}},
+		Rule{Peers: []Peer{{Kind: Host, CIDR: rig.LAN4}}, Ports: []Port{{Protocol: UDP}}},
+	)}}
+	e.sync(rs)
+	for i := range 2 {
+		client.Reaches(rig.TCP(a.Addrs()[i], 80), "a")
+		client.Reaches(rig.TCP(b.Addrs()[i], 81), "b")
+	}
+	client.Reaches(rig.UDP(e.host.IPv4, 80), "host")
+	client.Blocked(slices.Concat(a.Port(81), b.Port(80), remote.Port(80),
+		[]rig.Target{rig.UDP(a.IPv4, 80), rig.TCP(e.host.IPv4, 80), rig.UDP(e.host.IPv6, 80), rig.UDP(netip.MustParseAddr("172.22.0.1"), 80)})...)
+	if drops, err := e.Drops("client"); err != nil || drops[Egress] < 16 || drops[Ingress] != 0 {
+		t.Errorf("16 probes were refused, and the counts are %v (%v)", drops, err)
+	}
+
+	if err := e.update(rs, nil, []Workload{toRemote}); err != nil {
+		t.Fatal(err)
+	}
+	client.Reaches(rig.TCP(remote.IPv4, 80), "remote")
+	client.Reaches(rig.TCP(remote.IPv6, 80), "remote")
+	client.Blocked(remote.Port(81)...)
+}
+
+func TestUnknownVethIsClosed(t *testing.T) {
+	lan := rig.NewLAN(t)
+	e := enforce(t, lan.Host("host"))
+	lan.Internet.Serve(80)
+	old, known := e.attach("old")
+	rs := Ruleset{Workloads: []Workload{known}, CloseUnknown: true}
+	e.sync(rs)
+	fresh, unknown := e.attach("fresh")
+	old.ReachesAll(lan.Internet.Port(80), "internet")
+	fresh.Blocked(slices.Concat(old.Port(80), lan.Internet.Port(80))...)
+	old.Blocked(fresh.Port(80)...)
+
+	if err := e.update(rs, nil, []Workload{unknown}); err != nil {
+		t.Fatal(err)
+	}
+	fresh.ReachesAll(lan.Internet.Port(80), "internet")
+	old.ReachesAll(fresh.Port(80), "fresh")
+}
+
+// everything has each kind of peer and port, and names that nft could not list.
+func everything() []Policy {
+	ports := []Port{{Protocol: SCTP, First: 9, Last: 99}, {Protocol: UDP}, {Protocol: TCP, Name: "http"}, {Protocol: TCP, First: 1, Last: 1}}
+	peers := []Peer{
+		{Group: `g "0"`}, {Group: "g\n1"}, {Kind: SameNamespace}, {Kind: Outside}, {Kind: Host}, {Kind: Host, CIDR: rig.LAN6},
+		{Kind: Block, CIDR: netip.MustParsePrefix("0.0.0.0/0"), Except: []netip.Prefix{rig.LAN4}},
+		{Kind: Block, CIDR: netip.MustParsePrefix("::/0")},
+	}
+	rules := []Rule{{Peers: peers, Ports: ports}, {Peers: peers[2:3], Ports: ports[:1]}, {Ports: ports[1:2]}, {Peers: peers[:1]}}
+	return []Policy{limiting(`in "é" $x`, Ingress, rules...), limiting("out", Egress, rules...), limiting("shut", Ingress)}
+}
+
+func randomWorkload(r *rand.Rand, i byte) Workload {
+	some := func(all ...string) []string {
+		return slices.DeleteFunc(all, func(string) bool { return r.IntN(2) == 0 })
+	}
+	addrs := []netip.Addr{netip.AddrFrom4([4]byte{10, 0, byte(r.IntN(2)), i}), netip.AddrFrom16([16]byte{0xfd, 15: i})}
+	return Workload{
+		Name: fmt.Sprint("ns/pod-", i), Veth: fmt.Sprint("vethg", i), Bridge: "br0", Addrs: addrs[r.IntN(2):],
+		Namespace: []string{"", "a", "b-c"}[r.IntN(3)], Groups: some(`g "0"`, "g\n1", "unused"), Policies: some(`in "é" $x`, "out", "shut"),
+		Ports: []Port{{Protocol: TCP, Name: "http", First: uint16(80 + r.IntN(2))}}, Remote: r.IntN(4) == 0, DHCP: r.IntN(4) == 0,
+	}
+}
+
+func TestUpdateAgreesWithSync(t *testing.T) {
+	e := enforce(t, rig.NewHost(t, "host"))
+	rs := Ruleset{Policies: everything(), CloseUnknown: true}
+	e.sync(rs)
+	r := rand.New(rand.NewPCG(1, 1))
+	var slots [5][]Workload
+	for range 150 {
+		i := r.IntN(len(slots))
+		var after []Workload
+		if r.IntN(3) > 0 {
+			after = []Workload{randomWorkload(r, byte(i))}
+		}
+		for range 2 { // it is safe to repeat
+			if err := e.update(rs, slots[i], after); err != nil {
+				t.Fatalf("from %+v to %+v: %v", slots[i], after, err)
+			}
+		}
+		slots[i] = after
+		rs.Workloads = slices.Concat(slots[:]...)
+		e.wantInStep(rs)
+	}
+	e.sync(Ruleset{})
+	if left := e.host.Nft("ruleset"); left != "" {
+		t.Errorf("an empty ruleset left:\n%s", left)
+	}
+}
+
+func TestUpdateRefusesAnotherWorkloadsAddress(t *testing.T) {
+	e := enforce(t, rig.NewHost(t, "host"))
+	old := Workload{Name: "old", Addrs: []netip.Addr{rig.LAN4.Addr()}, Groups: []string{"g\n1"}}
+	rs := Ruleset{Policies: everything(), Workloads: []Workload{old}}
+	e.sync(rs)
+	rs.Workloads = []Workload{{Name: "new", Addrs: old.Addrs}}
+	if err := e.update(rs, nil, rs.Workloads); !errors.Is(err, nft.ErrChanged) {
+		t.Errorf("got %v, want ErrChanged", err)
+	}
+	if err := e.update(rs, []Workload{old}, rs.Workloads); err != nil {
+		t.Fatal(err)
+	}
+	e.wantInStep(rs)
+}
+
+func TestListingLoads(t *testing.T) {
+	e := enforce(t, rig.NewHost(t, "host"))
+	rs := Ruleset{Policies: everything(), CloseUnknown: true, Unfiltered: []string{"vethg1"}}
+	r := rand.New(rand.NewPCG(1, 1))
+	for i := range byte(12) {
+		rs.Workloads = append(rs.Workloads, randomWorkload(r, i))
+	}
+	e.sync(rs)
+	listing := e.host.Run("nft", "list", "ruleset")
+	e.host.WriteFile("/run/saved.nft", "flush ruleset\n"+listing)
+	e.host.Run("nft", "-f", "/run/saved.nft")
+	e.wantInStep(rs)
+}
+
+func TestSubtract(t *testing.T) {
+	r := rand.New(rand.NewPCG(1, 1))
+	prefix := func() netip.Prefix {
+		return netip.PrefixFrom(netip.AddrFrom4([4]byte{10, 0, 0, byte(r.IntN(256))}), 24+r.IntN(9)).Masked()
+	}
+	for range 500 {
+		whole, holes := prefix(), []netip.Prefix{prefix(), prefix(), prefix(), rig.LAN6}
+		left := subtract(whole, holes)
+		for i := range 256 {
+			addr := netip.AddrFrom4([4]byte{10, 0, 0, byte(i)})
+			has := func(p netip.Prefix) bool { return p.Contains(addr) }
+			if slices.ContainsFunc(left, has) != (has(whole) && !slices.ContainsFunc(holes, has)) {
+				t.Fatalf("%v less %v is %v, which is wrong about %v", whole, holes, left, addr)
+			}
+		}
+	}
+}

@@ -1,0 +1,122 @@
+package policy
+
+import (
+	"fmt"
+	"net/netip"
+	"slices"
+
+	"github.com/google/nftables/expr"
+
+	"github.com/gangway-cni/gangway/pkg/internal/kernel/nft"
+)
+
+func workloadChain(d Direction, workload string) string {
+	return d.String() + "_of_" + identifier(workload)
+}
+
+// addWorkload adds all that names w to the inet table and the bridge table.
+func (p *Program) addWorkload(inet, bridge *builder, w Workload) {
+	for _, addr := range w.Addrs {
+		p.addPeer(inet, w, addr)
+	}
+	if w.Remote {
+		return
+	}
+	var limited [2]bool
+	for _, d := range Directions {
+		if policies := p.Limiting(w.Policies, d); len(policies) > 0 {
+			limited[d] = true
+			inet.addChain(chainOf(w, d, policies))
+		}
+	}
+	for _, addr := range w.Addrs {
+		addAddress(inet, w, addr, limited)
+	}
+	if w.Veth != "" {
+		addVeth(bridge, w, limited)
+	}
+}
+
+// addPeer puts one of w's addresses in the sets that policies look peers up in.
+func (p *Program) addPeer(inet *builder, w Workload, addr netip.Addr) {
+	f := nft.FamilyOf(addr)
+	for _, group := range w.Groups {
+		if p.groups[group] {
+			inet.addKey(groupSet(f, group), addr.AsSlice())
+		}
+	}
+	if p.namespaces && w.Namespace != "" {
+		set := namespaceSet(f, w.Namespace)
+		inet.addKey(set, addr.AsSlice())
+		inet.transient[set.Name] = true
+	}
+	for _, port := range w.Ports {
+		if p.namedPorts[port.byName()] {
+			inet.addKey(namedPortSet(f, port), addr.AsSlice(), nft.Port(port.First))
+		}
+	}
+}
+
+func addAddress(inet *builder, w Workload, addr netip.Addr, limited [2]bool) {
+	f, key := nft.FamilyOf(addr), addr.AsSlice()
+	inet.addElement(workloadsSet(f), nft.Element{Key: string(key), Comment: identifier(w.Name)})
+	if w.Bridge != "" {
+		inet.addKey(pinnedSet(f), key)
+		inet.addKey(originsSet(f), nft.Ifname(w.Bridge), key)
+	}
+	if limited[Ingress] || limited[Egress] {
+		inet.addKey(selfSet(f), key, key)
+	}
+	for _, d := range Directions {
+		if limited[d] {
+			inet.addElement(dispatchMap(f, d), nft.Element{Key: string(key), Verdict: expr.Verdict{Kind: expr.VerdictGoto, Chain: workloadChain(d, w.Name)}})
+		}
+	}
+}
+
+func addVeth(bridge *builder, w Workload, limited [2]bool) {
+	veth := nft.Ifname(w.Veth)
+	bridge.addKey(vethsSet, veth)
+	if w.DHCP {
+		bridge.addKey(dhcpSet, veth)
+	}
+	for _, d := range Directions {
+		if limited[d] {
+			bridge.addKey(limitedVeths(d), veth)
+		}
+	}
+	for _, addr := range w.Addrs {
+		f := nft.FamilyOf(addr)
+		bridge.addKey(pinnedSet(f), addr.AsSlice())
+		bridge.addKey(originsSet(f), veth, addr.AsSlice())
+		if limited[Ingress] {
+			bridge.addKey(limitedSet(f), addr.AsSlice())
+		}
+	}
+}
+
+// chainOf judges the new flows of one workload in one direction.
+func chainOf(w Workload, d Direction, policies []*Policy) nft.Chain {
+	rules := []nft.Rule{nft.NewRule("whatever the policies", nft.Jump(commonChain))}
+	if w.DHCP {
+		rules = append(rules, nft.NewRule("DHCP", nft.IP4.Only(), dhcp(d), nft.Accept()))
+	}
+	for _, policy := range policies {
+		purpose := fmt.Sprintf("policy %+q", policy.Name)
+		for _, rule := range policy.Rules[d] {
+			if w.Namespace == "" || !slices.ContainsFunc(rule.Peers, func(p Peer) bool { return p.Kind == SameNamespace }) {
+				continue
+			}
+			for _, f := range nft.Families {
+				// Only the set of a family that w has is sure to exist.
+				if slices.ContainsFunc(w.Addrs, func(a netip.Addr) bool { return a.Is6() == f.IPv6 }) {
+					rules = append(rules, nft.NewRule(purpose, f.Only(), nft.In(namespaceSet(f, w.Namespace).Name, peerAddress(f, d)), allowPorts(rule.Ports)))
+				}
+			}
+		}
+		if len(policy.Rules[d]) > 0 {
+			rules = append(rules, nft.NewRule(purpose, nft.Jump(allowChain(d, policy.Name))))
+		}
+	}
+	return nft.Chain{Name: workloadChain(d, w.Name), Rules: append(rules, nft.NewRule("no policy allows it", nft.Counter(), nft.Drop()))}
+}
