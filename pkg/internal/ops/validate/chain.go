@@ -20,6 +20,11 @@ func (f *File) chain() {
 			f.addf(Warning, portmap.JSON.Index, lacksPorts)
 		}
 	}
+	for _, firewall := range f.Find(config.RoleFirewall) {
+		if v := config.Member(firewall.JSON, "backend"); v.Str != "" && firewall.Request.Network.Firewall.Backend == config.BackendAll {
+			f.addf(Warning, v.Index, `backend %s is not one that firewall knows, so it is ignored; write "iptables" or "firewalld", or remove it`, config.Show(v))
+		}
+	}
 	first := slices.IndexFunc(f.Entries, makesLink)
 	if first < 0 {
 		return

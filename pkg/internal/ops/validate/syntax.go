@@ -111,6 +111,9 @@ func (m *mender) mend() {
 		case r == '#' || bytes.HasPrefix(rest, []byte("//")) || bytes.HasPrefix(rest, []byte("/*")):
 			size = commentLength(rest)
 			m.blank(i, size, "a comment, which runtimes reject; remove it")
+		case bytes.HasPrefix(rest, []byte("```")):
+			size = len(rest) - len(bytes.TrimLeft(rest, "`abcdefghijklmnopqrstuvwxyz"))
+			m.blank(i, size, "a Markdown code fence, which runtimes reject; remove it")
 		case r == '"' || r == '\'' || strings.ContainsRune(curlyQuotes, r):
 			m.expectComma(i)
 			size = m.quoted(i) - i

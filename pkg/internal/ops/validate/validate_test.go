@@ -82,6 +82,8 @@ var cases = []struct {
 	{"missing comma", edit(`"net",`, `"net"`, "0/24", "1/24"), []string{"3:16 error|comma is missing", "7:24 error|host bits"}},
 	{"quotes", edit(`"name": "net"`, `“name”: "net”`, `"gangway"`, `'gangway'`),
 		[]string{"3:3 error|curly", "3:11 error|curly", "5:13 error|single"}},
+	{"code fence", "```json\n" + good + "```\n", []string{"1:1 error|Markdown", "11:1 error|Markdown"}},
+	{"misspelt backend", chain(`{"type": "firewall", "backend": "IPTables"}`), []string{`2:33 warning|write "iptables"`}},
 	{"no-break space", edit(`: "net"`, ":\u00a0\"net\""), []string{"3:10 error|no-break"}},
 	{"lone CR", edit("\n", "\r", "0/24", "1/24"), []string{"7:24 error|host bits"}},
 	{"duplicate keys", edit(`"type"`, `"mtu": 1400, "mtu": 1500, "snat": true, "SNAT": false, "type"`),
