@@ -65,7 +65,7 @@ GOTEST = $(AS_ROOT_ENV) GANGWAY_TEST_PREBUILT=1 $(GO) test -count=1 -exec "'$(CU
 
 .PHONY: test-setup
 test-setup: build reference released
-	@scripts/need.sh unshare nsenter setpriv sysctl ip tc nft iptables iptables-legacy conntrack socat strace
+	@scripts/need.sh unshare nsenter setpriv sysctl ip tc nft iptables iptables-legacy conntrack socat strace dnsmasq
 	@$(AS_ROOT_ENV) scripts/as-root.sh true
 
 # The tests mostly wait for the kernel, so more of them run at once than there are cores.

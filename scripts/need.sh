@@ -26,6 +26,7 @@ package() {
 	dnf:tc) echo iproute-tc ;;
 	*:ip | *:ss | *:bridge | *:tc) echo iproute2 ;;
 	*:nft) echo nftables ;;
+	apt-get:dnsmasq) echo dnsmasq-base ;; # the program with no service
 	dnf:iptables) echo iptables-nft ;;
 	dnf:iptables-legacy | apk:iptables-legacy) echo iptables-legacy ;;
 	*:iptables-legacy) echo iptables ;;

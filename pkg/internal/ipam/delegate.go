@@ -44,9 +44,11 @@ func Call(d *state.Delegate, command string, key state.Key, netns string) ([]byt
 	cmd := exec.CommandContext(ctx, program)
 	cmd.Env = append(os.Environ(), "CNI_COMMAND="+command, "CNI_CONTAINERID="+key.ContainerID,
 		"CNI_IFNAME="+key.IfName, "CNI_NETNS="+netns, "CNI_PATH="+d.Path, "CNI_ARGS="+d.Args)
+	// The CNI specification has a delegate's stderr go to its caller's, where runtimes log it.
 	var stderr bytes.Buffer
 	cmd.Stdin, cmd.Stderr, cmd.WaitDelay = bytes.NewReader(d.Config), &stderr, time.Second
 	out, err := cmd.Output()
+	_, _ = os.Stderr.Write(stderr.Bytes())
 	if err == nil {
 		return out, nil
 	}
