@@ -18,14 +18,16 @@ type validateReport struct {
 func newValidateCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "validate FILE|DIR...",
-		Short: "Check conflists, and say how to mend each fault",
-		Long: `Check conflists with the plugin's own parser, each alone and against the others.
-In a folder, the .conflist, .conf and .json files are checked. It needs no privilege.
+		Short: "Check conflists and policy files, and say how to mend each fault",
+		Long: `Check conflists and policy files with the plugin's own parser, each alone and against
+the others. In a folder, the .conflist, .conf and .json files are checked. It needs no
+privilege.
 
 An error is refused by a runtime or by the plugin. A warning loads, but will not do
 what it seems to. Both make the exit status 1. A note is advice, and leaves it 0.`,
 		Example: `  gangway validate mynet.conflist
   gangway validate /opt/cni/config /etc/cni/net.d
+  gangway validate /etc/gangway/policy.d /opt/cni/config
   gangway validate --json /etc/cni/net.d`,
 		Args:              cobra.MinimumNArgs(1),
 		ValidArgsFunction: completeConflists,

@@ -24,8 +24,10 @@ type Host struct {
 	CNIPath []string
 
 	stateDir string
-	lan      *LAN
-	seat     int
+	// configDir is empty until OwnEtc.
+	configDir string
+	lan       *LAN
+	seat      int
 }
 
 // A HostOption changes how a host is made.
@@ -60,6 +62,9 @@ func (h *Host) boot() {
 	h.net, err = os.Open(h.machine.proc("ns/net"))
 	must(h.t, err)
 	h.resetNetwork()
+	if h.configDir != "" {
+		h.MustDo(h.coverEtc)
+	}
 }
 
 func (h *Host) halt() {

@@ -164,6 +164,9 @@ func furnish(hostname, stateDir string) error {
 		mount("tmpfs", dir, "tmpfs", 0, "mode=755")
 	}
 	mount(".", StateDir, "", unix.MS_BIND, "")
+	if _, missing := os.Stat(configDir); missing == nil { // the real machine's policies
+		mount("tmpfs", configDir, "tmpfs", 0, "mode=755")
+	}
 
 	id := make([]byte, 16)
 	_, _ = rand.Read(id)

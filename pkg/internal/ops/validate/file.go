@@ -10,8 +10,6 @@ import (
 	"io"
 	"os"
 	"slices"
-	"strings"
-	"unicode/utf8"
 
 	"github.com/tidwall/gjson"
 
@@ -165,14 +163,8 @@ func (f *File) AssumeDropIn() {
 func isError(f Finding) bool { return f.Severity == Error }
 
 func (f *File) finding(severity Severity, offset int, message string) Finding {
-	before := strings.TrimPrefix(f.text[:min(offset, len(f.text))], byteOrderMark)
-	return Finding{
-		File:     f.Path,
-		Line:     1 + strings.Count(before, "\n") + strings.Count(before, "\r") - strings.Count(before, "\r\n"),
-		Column:   1 + utf8.RuneCountInString(before[strings.LastIndexAny(before, "\r\n")+1:]),
-		Severity: severity,
-		Message:  message,
-	}
+	line, column := config.Position(f.text, offset)
+	return Finding{f.Path, line, column, severity, message}
 }
 
 // sort orders the findings by place, and drops repeats: every entry's parser

@@ -15,14 +15,18 @@ import (
 )
 
 // Paths checks files, and the files in folders that runtimes would load, each
-// alone and against the others. What cannot be read is a file with one finding.
+// alone and against the others. Policy files may be among them. What cannot be read is a file with one finding.
 func Paths(paths []string) []*File {
 	var files []*File
 	seen := map[string]bool{}
 	for _, path := range paths {
 		names := []string{path}
 		if info, err := os.Stat(path); err == nil && info.IsDir() {
-			if names, err = ConfFiles(path); err != nil {
+			list := ConfFiles
+			if isPolicyDir(path) {
+				list = policyFiles
+			}
+			if names, err = list(path); err != nil {
 				files = append(files, unreadable(path, err))
 			} else if len(names) == 0 {
 				files = append(files, unreadable(path, errors.New("the folder has no .conflist, .conf or .json file")))
@@ -44,6 +48,7 @@ func Paths(paths []string) []*File {
 			files = append(files, f)
 		}
 	}
+	checkPolicies(files)
 	return files
 }
 
