@@ -11,6 +11,7 @@ type Network struct {
 	// Parts says which of the sections below are set.
 	Parts    Parts    `json:"parts"`
 	Link     Link     `json:"link,omitzero"`
+	Egress   Egress   `json:"egress,omitzero"`
 	Firewall Firewall `json:"firewall,omitzero"`
 	Publish  Publish  `json:"publish,omitzero"`
 }
@@ -29,6 +30,14 @@ type Link struct {
 	// Deliberate says that no default of gangway's decides isGateway, ipMasq
 	// or ingressPolicy, so that the bridge may be the LAN.
 	Deliberate bool `json:"deliberate,omitzero"`
+}
+
+// Egress holds the settings of PartLink that refine Masquerade.
+type Egress struct {
+	// NonMasqueradeCIDRs are destinations that see the containers' own addresses.
+	NonMasqueradeCIDRs []netip.Prefix `json:"nonMasqueradeCIDRs,omitempty"`
+	// SNATAddresses has at most one address a family, which replaces the masquerade.
+	SNATAddresses []netip.Addr `json:"snatAddresses,omitempty"`
 }
 
 // Firewall holds the settings of PartFirewall.
@@ -50,9 +59,40 @@ type Firewall struct {
 
 // Publish holds the settings of PartPorts.
 type Publish struct {
-	SNAT    bool  `json:"snat,omitzero"`
-	MasqAll bool  `json:"masqAll,omitzero"`
-	MarkBit uint8 `json:"markBit,omitzero"`
+	SNAT    bool `json:"snat,omitzero"`
+	MasqAll bool `json:"masqAll,omitzero"`
+	// MarkBit has no effect. It is stored for release 0.1.0, which reads it.
+	MarkBit      uint8      `json:"markBit,omitzero"`
+	ConditionsV4 Conditions `json:"conditionsV4,omitzero"`
+	ConditionsV6 Conditions `json:"conditionsV6,omitzero"`
+}
+
+// Conditions returns the conditions of one family.
+func (p Publish) Conditions(ipv6 bool) Conditions {
+	if ipv6 {
+		return p.ConditionsV6
+	}
+	return p.ConditionsV4
+}
+
+// Conditions says which packets a published port takes. Each part that is set must hold.
+type Conditions struct {
+	Source      AddressMatch `json:"source,omitzero"`
+	Destination AddressMatch `json:"destination,omitzero"`
+	// Link is the link that a packet came in by. A final + stands for any ending.
+	Link    string `json:"link,omitzero"`
+	NotLink bool   `json:"notLink,omitzero"`
+}
+
+// Any reports whether c has a condition.
+func (c Conditions) Any() bool {
+	return c.Link != "" || len(c.Source.CIDRs)+len(c.Destination.CIDRs) > 0
+}
+
+// AddressMatch holds for an address in one of CIDRs, or with Not in none.
+type AddressMatch struct {
+	CIDRs []netip.Prefix `json:"cidrs,omitempty"`
+	Not   bool           `json:"not,omitzero"`
 }
 
 // Backend says which of the host's firewalls gangway opens.
@@ -94,7 +134,7 @@ func (n Network) Closed() bool {
 func (n Network) Merge(newer Network) Network {
 	n.Parts |= newer.Parts
 	if newer.Parts.Has(PartLink) {
-		n.Link = newer.Link
+		n.Link, n.Egress = newer.Link, newer.Egress
 	}
 	if newer.Parts.Has(PartFirewall) {
 		n.Firewall = newer.Firewall

@@ -59,6 +59,9 @@ type Network struct {
 	Ranges []config.Range `json:"ranges,omitempty"`
 	// LAN says that the bridge has a port that is no veth.
 	LAN bool `json:"lan,omitzero"`
+	// Shared says that gangway did not make the bridge, so that an address in the
+	// subnet may be another program's.
+	Shared bool `json:"shared,omitzero"`
 	// Loopback says that a port is published on 127.0.0.1.
 	Loopback bool `json:"loopback,omitzero"`
 	// SpoofCheck says that a container has macspoofchk.
