@@ -28,38 +28,61 @@ const (
 	filterSrcPort, filterDstPort = 1 << 4, 1 << 5
 )
 
-// flow is a UDP entry in conntrack.
+// flow is an entry in conntrack.
 type flow struct {
 	from, to netip.AddrPort
 	// via is where replies go, and target where they come from: from and to, after NAT.
 	via, target netip.AddrPort
 }
 
-// A pattern picks the IPv4 UDP flows that have one given end, and the given bits of status.
+// A pattern picks the IPv4 flows that have one given end, and the given bits of status.
 type pattern struct {
 	from, to, target netip.AddrPort
 	status           uint32
 }
 
+// anyProtocol stands for every protocol. Patterns then go by address alone.
+const anyProtocol = 0
+
 // mostPatterns is where one listing becomes cheaper than a flush for each.
 const mostPatterns = 8
+
+// ForgetAddresses ends every flow that has one of addrs at either end.
+func (t *Tables) ForgetAddresses(addrs []netip.Addr) error {
+	var patterns []pattern
+	for _, addr := range addrs {
+		if end := netip.AddrPortFrom(addr, 0); addr.Is4() {
+			patterns = append(patterns, pattern{from: end}, pattern{target: end})
+		}
+	}
+	used := slices.DeleteFunc(slices.Clone(families), func(f family) bool {
+		return !slices.ContainsFunc(addrs, func(addr netip.Addr) bool { return addr.Is6() == f.ipv6 })
+	})
+	return t.forgetIn(anyProtocol, used, patterns, func(f flow) bool {
+		return slices.Contains(addrs, f.from.Addr()) || slices.Contains(addrs, f.target.Addr())
+	})
+}
 
 // forget deletes the UDP flows that stale picks. Patterns, if there are any, stand
 // in for it among the IPv4 flows. They may also pick flows of the same port that
 // were right, which their next packet sets up again.
 func (t *Tables) forget(families []family, patterns []pattern, stale func(flow) bool) error {
+	return t.forgetIn(unix.IPPROTO_UDP, families, patterns, stale)
+}
+
+func (t *Tables) forgetIn(protocol uint8, families []family, patterns []pattern, stale func(flow) bool) error {
 	if len(families) == 0 || conntrackIsEmpty() {
 		return nil
 	}
 	for _, f := range families {
-		if !f.ipv6 && t.flush(patterns) {
+		if !f.ipv6 && t.flush(protocol, patterns) {
 			continue
 		}
 		var deletions []nlquery.Attrs
-		err := t.reader.Stream(conntrackGet, udpFlows(f), func(reply []byte) {
+		err := t.reader.Stream(conntrackGet, pattern{}.request(f, protocol), func(reply []byte) {
 			attrs := nlquery.NetfilterAttrs(reply)
 			orig := attrs.Get(nl.CTA_TUPLE_ORIG)
-			if orig.Get(nl.CTA_TUPLE_PROTO, nl.CTA_PROTO_NUM).Number() != unix.IPPROTO_UDP {
+			if protocol != anyProtocol && orig.Get(nl.CTA_TUPLE_PROTO, nl.CTA_PROTO_NUM).Number() != uint64(protocol) {
 				return // before Linux 5.8 the kernel does not filter
 			}
 			var found flow
@@ -74,11 +97,11 @@ func (t *Tables) forget(families []family, patterns []pattern, stale func(flow) 
 			}
 		})
 		if err != nil {
-			return fmt.Errorf("list UDP flows: %w", err)
+			return fmt.Errorf("list flows: %w", err)
 		}
 		for _, request := range deletions {
 			if err := t.reader.Change(conntrackDelete, request); err != nil && !errors.Is(err, unix.ENOENT) {
-				return fmt.Errorf("end a UDP flow: %w", err)
+				return fmt.Errorf("end a flow: %w", err)
 			}
 		}
 	}
@@ -91,9 +114,9 @@ func (t *Tables) forget(families []family, patterns []pattern, stale func(flow) 
 // A kernel that cannot flush by filter takes the request for one flow, finds half
 // of it missing, and refuses. Some that can have their test of IPv6 addresses
 // the wrong way round, so patterns are for IPv4 only.
-func (t *Tables) flush(patterns []pattern) bool {
+func (t *Tables) flush(protocol uint8, patterns []pattern) bool {
 	return len(patterns) > 0 && len(patterns) <= mostPatterns &&
-		!slices.ContainsFunc(patterns, func(p pattern) bool { return t.reader.Change(conntrackDelete, p.request(ip4)) != nil })
+		!slices.ContainsFunc(patterns, func(p pattern) bool { return t.reader.Change(conntrackDelete, p.request(ip4, protocol)) != nil })
 }
 
 func conntrackIsEmpty() bool {
@@ -101,14 +124,11 @@ func conntrackIsEmpty() bool {
 	return string(count) == "0\n"
 }
 
-// udpFlows is the request that picks the UDP flows of a family.
-func udpFlows(f family) nlquery.Attrs { return pattern{}.request(f) }
-
 // request is the filter that p stands for. The kernel compares only the fields
 // that it is told to.
-func (p pattern) request(f family) nlquery.Attrs {
+func (p pattern) request(f family, protocol uint8) nlquery.Attrs {
 	tuple := func(src, dst netip.AddrPort) (nlquery.Attrs, uint32) {
-		fields, ip, proto := uint32(filterProtocol), nlquery.Attrs{}, nlquery.Attrs{}.Put(nl.CTA_PROTO_NUM, unix.IPPROTO_UDP)
+		fields, ip, proto := uint32(filterProtocol), nlquery.Attrs{}, nlquery.Attrs{}.Put(nl.CTA_PROTO_NUM, protocol)
 		if src.IsValid() {
 			fields, ip = fields|filterSrc|filterSrcPort, ip.Put(nl.CTA_IP_V4_SRC, src.Addr().AsSlice()...)
 			proto = proto.Put(nl.CTA_PROTO_SRC_PORT, binary.BigEndian.AppendUint16(nil, src.Port())...)
@@ -116,6 +136,9 @@ func (p pattern) request(f family) nlquery.Attrs {
 		if dst.IsValid() {
 			fields, ip = fields|filterDst|filterDstPort, ip.Put(nl.CTA_IP_V4_DST, dst.Addr().AsSlice()...)
 			proto = proto.Put(nl.CTA_PROTO_DST_PORT, binary.BigEndian.AppendUint16(nil, dst.Port())...)
+		}
+		if protocol == anyProtocol {
+			fields &= filterSrc | filterDst
 		}
 		return nlquery.Attrs{}.Nest(nl.CTA_TUPLE_IP, ip).Nest(nl.CTA_TUPLE_PROTO, proto), fields
 	}
