@@ -35,6 +35,22 @@ uninstall:
 dist:
 	GO='$(GO)' VERSION='$(VERSION)' ARCHES='$(ARCHES)' scripts/dist.sh
 
+# The Kubernetes agent, which installs the plugin that lies beside it.
+.PHONY: agent
+agent: build
+	$(GOBUILD) -ldflags '$(LDFLAGS)' -o bin/gangway-agent ./plugins/gangway-agent
+
+# The agent's image. For example: make image ARCHES=amd64 IMAGE=registry.example.com/gangway
+.PHONY: image
+image:
+	GO='$(GO)' VERSION='$(VERSION)' ARCHES='$(ARCHES)' IMAGE='$(IMAGE)' scripts/image.sh 'dist/gangway_$(VERSION:v%=%)_image.tar'
+
+# The image for this machine, and one to upgrade to.
+.PHONY: test-images
+test-images:
+	export GO='$(GO)' ARCHES="$$($(GO) env GOARCH)" IMAGE= && \
+		VERSION='$(VERSION)' scripts/image.sh .tools/image.tar && VERSION='$(VERSION)-next' scripts/image.sh .tools/image-next.tar
+
 # Nomad sends CHECK only if the bridge plugin knows its version.
 REFERENCE_VERSION = -X github.com/containernetworking/plugins/pkg/utils/buildversion.BuildVersion=$(shell $(GO) list -m -f '{{.Version}}' github.com/containernetworking/plugins)
 
@@ -75,13 +91,20 @@ test: test-setup
 
 # Real Nomad, Kubernetes, firewalls and packages. For example: make e2e TESTFLAGS='-run Nomad'
 .PHONY: e2e
-e2e: test-setup
+e2e: test-setup test-images
 	programs=$$(scripts/e2e-setup.sh) && \
 		PATH="$$PATH:$$programs" $(GOTEST) -tags e2e -timeout 30m -parallel 4 ./test/e2e $(TESTFLAGS)
 
+# NetworkPolicy against cyclonus's truth tables. For example: make conformance TESTFLAGS='-include named-port'
+.PHONY: conformance
+conformance: test-setup test-images
+	cd test/conformance && $(GOBUILD) -ldflags '-s -w' -o '$(CURDIR)/.tools/conformance/' ./...
+	programs=$$(scripts/e2e-setup.sh) && cd test/e2e && \
+		PATH="$$PATH:$$programs" $(GOTEST) -tags e2e,conformance -timeout 1h -v -run '^TestConformance$$' $(TESTFLAGS)
+
 # gangway beside its peers, for docs/performance.md. For example: make bench TESTFLAGS='-run OnePort -rounds 20'
 .PHONY: bench
-bench: test-setup
+bench: test-setup agent
 	@scripts/need.sh time
 	programs=$$(scripts/e2e-setup.sh --bench) && cd test/bench && \
 		PATH="$$PATH:$$programs" $(GOTEST) -tags bench -timeout 60m $(TESTFLAGS) -chart '$(CURDIR)/docs/add-time.svg'
@@ -108,7 +131,7 @@ $(GOLANGCI):
 lint: $(GOLANGCI)
 	@scripts/need.sh shellcheck
 	$(GOLANGCI) run ./...
-	$(GO) vet -tags e2e,bench ./...
+	$(GO) vet -tags e2e,bench,conformance ./...
 	shellcheck .ci/run $$(find scripts test -name '*.sh')
 
 .PHONY: clean

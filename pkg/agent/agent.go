@@ -1,0 +1,181 @@
+// Package agent is the command line of gangway-agent.
+package agent
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"net"
+	"net/netip"
+	"os"
+	"os/signal"
+	"path/filepath"
+	"runtime/debug"
+	"slices"
+	"syscall"
+
+	"github.com/spf13/pflag"
+	"k8s.io/client-go/rest"
+	"k8s.io/client-go/tools/clientcmd"
+	"k8s.io/klog/v2"
+
+	"github.com/gangway-cni/gangway/pkg/internal/kernel/overlay"
+	"github.com/gangway-cni/gangway/pkg/internal/kube"
+	"github.com/gangway-cni/gangway/pkg/internal/version"
+)
+
+const usage = `gangway-agent gives a Kubernetes node its pod network and enforces NetworkPolicy.
+It is meant to run from conflist-examples/kubernetes-daemonset.yaml. Paths are the node's.
+
+Usage:
+  gangway-agent [flags]
+
+Flags:
+`
+
+type settings struct {
+	kube.Options
+	kubeconfig, apiServer string
+	help, version         bool
+}
+
+// Main runs the agent, and returns the exit status. Under the name gangway, as
+// in the image, it runs that command on the node instead.
+func Main(name string, args []string) int {
+	var err error
+	if name == "gangway" {
+		err = runGangway(args)
+	} else {
+		s, flags, misuse := parse(args)
+		switch {
+		case misuse != nil:
+			fmt.Fprintf(os.Stderr, "gangway-agent: %v\n", misuse)
+			return 2
+		case s.help:
+			fmt.Print(usage, flags.FlagUsages())
+		case s.version:
+			fmt.Println("gangway-agent", version.Version)
+		default:
+			err = run(s)
+		}
+	}
+	if err != nil {
+		fmt.Fprintf(os.Stderr, "gangway-agent: %v\n", err)
+		return 1
+	}
+	return 0
+}
+
+func parse(args []string) (s settings, flags *pflag.FlagSet, err error) {
+	flags = pflag.NewFlagSet("gangway-agent", pflag.ContinueOnError)
+	flags.StringVar(&s.Node, "node", os.Getenv("NODE_NAME"), "`name` of this node's Node object (default $NODE_NAME)")
+	tunnel := flags.String("tunnel", "auto", "`when` to use VXLAN: auto (to nodes on other links), always or never")
+	flags.Uint16Var(&s.TunnelPort, "tunnel-port", 4789, "UDP `port` of the tunnel, the same on every node")
+	ingress := flags.StringSlice("ingress-cidr", nil, "`range` that may reach pod addresses, beside nodes and pods; may be repeated")
+	flags.BoolVar(&s.NetworkPolicy, "network-policy", true, "enforce NetworkPolicy; write --network-policy=false to leave it to another controller")
+	flags.StringVar(&s.BinDir, "cni-bin-dir", "/opt/cni/bin", "the runtime's `folder` of CNI plugins")
+	flags.StringVar(&s.ConfDir, "cni-conf-dir", "/etc/cni/net.d", "the runtime's `folder` of conflists")
+	flags.StringVar(&s.Listen, "listen", ":9642", "`address` of /readyz and /metrics; empty for none")
+	flags.StringVar(&s.apiServer, "api-server", "", "`URL` of the API server (default: the Service kubernetes, or the kubeconfig's)")
+	flags.StringVar(&s.kubeconfig, "kubeconfig", "", "`file` of credentials, in place of the pod's service account")
+	flags.BoolVarP(&s.help, "help", "h", false, "print this text")
+	flags.BoolVarP(&s.version, "version", "v", false, "print the agent's version")
+	if err := flags.Parse(args); err != nil {
+		return s, flags, fmt.Errorf("%w; see gangway-agent --help", err)
+	}
+	s.Tunnel = overlay.Mode(*tunnel)
+	for _, text := range *ingress {
+		prefix, err := netip.ParsePrefix(text)
+		if err != nil || prefix.Addr().Is4In6() {
+			return s, flags, fmt.Errorf("--ingress-cidr %q is no range; write one such as 192.0.2.0/24", text)
+		}
+		if prefix != prefix.Masked() {
+			return s, flags, fmt.Errorf("--ingress-cidr %q has host bits set; write %s", text, prefix.Masked())
+		}
+		s.IngressCIDRs = append(s.IngressCIDRs, prefix)
+	}
+	switch {
+	case s.help || s.version:
+	case flags.NArg() > 0:
+		err = fmt.Errorf("%q is no flag; write values as in --network-policy=false", flags.Arg(0))
+	case !slices.Contains([]overlay.Mode{overlay.Auto, overlay.Always, overlay.Never}, s.Tunnel):
+		err = fmt.Errorf("--tunnel %q is unknown; write auto, always or never", *tunnel)
+	case s.TunnelPort == 0:
+		err = errors.New("--tunnel-port is 0; write a port from 1 to 65535")
+	case s.Node == "":
+		err = errors.New("the node has no name; give --node, or set NODE_NAME")
+	case !filepath.IsAbs(s.BinDir) || !filepath.IsAbs(s.ConfDir) || !filepath.IsAbs(cmp.Or(s.kubeconfig, "/")):
+		err = errors.New("--cni-bin-dir, --cni-conf-dir and --kubeconfig are paths on the node; write them from /")
+	}
+	return s, flags, err
+}
+
+// pluginPath returns the plugin that came with the agent.
+func pluginPath() (string, error) {
+	self, err := os.Executable()
+	return filepath.Join(filepath.Dir(self), "gangway"), err
+}
+
+func runGangway(args []string) error {
+	plugin, err := pluginPath()
+	if err == nil {
+		err = kube.EnterNode(&plugin)
+	}
+	if err != nil {
+		return err
+	}
+	return syscall.Exec(plugin, append([]string{"gangway"}, args...), os.Environ())
+}
+
+func run(s settings) (err error) {
+	slog.SetDefault(slog.New(slog.NewTextHandler(os.Stderr, nil)))
+	klog.SetSlogLogger(slog.Default())
+	if os.Getenv("GOGC") == "" {
+		debug.SetGCPercent(50) // every node pays for the agent's memory, and it is mostly idle
+	}
+	if s.Plugin, err = pluginPath(); err != nil {
+		return err
+	}
+	if s.kubeconfig != "" {
+		err = enterWithKubeconfig(&s)
+	} else {
+		err = enterWithServiceAccount(&s)
+	}
+	if err != nil {
+		return err
+	}
+	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGTERM, syscall.SIGINT)
+	defer stop()
+	slog.Info("gangway-agent", "version", version.Version, "node", s.Node)
+	return kube.Run(ctx, s.Options)
+}
+
+func enterWithKubeconfig(s *settings) (err error) {
+	if err := kube.EnterNode(&s.Plugin); err != nil {
+		return err
+	}
+	if s.API, err = clientcmd.BuildConfigFromFlags(s.apiServer, s.kubeconfig); err != nil {
+		return fmt.Errorf("--kubeconfig: %w", err)
+	}
+	return nil
+}
+
+// enterWithServiceAccount keeps the way to the token's folder, as kubelet renews the token.
+func enterWithServiceAccount(s *settings) error {
+	host, port := os.Getenv("KUBERNETES_SERVICE_HOST"), os.Getenv("KUBERNETES_SERVICE_PORT")
+	if host == "" && s.apiServer == "" {
+		return errors.New("KUBERNETES_SERVICE_HOST is not set, so this is no pod; give --kubeconfig")
+	}
+	account := "/var/run/secrets/kubernetes.io/serviceaccount"
+	if err := kube.EnterNode(&s.Plugin, &account); err != nil {
+		return err
+	}
+	s.API = &rest.Config{
+		Host:            cmp.Or(s.apiServer, "https://"+net.JoinHostPort(host, port)),
+		BearerTokenFile: account + "/token",
+		TLSClientConfig: rest.TLSClientConfig{CAFile: account + "/ca.crt"},
+	}
+	return nil
+}

@@ -1,0 +1,155 @@
+package overlay
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+	"slices"
+
+	"github.com/containernetworking/plugins/pkg/netlinksafe"
+	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
+
+	"github.com/gangway-cni/gangway/pkg/internal/ipconv"
+)
+
+// Protocol marks the routes that this package owns, as in "ip route show proto 103".
+const Protocol = 103
+
+// host is one visit to the kernel.
+type host struct {
+	nl netlinksafe.Handle
+	// changes counts the routes that were written or removed.
+	changes int
+}
+
+func open() (*host, error) {
+	handle, err := netlinksafe.NewHandle(unix.NETLINK_ROUTE)
+	if err != nil {
+		return nil, fmt.Errorf("open netlink: %w", err)
+	}
+	return &host{nl: handle}, nil
+}
+
+// Result is what Sync found and did.
+type Result struct {
+	// MTU is the pods', or 0 if the uplink was not found.
+	MTU    int
+	Routes []Route
+	// Changes counts the routes that were written or removed.
+	Changes int
+}
+
+// Sync gives the host the routes and the tunnel that c needs, and leaves alone
+// what is right. One node that cannot be reached does not hold up the others.
+func Sync(c Cluster) (Result, error) {
+	h, err := open()
+	if err != nil {
+		return Result{}, err
+	}
+	defer h.nl.Close()
+	links, err := h.uplinks(c)
+	if err != nil {
+		return Result{}, err
+	}
+	routes, unreachable := c.plan(links)
+	tunnel, tunnelErr := h.syncTunnel(c, links, routes)
+	want := map[netip.Prefix]hop{}
+	for _, r := range routes {
+		if !r.Tunnel {
+			// The other node admits this one by its node address, which may not be the link's first.
+			want[r.Subnet] = hop{links.of(r.Via).index, r.Via, links.of(r.Via).prefix.Addr()}
+		} else if tunnel != 0 {
+			want[r.Subnet] = hop{index: tunnel, gateway: r.nextHop()}
+		}
+	}
+	err = errors.Join(unreachable, tunnelErr, h.syncRoutes(want, tunnel), publish(routes))
+	return Result{c.mtu(links), routes, h.changes}, err
+}
+
+// Remove deletes the routes and the tunnel.
+func Remove() error {
+	h, err := open()
+	if err != nil {
+		return err
+	}
+	defer h.nl.Close()
+	return errors.Join(h.syncRoutes(nil, 0), h.removeTunnel(), unpublish())
+}
+
+func (h *host) uplinks(c Cluster) (uplinks, error) {
+	have, err := h.nl.AddrList(nil, netlink.FAMILY_ALL)
+	if err != nil {
+		return uplinks{}, fmt.Errorf("list addresses: %w", err)
+	}
+	var u uplinks
+	for ipv6, found := range map[bool]*uplink{false: &u.v4, true: &u.v6} {
+		addr, _ := c.Self.addr(ipv6)
+		at := slices.IndexFunc(have, func(a netlink.Addr) bool { return ipconv.Addr(a.IP) == addr })
+		if at < 0 {
+			continue
+		}
+		link, err := h.nl.LinkByIndex(have[at].LinkIndex)
+		if err != nil {
+			return uplinks{}, fmt.Errorf("look up the link of %s: %w", addr, err)
+		}
+		*found = uplink{ipconv.Prefix(*have[at].IPNet), link.Attrs().Index, link.Attrs().MTU}
+	}
+	if c.underlay(u).index == 0 {
+		return u, fmt.Errorf("node %s has the addresses %v, and no link here has the one to use; check the link, and kubelet's --node-ip", c.Self.Name, c.Self.Addrs)
+	}
+	return u, nil
+}
+
+// hop is where a route leads.
+type hop struct {
+	index           int
+	gateway, source netip.Addr
+}
+
+func hopOf(r netlink.Route) hop {
+	found := hop{r.LinkIndex, ipconv.Addr(r.Gw), ipconv.Addr(r.Src)}
+	if via, ok := r.Via.(*netlink.Via); ok {
+		found.gateway = ipconv.Addr(via.Addr)
+	}
+	return found
+}
+
+func (h *host) syncRoutes(want map[netip.Prefix]hop, tunnel int) error {
+	have, err := h.nl.RouteListFiltered(netlink.FAMILY_ALL, &netlink.Route{Protocol: Protocol}, netlink.RT_FILTER_PROTOCOL)
+	if err != nil {
+		return fmt.Errorf("list routes: %w", err)
+	}
+	var errs []error
+	right := map[netip.Prefix]bool{}
+	for _, r := range have {
+		subnet := ipconv.Prefix(*r.Dst)
+		if to, wanted := want[subnet]; wanted {
+			right[subnet] = to == hopOf(r)
+			continue
+		}
+		h.changes++
+		if err := h.nl.RouteDel(&netlink.Route{Dst: r.Dst, Protocol: Protocol}); err != nil && !errors.Is(err, unix.ESRCH) {
+			errs = append(errs, fmt.Errorf("delete the route to %s: %w", subnet, err))
+		}
+	}
+	for subnet, to := range want {
+		if right[subnet] {
+			continue
+		}
+		r := &netlink.Route{Dst: ipconv.IPNet(subnet), LinkIndex: to.index, Src: to.source.AsSlice(), Protocol: Protocol}
+		if to.gateway.Is6() == subnet.Addr().Is6() {
+			r.Gw = to.gateway.AsSlice()
+		} else {
+			r.Via = &netlink.Via{AddrFamily: netlink.FAMILY_V6, Addr: to.gateway.AsSlice()}
+		}
+		if to.index == tunnel && to.gateway.Is4() {
+			r.SetFlag(netlink.FLAG_ONLINK)
+		}
+		h.changes++
+		if err := h.nl.RouteReplace(r); err != nil {
+			errs = append(errs, fmt.Errorf("route %s via %s: %w", subnet, to.gateway, err))
+		}
+	}
+	return errors.Join(errs...)
+}

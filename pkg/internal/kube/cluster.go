@@ -1,0 +1,195 @@
+package kube
+
+import (
+	"cmp"
+	"fmt"
+	"maps"
+	"net/netip"
+	"reflect"
+	"slices"
+
+	"github.com/gangway-cni/gangway/pkg/internal/kernel/overlay"
+)
+
+// cluster is what the API server has said, and what of that is news.
+type cluster struct {
+	self       string
+	nodes      map[key]*node
+	pods       map[key]*pod
+	namespaces map[key]*namespace
+	policies   map[key]*networkPolicy
+
+	// departed holds the addresses of deleted nodes while they have pods. A node
+	// gets a new pod CIDR by being deleted and registered again.
+	departed map[string]*node
+	// claims lists the pods whose status has each address. There are two when
+	// the address is reused before its last pod is deleted.
+	claims map[netip.Addr][]key
+	// policiesIn indexes policies by namespace, and then by name.
+	policiesIn map[string]map[string]*networkPolicy
+
+	// Whoever acts on the news clears it.
+	topologyChanged, namespacesChanged, policiesChanged bool
+	changedPods                                         map[key]bool
+}
+
+func newCluster(self string) *cluster {
+	return &cluster{
+		self: self, nodes: map[key]*node{}, pods: map[key]*pod{}, namespaces: map[key]*namespace{}, policies: map[key]*networkPolicy{},
+		departed: map[string]*node{}, claims: map[netip.Addr][]key{}, policiesIn: map[string]map[string]*networkPolicy{}, changedPods: map[key]bool{},
+	}
+}
+
+// put stores value, or deletes for nil, and reports whether that is a change.
+func put[T any](objects map[key]*T, k key, value *T) bool {
+	if reflect.DeepEqual(objects[k], value) {
+		return false
+	}
+	if value == nil {
+		delete(objects, k)
+	} else {
+		objects[k] = value
+	}
+	return true
+}
+
+func (c *cluster) node(name string) *node { return c.nodes[key{Name: name}] }
+
+func (c *cluster) setNode(k key, n *node) {
+	old := c.nodes[k]
+	if !put(c.nodes, k, n) {
+		return
+	}
+	c.topologyChanged = true
+	if n != nil && len(n.addrs) > 0 {
+		delete(c.departed, k.Name)
+	} else if old != nil && len(old.addrs) > 0 {
+		c.departed[k.Name] = &node{addrs: old.addrs}
+	}
+}
+
+func (c *cluster) setPod(k key, p *pod) {
+	old := c.pods[k]
+	if !put(c.pods, k, p) {
+		return
+	}
+	c.changedPods[k] = true
+	if old != nil && p != nil && old.node == p.node && old.created.Equal(p.created) && slices.Equal(old.addrs, p.addrs) {
+		return
+	}
+	if old != nil {
+		for _, addr := range old.addrs {
+			c.claims[addr] = slices.DeleteFunc(c.claims[addr], func(other key) bool { return other == k })
+			if len(c.claims[addr]) == 0 {
+				delete(c.claims, addr)
+			}
+			c.addressChanged(addr, old.node)
+		}
+	}
+	if p != nil {
+		for _, addr := range p.addrs {
+			c.claims[addr] = append(c.claims[addr], k)
+			c.addressChanged(addr, p.node)
+		}
+	}
+}
+
+// addressChanged notes that a pod on a node took addr or gave it up.
+func (c *cluster) addressChanged(addr netip.Addr, node string) {
+	c.topologyChanged = c.topologyChanged || !c.node(node).holds(addr) || len(c.claims[addr]) > 1
+	for _, k := range c.claims[addr] {
+		c.changedPods[k] = true
+		c.topologyChanged = c.topologyChanged || !c.node(c.pods[k].node).holds(addr)
+	}
+}
+
+// owner returns the newest of the pods that claim addr.
+func (c *cluster) owner(addr netip.Addr) key {
+	return slices.MaxFunc(c.claims[addr], func(a, b key) int {
+		return cmp.Or(c.pods[a].created.Compare(c.pods[b].created), cmp.Compare(a.String(), b.String()))
+	})
+}
+
+func (c *cluster) setNamespace(k key, n *namespace) {
+	if put(c.namespaces, k, n) {
+		c.namespacesChanged = true
+	}
+}
+
+func (c *cluster) setPolicy(k key, p *networkPolicy) {
+	if !put(c.policies, k, p) {
+		return
+	}
+	c.policiesChanged = true
+	if c.policiesIn[k.Namespace] == nil {
+		c.policiesIn[k.Namespace] = map[string]*networkPolicy{}
+	}
+	in := c.policiesIn[k.Namespace]
+	in[k.Name] = p
+	if p == nil {
+		delete(in, k.Name)
+	}
+	if len(in) == 0 {
+		delete(c.policiesIn, k.Namespace)
+	}
+}
+
+// topology is the nodes and their subnets.
+type topology struct {
+	overlay.Cluster
+	// ownStrays are the addresses of this node's pods from an earlier pod CIDR.
+	ownStrays []netip.Prefix
+}
+
+// topology gives each node its pod CIDRs, and the addresses of those of its pods
+// that lie outside them. So pods outlive a change of their node's CIDR.
+func (c *cluster) topology() (topology, error) {
+	self := c.node(c.self)
+	switch {
+	case self == nil:
+		return topology{}, fmt.Errorf("the cluster has no node %s; check that kubelet has registered it under that name", c.self)
+	case len(self.subnets) == 0:
+		return topology{}, fmt.Errorf("node %s has no spec.podCIDR; give kube-controller-manager --allocate-node-cidrs and --cluster-cidr, or kubeadm --pod-network-cidr", c.self)
+	case len(self.addrs) == 0:
+		return topology{}, fmt.Errorf("node %s has no InternalIP or ExternalIP; give its kubelet --node-ip", c.self)
+	}
+	strays := c.strays(self)
+	maps.DeleteFunc(c.departed, func(name string, _ *node) bool { return strays[name] == nil })
+	t := topology{ownStrays: strays[c.self]}
+	t.Self = overlay.Node{Name: c.self, Addrs: self.addrs, Subnets: self.subnets}
+	peers := maps.Clone(c.departed)
+	for k, n := range c.nodes {
+		if len(n.addrs) > 0 {
+			peers[k.Name] = n
+		}
+	}
+	for _, name := range slices.Sorted(maps.Keys(peers)) {
+		// This node may have been registered before under another name.
+		if n := peers[name]; name != c.self && n.addrs[0] != self.addrs[0] {
+			subnets := slices.DeleteFunc(slices.Concat(n.subnets, strays[name]), func(p netip.Prefix) bool { return slices.ContainsFunc(self.subnets, p.Overlaps) })
+			t.Peers = append(t.Peers, overlay.Node{Name: name, Addrs: n.addrs, Subnets: subnets})
+		}
+	}
+	return t, nil
+}
+
+// strays returns, by node, the pod addresses that lie outside the node's CIDRs.
+func (c *cluster) strays(self *node) map[string][]netip.Prefix {
+	nodeAddrs := map[netip.Addr]bool{}
+	for _, n := range c.nodes {
+		for _, addr := range n.addrs {
+			nodeAddrs[addr] = true
+		}
+	}
+	strays := map[string][]netip.Prefix{}
+	for addr := range c.claims {
+		name := c.pods[c.owner(addr)].node
+		if !c.node(name).holds(addr) && !self.holds(addr) && !nodeAddrs[addr] && addr.IsGlobalUnicast() {
+			strays[name] = append(strays[name], netip.PrefixFrom(addr, addr.BitLen()))
+		}
+	}
+	for _, addrs := range strays {
+		slices.SortFunc(addrs, netip.Prefix.Compare)
+	}
+	return strays
+}

@@ -1,0 +1,126 @@
+package kube
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"os/exec"
+	"slices"
+	"strings"
+
+	"github.com/gangway-cni/gangway/pkg/internal/drift"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel/link"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel/nft"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel/overlay"
+	"github.com/gangway-cni/gangway/pkg/internal/policy"
+	"github.com/gangway-cni/gangway/pkg/internal/state"
+)
+
+// enforcer keeps the kernel in step with a resolver.
+type enforcer struct {
+	resolver
+	kernel *policy.Enforcer
+	links  *link.Host
+	// program is that of the last Sync, and nil while the kernel's tables are not known to be right.
+	program *policy.Program
+	// attachments is as last read. current says that no veth has come or gone since.
+	attachments []attachment
+	current     bool
+}
+
+func newEnforcer(c *cluster, tables *nft.Conn, links *link.Host) *enforcer {
+	return &enforcer{resolver: resolver{cluster: c}, kernel: policy.NewEnforcer(overlay.PolicyTable, tables), links: links}
+}
+
+func (e *enforcer) sync() error {
+	if !e.current && len(e.cluster.policies) > 0 {
+		if err := e.readAttachments(); err != nil {
+			return err
+		}
+	}
+	d := e.refresh(e.attachments)
+	if e.program != nil && !d.policies {
+		if !e.enforcing || len(d.before)+len(d.after) == 0 {
+			return nil
+		}
+		err := e.kernel.Update(e.program, d.before, d.after)
+		if err == nil {
+			return nil
+		}
+		slog.Warn("could not change a few pods' rules, so writing all", "err", err)
+	}
+	e.program = nil
+	rules := e.ruleset()
+	if !link.HasBridgeNetfilter() {
+		for _, a := range e.attachments {
+			rules.Unfiltered = append(rules.Unfiltered, a.veth)
+		}
+	}
+	if err := e.kernel.Sync(rules); err != nil {
+		return err
+	}
+	if e.enforcing && !link.HasBridgeNetfilter() {
+		return errors.New("without the kernel module br_netfilter, pods that a policy selects are cut off from the others on this node")
+	}
+	e.program = policy.Compile(rules.Policies)
+	return nil
+}
+
+// readAttachments takes no lock, as ADD writes a record before it makes the veth.
+func (e *enforcer) readAttachments() error {
+	links, err := e.links.Links()
+	if err != nil {
+		return err
+	}
+	var all []attachment
+	for _, l := range links {
+		name := l.Attrs().Name
+		if !state.IsName(name) {
+			continue
+		}
+		record, err := state.Load(name)
+		if err == nil {
+			all = append(all, attachmentOf(record))
+			continue
+		}
+		// Losing a record must not cut a running pod off.
+		if at := slices.IndexFunc(e.attachments, func(a attachment) bool { return a.veth == name }); at >= 0 {
+			all = append(all, e.attachments[at])
+		}
+	}
+	e.attachments, e.current = all, true
+	return nil
+}
+
+func attachmentOf(r *state.Record) attachment {
+	a := attachment{veth: r.Name, otherNetwork: r.Network.Bridge != bridgeName}
+	if a.otherNetwork {
+		return a
+	}
+	if r.Workload.Kind == "pod" {
+		a.pod = key{Namespace: r.Workload.Namespace, Name: r.Workload.Name}
+	}
+	for _, held := range r.Addresses {
+		a.addrs = append(a.addrs, held.Prefix.Addr())
+	}
+	return a
+}
+
+// filterBridge sends the traffic between this node's pods through netfilter,
+// which Services and policy both need.
+func filterBridge(links *link.Host) error {
+	if !link.HasBridgeNetfilter() {
+		ctx, cancel := context.WithTimeout(context.Background(), longestPause)
+		defer cancel()
+		if out, err := exec.CommandContext(ctx, "modprobe", "br_netfilter").CombinedOutput(); err != nil {
+			return fmt.Errorf("modprobe br_netfilter: %w: %s; install the kernel's modules on the node", err, strings.TrimSpace(string(out)))
+		}
+	}
+	faults, err := links.VerifyNetfilter(bridgeName, false)
+	if err != nil {
+		return err
+	}
+	_, err = drift.Mend(faults)
+	return err
+}

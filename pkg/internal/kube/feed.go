@@ -1,0 +1,136 @@
+package kube
+
+import (
+	"context"
+	"fmt"
+	"math"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	networkingv1 "k8s.io/api/networking/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/fields"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/runtime/schema"
+	"k8s.io/apimachinery/pkg/runtime/serializer"
+	"k8s.io/apimachinery/pkg/util/wait"
+	"k8s.io/client-go/rest"
+	"k8s.io/client-go/tools/cache"
+
+	"github.com/gangway-cni/gangway/pkg/internal/version"
+)
+
+// follow keeps a.cluster in step with the API server until ctx ends.
+func (a *agent) follow(ctx context.Context) error {
+	// The typed clients would link every API group.
+	scheme := runtime.NewScheme()
+	builder := runtime.NewSchemeBuilder(corev1.AddToScheme, networkingv1.AddToScheme)
+	if err := builder.AddToScheme(scheme); err != nil {
+		return err
+	}
+	client := func(path string, group schema.GroupVersion) (*rest.RESTClient, error) {
+		config := rest.CopyConfig(a.API)
+		config.APIPath, config.GroupVersion = path, &group
+		config.ContentType, config.UserAgent = runtime.ContentTypeProtobuf, "gangway-agent/"+version.Version
+		config.NegotiatedSerializer = serializer.NewCodecFactory(scheme).WithoutConversion()
+		return rest.RESTClientFor(config)
+	}
+	core, err := client("/api", corev1.SchemeGroupVersion)
+	if err != nil {
+		return fmt.Errorf("connect to the API server: %w", err)
+	}
+	networking, err := client("/apis", networkingv1.SchemeGroupVersion)
+	if err != nil {
+		return fmt.Errorf("connect to the API server: %w", err)
+	}
+	c := a.cluster
+	startFeed(ctx, a, core, "nodes", &corev1.Node{}, readNode, c.nodes, c.setNode)
+	startFeed(ctx, a, core, "pods", &corev1.Pod{}, readPod, c.pods, c.setPod)
+	if a.NetworkPolicy {
+		startFeed(ctx, a, core, "namespaces", &corev1.Namespace{}, readNamespace, c.namespaces, c.setNamespace)
+		startFeed(ctx, a, networking, "networkpolicies", &networkingv1.NetworkPolicy{}, readPolicy, c.policies, c.setPolicy)
+	}
+	return nil
+}
+
+type apiObject interface {
+	metav1.Object
+	runtime.Object
+}
+
+// A feed is the store of a reflector. It reduces each object of type O to a T,
+// and has the agent's loop set that in the cluster.
+type feed[O apiObject, T any] struct {
+	agent    *agent
+	resource string
+	read     func(O) *T
+	// held and set are for the agent's loop alone. Setting nil deletes.
+	held map[key]*T
+	set  func(key, *T)
+}
+
+func startFeed[O apiObject, T any](ctx context.Context, a *agent, client cache.Getter, resource string, example O, read func(O) *T, held map[key]*T, set func(key, *T)) {
+	a.unlisted[resource] = true
+	source := cache.NewListWatchFromClient(client, resource, metav1.NamespaceAll, fields.Everything())
+	// Policy is stale until the agent is back in touch, so it waits 5 to 10 s at most, not the usual 30 to 60.
+	backoff := &wait.Backoff{Duration: 500 * time.Millisecond, Factor: 2, Jitter: 1, Cap: 5 * time.Second, Steps: math.MaxInt32}
+	store := &feed[O, T]{a, resource, read, held, set}
+	go cache.NewReflectorWithOptions(source, example, store, cache.ReflectorOptions{Name: resource, Backoff: backoff}).RunWithContext(ctx)
+}
+
+// reduced is what the reflector holds of an object while a list streams in.
+type reduced[T any] struct {
+	metav1.ObjectMeta
+	value *T
+}
+
+func (f *feed[O, T]) reduce(object any) *reduced[T] {
+	if whole, ok := object.(O); ok {
+		return &reduced[T]{metav1.ObjectMeta{Namespace: whole.GetNamespace(), Name: whole.GetName()}, f.read(whole)}
+	}
+	return object.(*reduced[T])
+}
+
+func keyOf(object metav1.Object) key {
+	return key{Namespace: object.GetNamespace(), Name: object.GetName()}
+}
+
+func (f *feed[O, T]) Transformer() cache.TransformFunc {
+	return func(object any) (any, error) { return f.reduce(object), nil }
+}
+
+func (f *feed[O, T]) Add(object any) error { return f.Update(object) }
+
+func (f *feed[O, T]) Update(object any) error {
+	r := f.reduce(object)
+	f.agent.changes <- func() { f.set(keyOf(r), r.value) }
+	return nil
+}
+
+func (f *feed[O, T]) Delete(object any) error {
+	gone := keyOf(object.(O))
+	f.agent.changes <- func() { f.set(gone, nil) }
+	return nil
+}
+
+func (f *feed[O, T]) Replace(objects []any, _ string) error {
+	listed := make(map[key]*T, len(objects))
+	for _, object := range objects {
+		r := f.reduce(object)
+		listed[keyOf(r)] = r.value
+	}
+	f.agent.changes <- func() {
+		for k := range f.held {
+			if listed[k] == nil {
+				f.set(k, nil)
+			}
+		}
+		for k, value := range listed {
+			f.set(k, value)
+		}
+		delete(f.agent.unlisted, f.resource)
+	}
+	return nil
+}
+
+func (f *feed[O, T]) Resync() error { return nil }

@@ -1,0 +1,143 @@
+package kube
+
+import (
+	"errors"
+	"log/slog"
+	"slices"
+
+	"github.com/gangway-cni/gangway/pkg/internal/kernel/overlay"
+)
+
+// tasks is a set of things for the agent to do.
+type tasks uint32
+
+const (
+	taskTopology tasks = 1 << iota
+	taskPolicy
+	taskGuard
+	taskRoutes
+	taskNetwork
+	// These two say what taskPolicy may not take on trust.
+	rereadVeths
+	rereadPolicy
+
+	allTasks = rereadPolicy<<1 - 1
+)
+
+// A task brings one part of the node to what the cluster needs.
+type task struct {
+	id   tasks
+	name string
+	run  func(*agent) error
+	// needs are the tasks that must have succeeded once before this one may run.
+	needs tasks
+}
+
+// The order never opens a way before its rules stand: the conflist, which lets
+// the runtime start pods, comes last.
+var taskTable = []task{
+	{taskPolicy, "policy", (*agent).syncPolicy, 0},
+	{taskTopology, "nodes", (*agent).syncTopology, 0},
+	{taskGuard, "guard", (*agent).syncGuard, taskTopology},
+	{taskRoutes, "routes", (*agent).syncRoutes, taskGuard},
+	{taskNetwork, "network", (*agent).syncNetwork, taskGuard | taskPolicy},
+}
+
+// work runs the tasks that are due, and returns those that failed.
+func (a *agent) work() (failed tasks) {
+	c := a.cluster
+	if c.topologyChanged {
+		a.due |= taskTopology
+	}
+	if c.policiesChanged || c.namespacesChanged || len(c.changedPods) > 0 {
+		a.due |= taskPolicy
+	}
+	for _, t := range taskTable {
+		if a.due&t.id == 0 || a.succeeded&t.needs != t.needs {
+			continue
+		}
+		a.due &^= t.id
+		if a.status.run(t.name, func() error { return t.run(a) }) {
+			a.succeeded |= t.id
+		} else {
+			failed |= t.id
+		}
+	}
+	a.status.update(func(f *figures) { f.nodes, f.pods, f.policies = len(c.nodes), len(c.pods), len(c.policies) })
+	a.status.wait("")
+	return failed
+}
+
+func (a *agent) syncPolicy() error {
+	e := a.enforcer
+	if a.due&rereadVeths != 0 {
+		e.current = false
+	}
+	if a.due&rereadPolicy != 0 {
+		e.program = nil
+	}
+	a.due &^= rereadVeths | rereadPolicy
+	if e.enforcing != (len(a.cluster.policies) > 0) {
+		a.due |= taskNetwork
+	}
+	return e.sync()
+}
+
+// syncTopology keeps the last topology while this node's own object is missing,
+// so that its pods run on.
+func (a *agent) syncTopology() error {
+	a.cluster.topologyChanged = false
+	t, err := a.cluster.topology()
+	if err != nil {
+		return err
+	}
+	t.Mode, t.Port = a.Tunnel, a.TunnelPort
+	a.topology, a.entry = t, newEntry(t, a.IngressCIDRs)
+	a.due |= taskGuard | taskRoutes | taskNetwork
+	return nil
+}
+
+func (a *agent) syncGuard() error {
+	return a.tables.Apply(a.topology.Guard(bridgeName, slices.Concat(a.IngressCIDRs, a.topology.ownStrays)))
+}
+
+func (a *agent) syncRoutes() error {
+	result, err := overlay.Sync(a.topology.Cluster)
+	if result.MTU == 0 {
+		return err
+	}
+	if result.MTU != a.mtu {
+		a.mtu = result.MTU
+		a.due |= taskNetwork
+	}
+	if result.Changes > 0 {
+		slog.Info("changed routes", "changed", result.Changes, "total", len(result.Routes))
+	}
+	tunnelled := 0
+	for _, r := range result.Routes {
+		if r.Tunnel {
+			tunnelled++
+		}
+	}
+	a.status.update(func(f *figures) { f.directRoutes, f.tunnelRoutes = len(result.Routes)-tunnelled, tunnelled })
+	return err
+}
+
+func (a *agent) syncNetwork() error {
+	if a.mtu == 0 {
+		return errors.New("the pods' MTU is not known until the node's uplink is found")
+	}
+	e := a.entry
+	e.MTU, e.SpoofCheck = a.mtu, a.NetworkPolicy
+	file, err := e.conflist()
+	if err != nil {
+		return err
+	}
+	if err := setUp(file); err != nil {
+		return err
+	}
+	if err := filterBridge(a.links); err != nil {
+		return err
+	}
+	return errors.Join(installConflist(file, a.ConfDir), refuseOtherConflist(a.ConfDir))
+}

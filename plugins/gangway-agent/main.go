@@ -1,0 +1,12 @@
+// Command gangway-agent gives a Kubernetes node its pod network and enforces
+// NetworkPolicy. The plugin works without it.
+package main
+
+import (
+	"os"
+	"path/filepath"
+
+	"github.com/gangway-cni/gangway/pkg/agent"
+)
+
+func main() { os.Exit(agent.Main(filepath.Base(os.Args[0]), os.Args[1:])) }
