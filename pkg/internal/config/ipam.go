@@ -62,7 +62,11 @@ func (p *parser) ipam(in input, req *Request) IPAM {
 	if !p.is(v, v.IsObject(), `an object, such as {"subnet": "172.22.0.0/16"}`) {
 		return IPAM{}
 	}
-	switch p.source(in.top) {
+	source := p.source(in.top)
+	if source != sourceNone {
+		p.routeTypes(Member(v, "routes"))
+	}
+	switch source {
 	case sourceDelegate:
 		return IPAM{Delegate: p.delegate(in.entry, v)}
 	case sourceNone:
@@ -129,8 +133,18 @@ func (p *parser) fitsVersion(v gjson.Result, version string, sets []RangeSet) {
 	}
 }
 
+// routeTypes refuses a route that is meant to lead nowhere. A result has no way
+// to say that, so it would become a route through the gateway, whoever hands it out.
+func (p *parser) routeTypes(routes gjson.Result) {
+	for _, route := range Elements(routes) {
+		if v := Member(route, "type"); !blank(v) && !strings.EqualFold(v.Str, "unicast") {
+			p.fail(types.ErrUnsupportedField, v, "is not supported, and would become a route through the gateway; remove the route, and drop that traffic by a policy or in the admin chain")
+		}
+	}
+}
+
 func (p *parser) route(v gjson.Result) Route {
-	f := p.object(v, "dst", "gw", "mtu", "advmss", "priority", "table", "scope")
+	f := p.object(v, "dst", "gw", "mtu", "advmss", "priority", "table", "scope", "type")
 	if f != nil && !f.has("dst") {
 		p.missing(v, "dst", `say where the route leads, such as "dst": "0.0.0.0/0"`)
 	}

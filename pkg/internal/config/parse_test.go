@@ -177,6 +177,8 @@ var refusals = []struct {
 	{`"cniVersion": "2.0.0"`, "", 1, `cniVersion "2.0.0"|"1.1.0"`},
 	{`"cniVersion": 1.0`, "", 1, `cniVersion 1.0`},
 	{`"cniVersion": "0.2.0", "ipam": {"subnet": "10.1.0.0/24", "ranges": [[{"subnet": "10.2.0.0/24"}]]}`, "", 1, "0.3.0"},
+	{`"ipam": {"subnet": "10.1.0.0/24", "routes": [{"dst": "10.0.0.0/8", "type": "blackhole"}]}`, "", 2, `routes[0].type "blackhole"`},
+	{`"ipam": {"type": "static", "routes": [{"dst": "10.0.0.0/8", "Type": "prohibit"}]}`, "", 2, `"prohibit"`},
 	{`"vlan": 7`, "", 2, "vlan 7"},
 	{`"vlanTrunk": [{"id": 7}]`, "", 2, "vlanTrunk"},
 	{`"conditionsV6": ["-s"]`, "", 2, `conditionsV6 ["-s"]`},
