@@ -13,10 +13,10 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/state"
 )
 
-// Bridge is the table that exists only while a container has macspoofchk.
+// Bridge is the table that exists only while a container has macspoofchk or ipspoofchk.
 var Bridge = ruleset.Table{Family: unix.NFPROTO_BRIDGE, Name: "gangway"}
 
-// checkedSet holds the veths under macspoofchk, and macSet each with its MAC.
+// checkedSet holds the veths that are held to their MAC, and macSet each with that MAC.
 const (
 	checkedSet = "checked"
 	macSet     = "macs"
@@ -24,10 +24,10 @@ const (
 
 // bridgeSets returns the sets of Bridge. Their elements belong to attachments.
 func bridgeSets() []nft.Set {
-	return []nft.Set{
+	return append([]nft.Set{
 		{Name: checkedSet, Key: nft.Type{nftables.TypeIFName}},
 		{Name: macSet, Key: nft.Type{nftables.TypeIFName, nftables.TypeEtherAddr}},
-	}
+	}, ipSpoofSets()...)
 }
 
 func bridgeTable(networks []*state.Network) nft.Table {
@@ -35,11 +35,12 @@ func bridgeTable(networks []*state.Network) nft.Table {
 		return nft.Table{ID: Bridge}
 	}
 	const bridgePrerouting = 0
-	return nft.Table{ID: Bridge, Sets: bridgeSets(), Chains: []nft.Chain{
+	return nft.Table{ID: Bridge, Sets: bridgeSets(), Chains: append([]nft.Chain{
 		{Name: "macspoofchk", Type: "filter", Hook: bridgePrerouting, Priority: -300, Rules: []nft.Rule{
 			nft.NewRule("macspoofchk", nft.In(checkedSet, nft.IIFName), nft.NotIn(macSet, nft.IIFName, nft.EtherSaddr), nft.Drop()),
+			nft.NewRule("ipspoofchk", nft.In(ipCheckedSet, nft.IIFName), nft.Jump(ipSpoofChain)),
 		}},
-	}}
+	}, ipSpoofChains()...)}
 }
 
 func (t *Tables) verifyBridge(networks []*state.Network) ([]drift.Fault, error) {
@@ -50,17 +51,24 @@ func (t *Tables) verifyBridge(networks []*state.Network) ([]drift.Fault, error) 
 	return faults, err
 }
 
-// SpoofElements returns the elements that hold r to its MAC, if it asks for that.
+// SpoofElements returns the elements that hold r to its MAC, and to its addresses,
+// if it asks for that. Adding them is all that it takes, so a running container
+// can be given them too.
 func SpoofElements(r *state.Record) []Element {
 	mac, err := net.ParseMAC(r.MAC)
-	if !r.SpoofCheck || err != nil {
+	if !r.SpoofCheck && !r.IPSpoofCheck || err != nil {
 		return nil
 	}
 	veth := nft.Ifname(r.Name)
-	return []Element{
-		{Slot: Slot{checkedSet, string(veth)}, Owner: r.Name},
-		{Slot: Slot{macSet, nft.Concat(veth, mac)}, Owner: r.Name},
+	slots := []Slot{{checkedSet, string(veth)}, {macSet, nft.Concat(veth, mac)}}
+	if r.IPSpoofCheck {
+		slots = append(slots, ipSpoofSlots(r, mac)...)
 	}
+	var elements []Element
+	for _, slot := range slots {
+		elements = append(elements, Element{Slot: slot, Owner: r.Name})
+	}
+	return elements
 }
 
 // SpoofedMAC returns the MAC that e holds its owner to, if it is such an element.
