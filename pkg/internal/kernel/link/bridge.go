@@ -8,11 +8,15 @@ import (
 	"net/netip"
 	"slices"
 
+	"github.com/containernetworking/cni/pkg/types"
 	"github.com/vishvananda/netlink"
+	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
+	"github.com/gangway-cni/gangway/pkg/internal/cnierr"
 	"github.com/gangway-cni/gangway/pkg/internal/drift"
 	"github.com/gangway-cni/gangway/pkg/internal/ipconv"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel/nlquery"
 	"github.com/gangway-cni/gangway/pkg/internal/state"
 )
 
@@ -32,8 +36,20 @@ func Own(bridge netlink.Link) bool {
 
 // Ports returns the links on a bridge.
 func (h *Host) Ports(bridge netlink.Link) ([]netlink.Link, error) {
-	links, err := h.Links()
-	return slices.DeleteFunc(links, func(l netlink.Link) bool { return l.Attrs().MasterIndex != bridge.Attrs().Index }), err
+	index := bridge.Attrs().Index
+	replies, err := h.raw.Dump(unix.RTM_GETLINK, nlquery.Attrs(nl.NewIfInfomsg(unix.AF_UNSPEC).Serialize()).PutNative(unix.IFLA_MASTER, uint32(index)))
+	if err != nil {
+		return nil, fmt.Errorf("list the ports of %s: %w", bridge.Attrs().Name, err)
+	}
+	var ports []netlink.Link
+	for _, reply := range replies {
+		port, err := netlink.LinkDeserialize(nil, reply)
+		if err != nil {
+			return nil, fmt.Errorf("read a port of %s: %w", bridge.Attrs().Name, err)
+		}
+		ports = append(ports, port)
+	}
+	return ports, nil
 }
 
 // VerifyBridge checks n's bridge and its gateway addresses.
@@ -53,29 +69,79 @@ func (h *Host) VerifyBridge(n *state.Network) ([]drift.Fault, error) {
 		return []drift.Fault{fault(drift.Link, "is now a link of type "+bridge.Type()+"; rename or delete that link", nil)}, nil
 	}
 
-	var faults []drift.Fault
-	if !n.LAN {
-		// Containers must not steer the host's routes. The bridge's addresses
-		// skip duplicate detection, which would hold up IPv6 for a second.
-		faults = verifySettings(n.Name, true,
-			setting{ipv6(n.Bridge, "accept_ra"), "0"}, setting{ipv6(n.Bridge, "accept_redirects"), "0"},
-			setting{ipv4(n.Bridge, "accept_redirects"), "0"}, setting{ipv6(n.Bridge, "accept_dad"), "0"})
-	}
-	if n.Link.Gateway && len(n.Prefixes(true)) > 0 {
-		faults = append(faults, verifySettings(n.Name, false, setting{ipv6(n.Bridge, "disable_ipv6"), "0"})...)
+	faults, err := h.verifyGuards(n, bridge)
+	if err != nil {
+		return nil, err
 	}
 	if n.Link.Promisc && bridge.Attrs().RawFlags&unix.IFF_PROMISC == 0 {
 		faults = append(faults, fault(drift.Link, "is not promiscuous", func() error { return h.nl.SetPromiscOn(bridge) }))
 	}
-	if bridge.Attrs().Flags&net.FlagUp == 0 {
-		faults = append(faults, fault(drift.Link, "is down", func() error { return h.nl.LinkSetUp(bridge) }))
+	if n.Link.GatewayVLAN == 0 {
+		more, err := h.verifyGateway(n, bridge)
+		return append(faults, more...), err
 	}
 
-	have, err := h.Addresses(bridge.Attrs().Index)
+	if !isUp(bridge) {
+		faults = append(faults, fault(drift.Link, "is down", func() error { return h.nl.LinkSetUp(bridge) }))
+	}
+	vlan, more, err := h.verifyVLAN(n, bridge)
+	faults = append(faults, more...)
+	if vlan == nil || err != nil {
+		return faults, err
+	}
+	guards, guardErr := h.verifyGuards(n, vlan)
+	more, err = h.verifyGateway(n, vlan)
+	return slices.Concat(faults, guards, more), errors.Join(guardErr, err)
+}
+
+// verifyGuards checks that containers cannot steer the host's routes through l.
+// On the LAN, those settings are the operator's.
+func (h *Host) verifyGuards(n *state.Network, l netlink.Link) ([]drift.Fault, error) {
+	name, own := l.Attrs().Name, Own(l) || ownVLAN(l)
+	if n.LAN && !own {
+		return nil, nil
+	}
+	settings := []setting{{ipv6(name, "accept_ra"), "0"}, {ipv6(name, "accept_redirects"), "0"}, {ipv4(name, "accept_redirects"), "0"}}
+	if own || n.Link.Gateway && len(n.Prefixes(true)) > 0 {
+		// Duplicate detection would hold up the first container's IPv6 for a second.
+		settings = append(settings, setting{ipv6(name, "accept_dad"), "0"})
+	}
+	faults := verifyOptional(n.Name, true, settings...)
+	if len(faults) == 0 || own {
+		return faults, nil
+	}
+	// A bridge may get its uplink after its first container, as at boot.
+	if uplink, err := h.Uplink(l); uplink != nil || err != nil {
+		return nil, err
+	}
+	return faults, nil
+}
+
+// verifyGateway checks the link that holds n's gateway addresses.
+func (h *Host) verifyGateway(n *state.Network, l netlink.Link) ([]drift.Fault, error) {
+	name, noun := l.Attrs().Name, "link "
+	if l.Type() == "bridge" {
+		noun = "bridge "
+	}
+	fault := func(piece drift.Piece, text string, mend func() error) drift.Fault {
+		return drift.Fault{Piece: piece, Network: n.Name, Text: noun + name + " " + text, Mend: mend}
+	}
+	var faults []drift.Fault
+	if n.Link.Gateway && len(n.Prefixes(true)) > 0 {
+		faults = verifySettings(n.Name, false, setting{ipv6(name, "disable_ipv6"), "0"})
+		if len(faults) > 0 && n.LAN && !ownVLAN(l) {
+			// The host's services would come within reach of the LAN by a way that its firewall may not know.
+			return []drift.Fault{fault(drift.Sysctl, "has IPv6 turned off, and may be the LAN; set its disable_ipv6 to 0, or remove the IPv6 range", nil)}, nil
+		}
+	}
+	if !isUp(l) {
+		faults = append(faults, fault(drift.Link, "is down", func() error { return h.nl.LinkSetUp(l) }))
+	}
+	have, err := h.Addresses(l.Attrs().Index)
 	for _, gateway := range gateways(n) {
 		if !slices.ContainsFunc(have, func(a Address) bool { return serves(a.Prefix, gateway) }) {
 			faults = append(faults, fault(drift.Address, "lacks its gateway address "+gateway.String(),
-				func() error { return h.addGateway(bridge, gateway) }))
+				func() error { return h.addGateway(n, l, gateway) }))
 		}
 	}
 	return faults, err
@@ -104,6 +170,10 @@ func (h *Host) createBridge(n *state.Network) error {
 	if err := h.nl.LinkAdd(&netlink.Bridge{LinkAttrs: attrs, MulticastSnooping: new(false)}); err != nil {
 		return fmt.Errorf("create bridge: %w", err)
 	}
+	return h.mendBridge(n)
+}
+
+func (h *Host) mendBridge(n *state.Network) error {
 	faults, err := h.VerifyBridge(n)
 	if err == nil {
 		_, err = drift.Mend(faults)
@@ -125,7 +195,30 @@ func (h *Host) PinMAC(bridge netlink.Link) error {
 	return nil
 }
 
-func (h *Host) addGateway(bridge netlink.Link, gateway netip.Prefix) error {
+// refuseAnswered fails if another machine on the LAN has n's gateway address.
+func (h *Host) refuseAnswered(n *state.Network, l netlink.Link, gateway netip.Addr) error {
+	bridge, err := h.Link(n.Bridge)
+	if bridge == nil {
+		return err
+	}
+	if port, err := h.otherPort(bridge); port == nil {
+		return err
+	}
+	mac, err := whoHas(l, gateway)
+	if err != nil {
+		return fmt.Errorf("ask %s whether %s is in use: %w", l.Attrs().Name, gateway, err)
+	} else if mac == nil {
+		return nil
+	}
+	return cnierr.New(types.ErrInvalidNetworkConfig,
+		"ipam gateway %s belongs to the machine %s on %s; set isGateway to false to send containers straight to it, or pick another gateway",
+		gateway, mac, l.Attrs().Name)
+}
+
+func (h *Host) addGateway(n *state.Network, bridge netlink.Link, gateway netip.Prefix) error {
+	if err := h.refuseAnswered(n, bridge, gateway.Addr()); err != nil {
+		return err
+	}
 	have, err := h.Addresses(bridge.Attrs().Index)
 	if err != nil {
 		return err
@@ -154,8 +247,14 @@ func (n namespace) addAddress(link netlink.Link, prefix netip.Prefix, detectDupl
 // RemoveAddress takes an address off a bridge, if it is there, and leaves the others.
 func (h *Host) RemoveAddress(bridge netlink.Link, prefix netip.Prefix) error {
 	name := bridge.Attrs().Name
-	if err := ipv4(name, "promote_secondaries").set("1"); err != nil {
-		return err
+	if prefix.Addr().Is4() && ipv4(name, "promote_secondaries").Get() == "0" {
+		promote := func(on uint32) error {
+			return h.change(bridge.Attrs().Index, false, ofIPv4(nlquery.Attrs{}.PutNative(promoteSecondaries, on)))
+		}
+		if err := promote(1); err != nil {
+			return fmt.Errorf("keep the other addresses of %s: %w", name, err)
+		}
+		defer func() { _ = promote(0) }() // the bridge may be someone else's
 	}
 	if err := h.nl.AddrDel(bridge, &netlink.Addr{IPNet: ipconv.IPNet(prefix)}); err != nil && !errors.Is(err, unix.EADDRNOTAVAIL) {
 		return fmt.Errorf("remove address %s from %s: %w", prefix, name, err)
@@ -165,22 +264,22 @@ func (h *Host) RemoveAddress(bridge netlink.Link, prefix netip.Prefix) error {
 
 // VerifySubnetRoutes checks the routes that come with the gateway addresses.
 func (h *Host) VerifySubnetRoutes(n *state.Network) ([]drift.Fault, error) {
-	bridge, err := h.Link(n.Bridge)
-	if bridge == nil || bridge.Attrs().Flags&net.FlagUp == 0 || n.LAN {
+	bridge, err := h.Link(n.HostLink())
+	if bridge == nil || !isUp(bridge) || n.LAN && !ownVLAN(bridge) {
 		return nil, err
 	}
 	addresses, err := h.Addresses(bridge.Attrs().Index)
 	if err != nil {
 		return nil, err
 	}
-	routes, err := h.routes(bridge)
+	routes, err := h.routes(bridge.Attrs().Index)
 	var faults []drift.Fault
 	for _, gateway := range gateways(n) {
 		subnet := gateway.Masked()
 		if slices.ContainsFunc(addresses, func(a Address) bool { return a.Prefix == gateway }) && !gateway.IsSingleIP() &&
 			!slices.ContainsFunc(routes, func(r route) bool { return r.dst == subnet }) {
 			faults = append(faults, drift.Fault{
-				Piece: drift.Route, Network: n.Name, Text: fmt.Sprintf("the host lacks its route to %s by bridge %s", subnet, n.Bridge),
+				Piece: drift.Route, Network: n.Name, Text: fmt.Sprintf("the host lacks its route to %s by bridge %s", subnet, n.HostLink()),
 				Mend: func() error { // as the kernel's own, so that it goes with the address
 					return errors.Join(h.RemoveAddress(bridge, gateway), h.addAddress(bridge, gateway, false))
 				},

@@ -1,10 +1,10 @@
 package link
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
 	"net/netip"
+	"slices"
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
@@ -14,38 +14,45 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nlquery"
 )
 
-const (
-	defaultMTU = 1500
-	largestMTU = 65535
-)
-
 type route struct {
 	dst netip.Prefix
 	via netip.Addr
 }
 
-// routes returns a link's routes in every table, where a later plugin such as
-// sbr or vrf may have moved them. With no link it returns the main table.
-func (n namespace) routes(link netlink.Link) ([]route, error) {
-	var mask uint64
-	if link != nil {
-		mask = netlink.RT_FILTER_TABLE
-	}
+// anyLink stands for every link's index.
+const anyLink = 0
+
+// allRoutes lists every table, since a later plugin such as sbr or vrf may have moved a route.
+func (n namespace) allRoutes() ([]netlink.Route, error) {
 	all, err := nlquery.Whole(func() ([]netlink.Route, error) {
-		return n.nl.RouteListFiltered(netlink.FAMILY_ALL, &netlink.Route{Table: unix.RT_TABLE_UNSPEC}, mask)
+		return n.nl.RouteListFiltered(netlink.FAMILY_ALL, &netlink.Route{Table: unix.RT_TABLE_UNSPEC}, netlink.RT_FILTER_TABLE)
 	})
 	if err != nil {
 		return nil, fmt.Errorf("list routes: %w", err)
 	}
+	return slices.DeleteFunc(all, func(r netlink.Route) bool { return r.Dst == nil || r.Type != unix.RTN_UNICAST }), nil
+}
+
+// routes returns those of the link with an index.
+func (n namespace) routes(index int) ([]route, error) {
+	all, err := n.allRoutes()
 	var routes []route
 	for _, r := range all {
-		for _, hop := range append(r.MultiPath, &netlink.NexthopInfo{LinkIndex: r.LinkIndex, Gw: r.Gw}) {
-			if r.Dst != nil && r.Type == unix.RTN_UNICAST && (link == nil || hop.LinkIndex == link.Attrs().Index) {
+		for _, hop := range hopsOf(r) {
+			if index == anyLink || hop.LinkIndex == index {
 				routes = append(routes, route{ipconv.Prefix(*r.Dst), ipconv.Addr(hop.Gw)})
 			}
 		}
 	}
-	return routes, nil
+	return routes, err
+}
+
+// hopsOf returns r's next hops, be they one or many.
+func hopsOf(r netlink.Route) []*netlink.NexthopInfo {
+	if len(r.MultiPath) > 0 {
+		return r.MultiPath
+	}
+	return []*netlink.NexthopInfo{{LinkIndex: r.LinkIndex, Gw: r.Gw}}
 }
 
 // nextHop returns r's gateway as the kernel holds it: 0.0.0.0 and :: mean none.
@@ -91,19 +98,6 @@ func (h *Host) LinkTo(addr netip.Addr) netlink.Link {
 		return link
 	}
 	return nil
-}
-
-// UplinkMTU returns the MTU of the default route, or 1500 if there is none.
-//
-// It looks up a route to an address that is reserved and so has no other. That
-// sends nothing, follows policy routing, and does not read a large table.
-func (h *Host) UplinkMTU() int {
-	for _, nowhere := range []netip.Addr{netip.AddrFrom4([4]byte{240, 0, 0, 1}), netip.AddrFrom16([16]byte{0: 0x3f, 1: 0xfe, 15: 1})} {
-		if route, link := h.routeTo(nowhere); link != nil {
-			return min(cmp.Or(route.MTU, largestMTU), link.Attrs().MTU, largestMTU)
-		}
-	}
-	return defaultMTU
 }
 
 // isLocal reports whether the kernel has begun to answer for addr. For IPv6 that

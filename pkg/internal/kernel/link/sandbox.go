@@ -4,15 +4,19 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"maps"
 	"net/netip"
+	"os"
 	"runtime"
 	"slices"
+	"strings"
 
 	"github.com/containernetworking/cni/pkg/types"
 	"github.com/containernetworking/plugins/pkg/ns"
 	"golang.org/x/sys/unix"
 
 	"github.com/gangway-cni/gangway/pkg/internal/cnierr"
+	"github.com/gangway-cni/gangway/pkg/internal/ipconv"
 	"github.com/gangway-cni/gangway/pkg/internal/state"
 )
 
@@ -27,7 +31,16 @@ type Sandbox struct {
 }
 
 // OpenSandbox opens the namespace at path, which must not be the host's own.
-func OpenSandbox(path string) (*Sandbox, error) {
+func OpenSandbox(path string) (*Sandbox, error) { return openSandbox(path, false) }
+
+// OpenNetns is OpenSandbox for a runtime's CNI_NETNS. As with libcni's plugins,
+// CNI_NETNS_OVERRIDE lets that be the host's own.
+func OpenNetns(path string) (*Sandbox, error) {
+	override := os.Getenv("CNI_NETNS_OVERRIDE")
+	return openSandbox(path, override == "1" || strings.EqualFold(override, "true"))
+}
+
+func openSandbox(path string, mayBeHost bool) (*Sandbox, error) {
 	refuse := func(why string) error {
 		return cnierr.New(types.ErrInvalidNetNS, "CNI_NETNS %q %s; give the path of the container's network namespace", path, why)
 	}
@@ -47,7 +60,7 @@ func OpenSandbox(path string) (*Sandbox, error) {
 	if err == nil {
 		err = errors.Join(unix.Fstat(s.host, &here), unix.Fstat(s.fd, &there))
 	}
-	if err == nil && here.Ino == there.Ino {
+	if err == nil && here.Ino == there.Ino && !mayBeHost {
 		s.Close()
 		return nil, refuse("is the host's own network namespace")
 	}
@@ -98,16 +111,23 @@ func Mounted(s state.Sandbox) bool {
 	return unix.Stat(s.Path, &stat) == nil && stat.Ino == s.Inode
 }
 
-// DefaultRoutes returns the default routes that the container has, as 0.0.0.0/0 and ::/0.
-func (s *Sandbox) DefaultRoutes() ([]netip.Prefix, error) {
-	routes, err := s.routes(nil)
-	var defaults []netip.Prefix
+// DefaultMetrics maps 0.0.0.0/0 and ::/0 to the highest metric of the container's
+// routes to each, in its main table.
+func (s *Sandbox) DefaultMetrics() (map[netip.Prefix]int, error) {
+	routes, err := s.allRoutes()
+	metrics := map[netip.Prefix]int{}
 	for _, r := range routes {
-		if r.dst.Bits() == 0 && !slices.Contains(defaults, r.dst) {
-			defaults = append(defaults, r.dst)
+		if dst := ipconv.Prefix(*r.Dst); dst.Bits() == 0 && r.Table == unix.RT_TABLE_MAIN {
+			metrics[dst] = max(metrics[dst], r.Priority)
 		}
 	}
-	return defaults, err
+	return metrics, err
+}
+
+// DefaultRoutes returns the default routes that the container has, as 0.0.0.0/0 and ::/0.
+func (s *Sandbox) DefaultRoutes() ([]netip.Prefix, error) {
+	metrics, err := s.DefaultMetrics()
+	return slices.Collect(maps.Keys(metrics)), err
 }
 
 // SetLoopback brings lo up or down.

@@ -113,7 +113,9 @@ func (s Sysctl) Get() string {
 
 func (s Sysctl) set(value string) error {
 	in, name := s.locate()
-	if err := in.set(name, value); err != nil {
+	if err := in.set(name, value); errors.Is(err, unix.EROFS) {
+		return fmt.Errorf("set %s to %s: %w; set it from where /proc/sys is writable", s, value, err)
+	} else if err != nil {
 		return fmt.Errorf("set %s to %s: %w", s, value, err)
 	}
 	return nil
@@ -124,18 +126,37 @@ type setting struct {
 	value string
 }
 
-// applyIPv6 writes settings from under ipv6 in the container.
-func (s *Sandbox) applyIPv6(settings []setting) error {
-	return s.Do(func() error {
+// applyIPv6 writes settings from under ipv6 in the container. It returns those
+// that a read-only /proc/sys kept it from.
+func (s *Sandbox) applyIPv6(settings []setting) (unset []setting, err error) {
+	err = s.Do(func() error {
 		in := openFolder("ipv6")
 		defer unix.Close(in.fd)
 		for _, each := range settings {
-			if err := in.set(strings.TrimPrefix(string(each.Sysctl), "ipv6/"), each.value); err != nil {
+			err := in.set(strings.TrimPrefix(string(each.Sysctl), "ipv6/"), each.value)
+			if errors.Is(err, unix.EROFS) {
+				unset = append(unset, each)
+			} else if err != nil {
 				return fmt.Errorf("set %s to %s in the container: %w", each.Sysctl, each.value, err)
 			}
 		}
 		return nil
 	})
+	return unset, err
+}
+
+// verifyOptional is verifySettings for those that containers can do without.
+// Where /proc/sys is read-only it names them, and stops nothing.
+func verifyOptional(network string, minor bool, settings ...setting) []drift.Fault {
+	faults := verifySettings(network, minor, settings...)
+	if len(faults) == 0 || !errors.Is(unix.Access(sysctlRoot+string(Forwarding4), unix.W_OK), unix.EROFS) {
+		return faults
+	}
+	for i := range faults {
+		faults[i].Text += ", and /proc/sys is read-only"
+		faults[i].Minor, faults[i].Mend = true, nil
+	}
+	return faults
 }
 
 func verifySettings(network string, minor bool, settings ...setting) []drift.Fault {
@@ -159,7 +180,7 @@ func VerifyRouting(n *state.Network) []drift.Fault {
 		faults = verifySettings(n.Name, false, setting{Forwarding4, "1"})
 		// Turning that on covers every link, but a bridge made later takes the default.
 		if len(faults) == 0 && n.Bridge != "" {
-			faults = verifySettings(n.Name, false, setting{ipv4(n.Bridge, "forwarding"), "1"})
+			faults = verifySettings(n.Name, false, setting{ipv4(n.HostLink(), "forwarding"), "1"})
 		}
 	}
 	if n.Link.Gateway && len(n.Prefixes(true)) > 0 {
@@ -175,18 +196,23 @@ func VerifyRouting(n *state.Network) []drift.Fault {
 		}
 	}
 	if n.Loopback && n.Bridge != "" {
-		faults = append(faults, VerifyLoopback(n.Name, n.Bridge)...)
+		faults = append(faults, VerifyLoopback(n.Name, n.HostLink())...)
 	}
 	return faults
 }
 
 // VerifyLoopback checks that packets from 127.0.0.1 may leave by a link.
 func VerifyLoopback(network, link string) []drift.Fault {
-	return verifySettings(network, false, setting{ipv4(link, "route_localnet"), "1"})
+	return verifyOptional(network, false, setting{ipv4(link, "route_localnet"), "1"})
 }
 
 // CloseLoopback undoes the mend of VerifyLoopback.
-func CloseLoopback(link string) error { return ipv4(link, "route_localnet").set("0") }
+func CloseLoopback(link string) error {
+	if err := ipv4(link, "route_localnet").set("0"); !errors.Is(err, unix.EROFS) {
+		return err
+	}
+	return nil // it was not gangway that opened it
+}
 
 // keepAdvertisedRoutes lets the links that take router advertisements go on
 // doing so. With accept_ra at 1, forwarding would purge the routes they learned.

@@ -3,8 +3,10 @@ package link
 import (
 	"fmt"
 	"net"
+	"net/netip"
 	"slices"
 
+	"github.com/vishvananda/netlink"
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
@@ -37,12 +39,31 @@ func (h *Host) VerifyPort(r *state.Record, n *state.Network) ([]drift.Fault, err
 		unlock = unlock.Put(unix.IFLA_BRPORT_LOCKED, 0)
 	}
 
-	fault := drift.Fault{Piece: drift.Link, Network: n.Name, Mend: func() error { return h.plug(veth, bridge, n, nil, unlock) }}
+	inVLANs, err := h.inVLANs(veth, bridge, r.VLANs)
+	if err != nil {
+		return nil, err
+	}
+	limits, err := h.verifyBandwidth(r, veth)
+	if err != nil {
+		return nil, err
+	}
+
+	fault := drift.Fault{Piece: drift.Link, Network: n.Name, Mend: func() error {
+		// A port that joins a bridge is in its default VLAN until it is told its own.
+		if !inVLANs {
+			if err := h.nl.LinkSetDown(veth); err != nil {
+				return err
+			}
+		}
+		return h.plug(veth, bridge, n, r.VLANs, nil, unlock)
+	}}
 	switch {
 	case veth.Attrs().MasterIndex != bridge.Attrs().Index:
 		fault.Text = "is not on bridge " + n.Bridge
 	case veth.Attrs().Flags&net.FlagUp == 0:
 		fault.Text = "is down"
+	case !inVLANs:
+		fault.Text = fmt.Sprintf("is not kept to its VLANs on bridge %s", n.Bridge)
 	case unlock != nil:
 		fault.Text = "is a locked port"
 	case isolated != n.Isolated():
@@ -50,10 +71,10 @@ func (h *Host) VerifyPort(r *state.Record, n *state.Network) ([]drift.Fault, err
 	case hairpin != n.Link.Hairpin:
 		fault.Text, fault.Minor = fmt.Sprintf("has hairpin mode %s", onOff(hairpin)), hairpin
 	default:
-		return nil, nil
+		return limits, nil
 	}
 	fault.Text = fmt.Sprintf("link %s of %s %s", r.Name, r, fault.Text)
-	return []drift.Fault{fault}, nil
+	return append(limits, fault), nil
 }
 
 func onOff(on bool) string {
@@ -61,6 +82,31 @@ func onOff(on bool) string {
 		return "on"
 	}
 	return "off"
+}
+
+// replacesDefault reports whether dst is everywhere, and routes lead there some
+// other way. A VPN sidecar sets a default route of its own, or one for each half.
+func replacesDefault(routes []route, dst netip.Prefix) bool {
+	return dst.Bits() == 0 && slices.ContainsFunc(routes, func(r route) bool { return r.dst.Bits() <= 1 && r.dst.Overlaps(dst) })
+}
+
+// RecoverPort fills in what a host veth's peer, VLANs and queues say of its lost record.
+func (h *Host) RecoverPort(r *state.Record, veth netlink.Link) error {
+	r.MAC = h.PeerMAC(veth).String()
+	ifb, err := h.Link(IFBName(r.Name))
+	if err != nil {
+		return err
+	}
+	if r.Bandwidth.Ingress, err = h.limitOf(veth); err != nil {
+		return err
+	}
+	if r.Bandwidth.Egress, err = h.limitOf(ifb); err != nil {
+		return err
+	}
+	if bridge, _ := h.nl.LinkByIndex(veth.Attrs().MasterIndex); bridge != nil {
+		r.VLANs, err = h.vlansOf(veth, bridge)
+	}
+	return err
 }
 
 // VerifyInside checks the container's end of r's veth, and the routes given.
@@ -96,7 +142,7 @@ func (h *Host) VerifyInside(r *state.Record, s *Sandbox, routes []config.Route) 
 	if err != nil {
 		return nil, err
 	}
-	have, err := s.routes(inner)
+	have, err := s.routes(inner.Attrs().Index)
 	if err != nil {
 		return nil, err
 	}
@@ -105,8 +151,12 @@ func (h *Host) VerifyInside(r *state.Record, s *Sandbox, routes []config.Route) 
 			fault(drift.Address, "%s in the container lacks its address %s", r.IfName, want.Prefix)
 		}
 	}
+	anywhere, err := s.routes(anyLink)
+	if err != nil {
+		return nil, err
+	}
 	for _, want := range routes {
-		if !slices.Contains(have, route{want.Dst, nextHop(want)}) {
+		if !slices.Contains(have, route{want.Dst, nextHop(want)}) && !replacesDefault(anywhere, want.Dst) {
 			fault(drift.Route, "the container lacks its route to %s by %s", want.Dst, want.Via)
 		}
 	}

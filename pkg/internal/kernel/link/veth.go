@@ -5,9 +5,7 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"net"
-	"net/netip"
 	"slices"
-	"time"
 
 	"github.com/containernetworking/cni/pkg/types"
 	"github.com/vishvananda/netlink"
@@ -20,19 +18,21 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/state"
 )
 
-// readyLimit bounds each wait for a link or an address to come into service.
-const readyLimit = 10 * time.Second
-
-// IPV4_DEVCONF_ARP_IGNORE and IPV4_DEVCONF_ARP_NOTIFY, from linux/ip.h.
+// The IPV4_DEVCONF numbers, from linux/ip.h.
 const (
-	arpIgnore = 19
-	arpNotify = 22
+	arpIgnore          = 19
+	promoteSecondaries = 20
+	arpNotify          = 22
 )
 
 // Pair is a container's veth while its ADD runs.
 type Pair struct {
 	// Bridge, Outer and Inner are the links of the result.
 	Bridge, Outer, Inner netlink.Link
+	// VLAN is the gateway's link, if that is on a VLAN.
+	VLAN netlink.Link
+	// Unset names the settings that a read-only /proc/sys kept from the links.
+	Unset []string
 
 	host    *Host
 	sandbox *Sandbox
@@ -72,10 +72,10 @@ func (h *Host) Attach(r *state.Record, n *state.Network, s *Sandbox, settings co
 	outer.HardwareAddr[0] = 0xfe
 	// By default a veth gets a queue for every CPU, and then drops all but one.
 	outer.NumTxQueues, outer.NumRxQueues = 1, 1
-	if outer.MTU == 0 && n.LAN {
-		outer.MTU = bridge.Attrs().MTU // a smaller port would shrink the LAN's
-	} else if outer.MTU == 0 {
-		outer.MTU = h.UplinkMTU()
+	if outer.MTU == 0 {
+		if outer.MTU, err = h.chooseMTU(n, bridge); err != nil {
+			return nil, err
+		}
 	}
 	if err := h.spareIPv6(r, bridge, outer.MTU); err != nil {
 		return nil, err
@@ -86,7 +86,12 @@ func (h *Host) Attach(r *state.Record, n *state.Network, s *Sandbox, settings co
 		return nil, fmt.Errorf("create veth %s with %s in the container: %w", r.Name, r.IfName, err)
 	}
 	// A bridge port needs no IPv6 of its own, and would take the container's advertisements.
-	if err := ipv6(r.Name, "disable_ipv6").set("1"); err != nil {
+	if err := ipv6(r.Name, "disable_ipv6").set("1"); errors.Is(err, unix.EROFS) {
+		p.Unset = append(p.Unset, ipv6(r.Name, "disable_ipv6").String()+"=1")
+	} else if err != nil {
+		return nil, err
+	}
+	if err := h.shape(p.Outer, r.Bandwidth); err != nil {
 		return nil, err
 	}
 	// A link that comes up reports its multicast groups, and the bridge floods that
@@ -96,37 +101,31 @@ func (h *Host) Attach(r *state.Record, n *state.Network, s *Sandbox, settings co
 	if p.muted = Own(bridge) && ignoresRouters(r, n, settings) && !settings.DAD; p.muted {
 		mute = mute.Put(unix.IFLA_BRPORT_LOCKED, 1) // Linux before 5.18 ignores it
 	}
-	if err := h.plug(p.Outer, bridge, n, alias(aliasPending, r), mute); err != nil {
+	if err := h.plug(p.Outer, bridge, n, r.VLANs, alias(aliasPending, r), mute); err != nil {
 		return nil, err
+	}
+	if n.Link.GatewayVLAN != 0 {
+		if p.VLAN, err = h.nl.LinkByName(n.HostLink()); err != nil {
+			return nil, fmt.Errorf("look up %s: %w", n.HostLink(), err)
+		}
+		if err := h.followBridge(p.VLAN, n.Bridge); err != nil {
+			return nil, err
+		}
 	}
 	return p, p.configure(n, settings)
 }
 
-// spareIPv6 refuses an MTU that is too small for r's IPv6, or for the bridge's.
-// A bridge takes its smallest port's MTU, and below 1280 loses its IPv6 addresses.
-func (h *Host) spareIPv6(r *state.Record, bridge netlink.Link, mtu int) error {
-	if mtu >= 1280 {
-		return nil
-	}
-	if _, ipv6 := r.Addr(true); ipv6 {
-		return cnierr.New(types.ErrInvalidNetworkConfig, "mtu %d is below the 1280 that IPv6 needs; set mtu, or remove the IPv6 range", mtu)
-	}
-	have, err := h.Addresses(bridge.Attrs().Index)
-	if slices.ContainsFunc(routable(have), netip.Addr.Is6) {
-		return cnierr.New(types.ErrInvalidNetworkConfig,
-			"mtu %d is below the 1280 that IPv6 on bridge %s needs; raise mtu, or pick another bridge", mtu, bridge.Attrs().Name)
-	}
-	return err
-}
-
 // plug puts a host veth on the bridge with n's port settings, and brings it up.
 // It also sets the given attributes of the link and of the port.
-func (h *Host) plug(veth, bridge netlink.Link, n *state.Network, also, port nlquery.Attrs) error {
+func (h *Host) plug(veth, bridge netlink.Link, n *state.Network, vlans config.VLANs, also, port nlquery.Attrs) error {
 	index := veth.Attrs().Index
 	err := h.change(index, false, also.PutNative(unix.IFLA_MASTER, uint32(bridge.Attrs().Index)))
 	if errors.Is(err, unix.EXFULL) {
 		return cnierr.New(types.ErrTryAgainLater,
 			"bridge %s has the 1,023 ports that Linux allows; stop a container, or put this one on another network", n.Bridge)
+	}
+	if err == nil && vlans.Native != 0 {
+		err = h.setVLANs(veth, bridge, vlans)
 	}
 	if err == nil {
 		flag := map[bool]byte{true: 1}
@@ -141,6 +140,10 @@ func (h *Host) plug(veth, bridge netlink.Link, n *state.Network, also, port nlqu
 
 func ofPort(attrs nlquery.Attrs) nlquery.Attrs {
 	return nlquery.Attrs{}.Nest(unix.IFLA_LINKINFO, nlquery.Attrs{}.Nest(nl.IFLA_INFO_SLAVE_DATA, attrs))
+}
+
+func ofIPv4(settings nlquery.Attrs) nlquery.Attrs {
+	return nlquery.Attrs{}.Nest(unix.IFLA_AF_SPEC, nlquery.Attrs{}.Nest(unix.AF_INET, nlquery.Attrs{}.Nest(unix.IFLA_INET_CONF, settings)))
 }
 
 // ignoresRouters holds unless the network is one that gangway does not route, and
@@ -163,14 +166,19 @@ func (p *Pair) configure(n *state.Network, iface config.Interface) error {
 		settings = append(settings, setting{ipv6(r.IfName, "accept_ra"), "0"})
 	}
 	if _, ok := r.Addr(true); ok {
-		settings = append(settings, setting{ipv6("lo", "disable_ipv6"), "0"}, setting{ipv6(r.IfName, "disable_ipv6"), "0"})
+		settings = append(settings, setting{ipv6("lo", "disable_ipv6"), "0"}, setting{ipv6(r.IfName, "disable_ipv6"), "0"},
+			setting{ipv6(r.IfName, "keep_addr_on_down"), "1"})
 	}
 	var err error
 	if p.Inner, err = s.nl.LinkByName(r.IfName); err != nil {
 		return fmt.Errorf("look up %s in the container: %w", r.IfName, err)
 	}
-	if err := s.applyIPv6(settings); err != nil {
+	unset, err := s.applyIPv6(settings)
+	if err != nil {
 		return err
+	}
+	for _, each := range unset {
+		p.Unset = append(p.Unset, fmt.Sprintf("%s=%s in the container", each.Sysctl, each.value))
 	}
 	// By default a link answers ARP for every address of the container. Neighbours
 	// could then keep this one's MAC for an earlier link's address, after its DEL.
@@ -179,8 +187,7 @@ func (p *Pair) configure(n *state.Network, iface config.Interface) error {
 	} else if shares {
 		arp = arp.PutNative(arpIgnore, 1)
 	}
-	conf := nlquery.Attrs{}.Nest(unix.IFLA_AF_SPEC, nlquery.Attrs{}.Nest(unix.AF_INET, nlquery.Attrs{}.Nest(unix.IFLA_INET_CONF, arp)))
-	if err := s.change(p.Inner.Attrs().Index, !r.LeaveDown, conf); err != nil {
+	if err := s.change(p.Inner.Attrs().Index, !r.LeaveDown, ofIPv4(arp)); err != nil {
 		return fmt.Errorf("set %s up in the container: %w", r.IfName, err)
 	}
 	for _, a := range r.Addresses {
@@ -209,120 +216,4 @@ func (p *Pair) sharesSubnet() (bool, error) {
 		return a.Index != LoopbackIndex && a.Prefix.Addr().Is4() &&
 			slices.ContainsFunc(p.record.Addresses, func(own state.Address) bool { return own.Prefix.Contains(a.Prefix.Addr()) })
 	}), err
-}
-
-// Settle waits until the first packet will get through. With announce it tells
-// the neighbours, whose caches may hold an address's last MAC. It needs no lock.
-func (p *Pair) Settle(announce bool) error {
-	r, s, h := p.record, p.sandbox, p.host
-	if r.LeaveDown {
-		return nil
-	}
-	// The kernel acts on a new carrier in the background. Asking for the link hurries it.
-	if err := errors.Join(s.awaitCarrier(r.IfName), h.awaitCarrier(r.Name)); err != nil {
-		return err
-	}
-	bridge := p.Bridge.Attrs()
-	if p.wakesBridge {
-		// Under STP the port will not forward for a while, and ADD cannot wait for that.
-		if stp, _ := h.runsSTP(bridge.Index); !stp {
-			if err := h.awaitCarrier(bridge.Name); err != nil {
-				return err
-			}
-		}
-		if fresh, err := h.Link(bridge.Name); err == nil && fresh != nil {
-			p.Bridge = fresh // it may have taken the port's MTU
-		}
-	}
-	if _, ok := r.Addr(true); ok {
-		if err := p.awaitIPv6(); err != nil {
-			return err
-		}
-	}
-	if p.muted {
-		if err := h.change(p.Outer.Attrs().Index, false, ofPort(nlquery.Attrs{}.Put(unix.IFLA_BRPORT_LOCKED, 0))); err != nil {
-			return fmt.Errorf("open %s on bridge %s: %w", r.Name, bridge.Name, err)
-		}
-	}
-	if !announce || len(r.Addresses) == 0 {
-		return nil
-	}
-	// Setting the MAC, even to itself, sends a gratuitous ARP and a neighbour advertisement.
-	if err := s.change(p.Inner.Attrs().Index, false, nlquery.Attrs{}.Put(unix.IFLA_ADDRESS, p.Inner.Attrs().HardwareAddr...)); err != nil {
-		return fmt.Errorf("announce the container's addresses: %w", err)
-	}
-	return nil
-}
-
-// Commit marks the attachment as finished. It is the last act of an ADD.
-func (p *Pair) Commit() error {
-	if err := p.host.change(p.Outer.Attrs().Index, false, alias(aliasDone, p.record)); err != nil {
-		return fmt.Errorf("label %s: %w", p.record.Name, err)
-	}
-	return nil
-}
-
-func (n namespace) awaitCarrier(name string) error {
-	up, err := await(readyLimit, func() (bool, error) {
-		link, err := n.nl.LinkByName(name)
-		return err == nil && link.Attrs().RawFlags&unix.IFF_RUNNING != 0, err
-	})
-	if err != nil {
-		return fmt.Errorf("wait for %s to come up: %w", name, err)
-	} else if !up {
-		return fmt.Errorf("%s did not come up in %s", name, readyLimit)
-	}
-	return nil
-}
-
-// details returns a link's IFLA_LINKINFO, most of which the library does not parse.
-func (n namespace) details(index int) (nlquery.Attrs, error) {
-	header := nl.NewIfInfomsg(unix.AF_UNSPEC)
-	header.Index = int32(index)
-	reply, err := n.raw.Get(unix.RTM_GETLINK, header.Serialize())
-	return nlquery.Attrs(reply[min(unix.SizeofIfInfomsg, len(reply)):]).Get(unix.IFLA_LINKINFO), err
-}
-
-func (h *Host) runsSTP(bridge int) (bool, error) {
-	details, err := h.details(bridge)
-	return details.Get(nl.IFLA_INFO_DATA, nl.IFLA_BR_STP_STATE).Number() != 0, err
-}
-
-// awaitIPv6 waits for the container's addresses, and for the bridge's: the host
-// cannot solicit a neighbour before its own link-local address is ready.
-func (p *Pair) awaitIPv6() error {
-	r := p.record
-	var waiting string
-	ready, err := await(readyLimit, func() (bool, error) {
-		inner, err := p.sandbox.Addresses(p.Inner.Attrs().Index)
-		if err != nil {
-			return false, err
-		}
-		outer, err := p.host.Addresses(p.Bridge.Attrs().Index)
-		if err != nil {
-			return false, err
-		}
-		waiting = ""
-		for _, a := range inner {
-			if addr := a.Prefix.Addr(); r.Holds(addr) && a.flags&unix.IFA_F_DADFAILED != 0 {
-				return false, fmt.Errorf("address %s is in use by another host on bridge %s; free it, or leave it out of the range", addr, r.Network.Bridge)
-			} else if addr.Is6() && (a.flags&unix.IFA_F_TENTATIVE != 0 || r.Holds(addr) && !p.sandbox.isLocal(addr)) {
-				waiting = addr.String()
-			}
-		}
-		for _, a := range outer {
-			addr := a.Prefix.Addr()
-			isGateway := slices.ContainsFunc(r.Addresses, func(own state.Address) bool { return own.Gateway == addr })
-			pending := a.flags&(unix.IFA_F_TENTATIVE|unix.IFA_F_DADFAILED) == unix.IFA_F_TENTATIVE
-			if addr.Is6() && p.Bridge.Attrs().RawFlags&unix.IFF_RUNNING != 0 &&
-				(pending && addr.IsLinkLocalUnicast() || isGateway && (pending || p.Bridge.Attrs().MasterIndex == 0 && !p.host.isLocal(addr))) {
-				waiting = addr.String()
-			}
-		}
-		return waiting == "", nil
-	})
-	if err == nil && !ready {
-		return fmt.Errorf("IPv6 address %s was not ready in %s", waiting, readyLimit)
-	}
-	return err
 }

@@ -21,7 +21,7 @@ func (e *exam) overlaps(n *state.Network) []Finding {
 	if !n.Link.Gateway || n.LAN {
 		return nil
 	}
-	bridge := traceLink(e.linkCalled(n.Bridge))
+	bridge := traceLink(e.linkCalled(n.HostLink()))
 	var found []Finding
 	for _, subnet := range append(n.Prefixes(false), n.Prefixes(true)...) {
 		for _, r := range e.routes {
@@ -56,7 +56,7 @@ func isCluster(n *state.Network, dst netip.Prefix) bool {
 // detours finds containers that policy routing takes away from their bridge,
 // although the main table is right.
 func (e *exam) detours(n *state.Network, live []attach.Attachment) []Finding {
-	bridge := traceLink(e.linkCalled(n.Bridge))
+	bridge := traceLink(e.linkCalled(n.HostLink()))
 	if !n.Link.Gateway || n.LAN || bridge.Index == 0 || Worst(e.overlaps(n)) == Fault {
 		return nil
 	}
@@ -68,7 +68,7 @@ func (e *exam) detours(n *state.Network, live []attach.Attachment) []Finding {
 			if routed && traceLink(e.host.Links().LinkToward(addr)) != bridge {
 				found = append(found, Finding{
 					Check: "overlap", Severity: Fault, Network: n.Name,
-					Message:  fmt.Sprintf("a routing rule keeps the host from reaching %s of %s by bridge %s", addr, a, n.Bridge),
+					Message:  fmt.Sprintf("a routing rule keeps the host from reaching %s of %s by bridge %s", addr, a, n.HostLink()),
 					Effect:   "neither replies nor published ports reach the container",
 					Remedy:   "give the network another subnet, or exempt it from the rules that `ip rule` lists",
 					Commands: []string{shell("ip", familyFlag(addr), "rule", "add", "to", held.Prefix.Masked().String(), "lookup", "main", "priority", "1")},
@@ -118,7 +118,7 @@ func unforwarded(n *state.Network, flows []flow) []Finding {
 	}
 	var found []Finding
 	for _, name := range crossed {
-		if setting := link.Sysctl("ipv4/conf/" + name + "/forwarding"); name != n.Bridge && setting.Get() == "0" {
+		if setting := link.Sysctl("ipv4/conf/" + name + "/forwarding"); name != n.HostLink() && setting.Get() == "0" {
 			found = append(found, Finding{
 				Check: "sysctls", Severity: Fault, Network: n.Name, Message: fmt.Sprintf("sysctl %s is 0", setting),
 				Effect:   fmt.Sprintf("nothing that arrives by %s is passed on to containers, not even replies", name),
@@ -169,7 +169,7 @@ func (e *exam) mtu(n *state.Network, live []attach.Attachment) []Finding {
 	if !n.Link.Gateway || n.LAN || len(e.doors) == 0 || !e.doors[0].uplink {
 		return nil
 	}
-	limit := e.host.Links().UplinkMTU()
+	limit := e.host.Links().UplinkMTU(n)
 	var found []Finding
 	for _, a := range live {
 		if !a.HasDefaultRoute() {
