@@ -24,7 +24,6 @@ func TestCheckNamesTheDamage(t *testing.T) {
 		"gateway gone":         {host: "ip addr del 172.22.0.1/24 dev gw-mynet", want: "172.22.0.1"},
 		"IPv4 route gone":      {container: "ip route del default", want: "route"},
 		"IPv6 route gone":      {container: "ip -6 route del default", want: "route"},
-		"wrong next hop":       {container: "ip route replace default via 172.22.0.9", want: "route"},
 		"interface down":       {container: "ip link set eth0 down", want: "eth0"},
 		"interface gone":       {container: "ip link del eth0", want: "VETH"},
 		"veth down":            {host: "ip link set VETH down", want: "VETH"},
@@ -74,9 +73,14 @@ func (s *site) checkChangingNothing(c *rig.Container, conflist string) error {
 
 func TestCheckPassesAHealthyContainer(t *testing.T) {
 	for name, tc := range map[string]struct{ host, container, conflist string }{
-		"untouched":        {},
-		"new MAC and MTU":  {container: "ip link set eth0 address 02:00:00:00:aa:01 mtu 1400"},
-		"more of its own":  {container: "ip addr add 203.0.113.5/24 dev eth0; ip route add 10.0.0.0/8 via 172.22.0.1"},
+		"untouched":       {},
+		"new MAC and MTU": {container: "ip link set eth0 address 02:00:00:00:aa:01 mtu 1400"},
+		"more of its own": {container: "ip addr add 203.0.113.5/24 dev eth0; ip route add 10.0.0.0/8 via 172.22.0.1"},
+		"VPN's routes": {container: `ip link add tun0 up type veth peer name far; ip route replace default dev tun0
+			ip -6 route del default; ip route add ::/1 dev tun0; ip route add 8000::/1 dev tun0
+			ip route add 192.0.2.0/24 via 172.22.0.1; ip route add 2001:db8:1::/64 via fd00:22::1`},
+		"link down and up": {container: `ip link set eth0 down; ip link set eth0 up
+			ip route add default via 172.22.0.1; ip route add default via fd00:22::1`},
 		"new uplink MTU":   {host: "ip link set eth0 mtu 1400"},
 		"operator's rules": {host: "iptables -A CNI-ADMIN -s 203.0.113.0/24 -j DROP"},
 		"rules reloaded":   {host: editRules("") + "; iptables-save | iptables-restore"},
