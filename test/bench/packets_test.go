@@ -8,23 +8,32 @@ import (
 	"net/netip"
 	"testing"
 	"time"
+
+	"github.com/gangway-cni/gangway/test/rig"
 )
 
 const burst = 300 * time.Millisecond
 
-// A path leads from a LAN client to the last port of one container.
+// A path leads from a client to one container.
 type path struct {
-	*station
-	to *net.TCPAddr
+	client *rig.Node
+	to     *net.TCPAddr
 }
 
+// newPath leads from the LAN to the last of a container's ports.
 func newPath(t *testing.T, p peer, ports int) path {
 	s := newStation(t, p)
 	b := s.box(ports, "tcp")
 	s.timed("ADD", b)
+	s.discard(b)
+	return path{s.client, net.TCPAddrFromAddrPort(netip.AddrPortFrom(s.host.IPv4, uint16(b.ports[ports-1].HostPort)))}
+}
+
+// discard has b read and drop what is sent to its port 80.
+func (s *station) discard(b *box) {
 	var listener net.Listener
 	b.MustDo(func() (err error) { listener, err = net.Listen("tcp4", ":80"); return err })
-	t.Cleanup(func() { listener.Close() })
+	s.t.Cleanup(func() { listener.Close() })
 	go func() {
 		buffer := make([]byte, 1<<20)
 		for {
@@ -39,7 +48,6 @@ func newPath(t *testing.T, p peer, ports int) path {
 	}()
 	// A closed connection must leave conntrack at once, or its port comes round first.
 	s.host.SetSysctl("netfilter/nf_conntrack_tcp_timeout_close", "0")
-	return path{s, net.TCPAddrFromAddrPort(netip.AddrPortFrom(s.host.IPv4, uint16(b.ports[ports-1].HostPort)))}
 }
 
 // rate repeats step from the client for a burst, and returns its yield a second.
