@@ -157,6 +157,7 @@ func TestContainerCannotPoseAsLoopback(t *testing.T) {
 		web.Reaches(rig.UDP(mynetGateways[0], 53), "host")
 	}
 	s.host.SetSysctl("ipv4/conf/all/accept_local", "1")
+	s.host.Run("nft", "flush chain inet gangway sources") // it would drop these too
 	probe()
 	wantPackets(t, "with the guard", arrived, packets{})
 	s.host.Run("nft", "flush chain inet gangway guard")
@@ -292,24 +293,6 @@ func TestMacSpoofCheck(t *testing.T) {
 			s.wantEgress(web)
 		})
 	}
-}
-
-func TestMarkMasqBitIsTheOnlyBitSet(t *testing.T) {
-	s := newSite(t)
-	s.setBridgeNetfilter("0")
-	conflist := mynetWith(ipamDual, `"markMasqBit": 5`)
-	s.attach("web", conflist, rig.Publish(8080, 80))
-	db := s.attach("db", conflist)
-	chosen, others := watchAt(s.host.Node, "forward", "meta mark 0x20"), watchAt(s.host.Node, "forward", "meta mark & 0xffffffdf != 0")
-	s.client.ReachesAll(s.host.Port(8080), "web")
-	wantPackets(t, "marked from the LAN", chosen, packets{})
-	for _, target := range s.host.Port(8080) {
-		wantSeenAs(t, db.Reaches(target, "web"), gatewayOf(db))
-	}
-	if got := chosen(); got.IPv4 == 0 || got.IPv6 == 0 {
-		t.Errorf("bit 5 was set on %+v", got)
-	}
-	wantPackets(t, "with other bits", others, packets{})
 }
 
 func TestSourceRewritingIsPerNetwork(t *testing.T) {

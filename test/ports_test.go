@@ -118,13 +118,13 @@ func TestSCTPPorts(t *testing.T) {
 	web := s.attach("web", mynet, sctp)
 	elements := s.host.Snapshot().Matching("sctp . 386")
 	wantText(t, elements.Matching("sctp . 3868").String(), "172.22.0.2 . 38", "fd00:22::2 . 38")
-	wantText(t, elements.Matching("192.0.2.10 . sctp . 3869").String(), "172.22.0.2 . 39")
+	wantText(t, s.host.Nft("map", "inet", "gangway", "sctp_address_ports4"), "192.0.2.10 . 3869", "172.22.0.2 . 39")
 
 	s.wantRefused(s.host.Container("late"), mynet, sending(sctp), "sctp", "web")
 	s.wantPublished(s.attach("tcp", mynet, rig.Publish(3868, 80)), 3868)
 	web.MustCheck(mynet)
 	web.MustDel(mynet)
-	wantNoText(t, s.host.Nft("ruleset"), "sctp . 386")
+	wantNoText(t, s.host.Nft("ruleset"), "sctp . 3868", " . 3869")
 }
 
 func TestPassingTrafficIsLeftAlone(t *testing.T) {
@@ -173,18 +173,6 @@ func TestWithoutSNAT(t *testing.T) {
 	s.wantPublished(web, 8080)
 	s.host.Blocked(rig.Targets(8080, rig.Localhost4)...)
 	web.Blocked(s.host.Port(8080)...)
-}
-
-func TestOtherMarkBitsSurvive(t *testing.T) {
-	s := newSite(t)
-	web := s.attach("web", mynetWith(`"markMasqBit": 5`, ipamDual), rig.Publish(8080, 80))
-	s.host.Sh(`nft -f - <<END
-		table inet theirs {
-			chain early { type filter hook prerouting priority -300; meta mark set 0x4000; }
-			chain late { type filter hook postrouting priority 300; iifname "gw-mynet" meta mark & 0xffffffdf != 0x4000 drop; }
-		}
-END`)
-	web.ReachesAll([]rig.Target{rig.TCP(s.host.IPv4, 8080), rig.UDP(s.host.IPv4, 8080)}, "web")
 }
 
 func TestTenThousandPortsAllArrive(t *testing.T) {

@@ -3,52 +3,17 @@ package nat
 import (
 	"slices"
 
-	"github.com/google/nftables"
-
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nft"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/ruleset"
+	"github.com/gangway-cni/gangway/pkg/internal/state"
 )
 
-// seenSet holds each local UDP port that a flow has gone to.
-const seenSet = "udp_seen"
-
-// portMap names the map of f's ports that have, or lack, a host address.
-func (f family) portMap(withAddress bool) string {
-	switch {
-	case withAddress && f.ipv6:
-		return "address_ports6"
-	case withAddress:
-		return "address_ports4"
-	case f.ipv6:
-		return "ports6"
-	default:
-		return "ports4"
-	}
-}
-
-func portMaps() []nft.Set {
-	var sets []nft.Set
-	for _, f := range families {
-		target := nft.Type{f.AddrType, nftables.TypeInetService}
-		sets = append(sets,
-			nft.Set{Name: f.portMap(false), Key: nft.Type{nftables.TypeInetProto, nftables.TypeInetService}, Data: target},
-			nft.Set{Name: f.portMap(true), Key: nft.Type{f.AddrType, nftables.TypeInetProto, nftables.TypeInetService}, Data: target})
-	}
-	return sets
-}
-
-func inetSets() []nft.Set {
-	return append([]nft.Set{{Name: seenSet, Key: nft.Type{nftables.TypeInetService}, Dynamic: true, Size: 1 << 16}}, portMaps()...)
-}
-
-// attachmentSets returns the sets of both tables whose elements belong to attachments.
-func attachmentSets() []string {
-	var names []string
-	for _, set := range slices.Concat(portMaps(), bridgeSets()) {
-		names = append(names, set.Name)
-	}
-	return names
-}
+const (
+	// seenSet holds the low bits of each local UDP port that a flow has gone to.
+	// Ports that share those bits share an element, so that a scan cannot grow it far.
+	seenSet  = "udp_seen"
+	seenMask = 1<<9 - 1
+)
 
 func tableOf(set string) ruleset.Table {
 	if slices.ContainsFunc(bridgeSets(), func(s nft.Set) bool { return s.Name == set }) {
@@ -71,7 +36,7 @@ type Element struct {
 
 func index(into map[Slot]Element, set string, elements []nft.Element) {
 	for _, e := range elements {
-		slot := Slot{set, e.Key}
+		slot := Slot{set, e.Key}.joined()
 		into[slot] = Element{slot, e.Value, e.Comment}
 	}
 }
@@ -79,13 +44,17 @@ func index(into map[Slot]Element, set string, elements []nft.Element) {
 // Holders returns what fills the slots of elements. It asks for each by its
 // key, so its cost does not depend on what else is published.
 func (t *Tables) Holders(elements []Element) (map[Slot]Element, error) {
-	keys := map[string][]string{}
-	for _, e := range elements {
-		keys[e.set] = append(keys[e.set], e.key)
+	sets, err := t.stored(elements)
+	if err != nil {
+		return nil, err
 	}
 	held := map[Slot]Element{}
-	for set := range keys {
-		found, err := t.Find(tableOf(set), set, keys[set])
+	for set, wanted := range sets {
+		keys := make([]string, len(wanted))
+		for i, e := range wanted {
+			keys[i] = e.Key
+		}
+		found, err := t.Find(tableOf(set), set, keys)
 		if err != nil {
 			return nil, err
 		}
@@ -95,16 +64,33 @@ func (t *Tables) Holders(elements []Element) (map[Slot]Element, error) {
 }
 
 // Elements returns the elements of every attachment.
-func (t *Tables) Elements() (map[Slot]Element, error) { return t.list(attachmentSets()...) }
+func (t *Tables) Elements() (map[Slot]Element, error) {
+	names := portMaps()
+	for _, set := range bridgeSets() {
+		names = append(names, set.Name)
+	}
+	sets, err := t.reader.SetsOf(Inet)
+	if err != nil {
+		return nil, err
+	}
+	for _, set := range sets {
+		if isMemberSet(set.Name) {
+			names = append(names, set.Name)
+		}
+	}
+	return t.list(names...)
+}
 
 func (t *Tables) list(sets ...string) (map[Slot]Element, error) {
 	all := map[Slot]Element{}
 	for _, set := range sets {
-		found, err := t.Conn.Elements(tableOf(set), nft.Set{Name: set})
-		if err != nil {
-			return nil, err
+		for _, part := range append([]string{set}, partsOf(set)...) {
+			found, err := t.Conn.Elements(tableOf(part), nft.Set{Name: part})
+			if err != nil {
+				return nil, err
+			}
+			index(all, part, found)
 		}
-		index(all, set, found)
 	}
 	return all, nil
 }
@@ -124,22 +110,52 @@ func Owners(message []byte) []string {
 	return owners
 }
 
-// Change deletes elements that exist and adds ones that then do not, in one transaction.
-func (t *Tables) Change(remove, add []Element) error {
+// Change deletes elements that exist and adds ones that then do not, in one
+// transaction. A port that leads into one of networks comes and goes with that
+// network's conditions.
+func (t *Tables) Change(remove, add []Element, networks ...*state.Network) error {
+	remove, add, err := t.withConditionals(remove, add, networks)
+	if err != nil {
+		return err
+	}
+	removals, err := t.stored(remove)
+	if err != nil {
+		return err
+	}
+	additions, err := t.stored(add)
+	if err != nil {
+		return err
+	}
 	var edits []nft.Edit
-	for set, elements := range bySet(remove) {
+	for set, elements := range removals {
 		edits = append(edits, nft.Edit{Table: tableOf(set), Set: nft.Set{Name: set}, Remove: elements})
 	}
-	for set, elements := range bySet(add) {
+	for set, elements := range additions {
 		edits = append(edits, nft.Edit{Table: tableOf(set), Set: nft.Set{Name: set}, Add: elements})
 	}
 	return t.Edit(edits...)
 }
 
-func bySet(elements []Element) map[string][]nft.Element {
+// stored returns elements as the kernel keeps them, by set.
+func (t *Tables) stored(elements []Element) (map[string][]nft.Element, error) {
+	split := slices.ContainsFunc(elements, func(e Element) bool { return isAddressMap(e.set) })
+	if split {
+		old, err := t.hasOldLayout()
+		if err != nil {
+			return nil, err
+		}
+		split = !old
+	}
 	sets := map[string][]nft.Element{}
 	for _, e := range elements {
-		sets[e.set] = append(sets[e.set], nft.Element{Key: e.key, Value: e.value, Comment: e.Owner})
+		if split {
+			e.Slot = e.split()
+		}
+		sets[e.set] = append(sets[e.set], e.described())
 	}
-	return sets
+	return sets, nil
+}
+
+func (e Element) described() nft.Element {
+	return nft.Element{Key: e.key, Value: e.value, Comment: e.Owner}
 }

@@ -30,6 +30,10 @@ var (
 	linkLocal6 = netip.PrefixFrom(netip.AddrFrom16([16]byte{0xfe, 0x80}), 10)
 )
 
+func (f family) String() string { return "IPv" + f.Suffix() }
+
+func (f family) everywhere() netip.Prefix { return netip.PrefixFrom(f.onLink[0].Addr(), 0).Masked() }
+
 func familyOf(addr netip.Addr) family {
 	if addr.Is6() {
 		return ip6

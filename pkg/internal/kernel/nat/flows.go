@@ -1,7 +1,6 @@
 package nat
 
 import (
-	"encoding/binary"
 	"fmt"
 	"net/netip"
 	"slices"
@@ -12,6 +11,7 @@ import (
 
 	"github.com/gangway-cni/gangway/pkg/internal/config"
 	"github.com/gangway-cni/gangway/pkg/internal/ipconv"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel/nft"
 	"github.com/gangway-cni/gangway/pkg/internal/state"
 )
 
@@ -102,7 +102,7 @@ func (t *Tables) Resume(networks []*state.Network) error {
 		if !within(local, f.to.Addr()) {
 			return f.via == f.from && wantsMasquerade(f, networks)
 		}
-		ports[f.to.Port()] = true
+		ports[f.to.Port()&seenMask] = true
 		return astray(f, published)
 	})
 	if err != nil {
@@ -116,7 +116,7 @@ func (t *Tables) Resume(networks []*state.Network) error {
 }
 
 func seenElement(port uint16) Element {
-	return Element{Slot: Slot{seenSet, string(binary.BigEndian.AppendUint16(nil, port))}}
+	return Element{Slot: Slot{seenSet, string(nft.Port(port & seenMask))}}
 }
 
 // astray reports whether a flow to a local address misses the port published there.

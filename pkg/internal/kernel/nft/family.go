@@ -85,3 +85,11 @@ func (f Family) DNATByMap(set string, fields ...Field) Phrase {
 		&expr.Lookup{SourceRegister: 1, DestRegister: 1, IsDestRegSet: true, SetName: set},
 		&expr.NAT{Type: expr.NATTypeDestNAT, Family: uint32(f.Proto), RegAddrMin: 1, RegProtoMin: register(f.AddrType.Bytes)})
 }
+
+// SNAT is "snat to addr".
+func SNAT(addr netip.Addr) Phrase {
+	return Phrase{
+		&expr.Immediate{Register: 1, Data: addr.AsSlice()},
+		&expr.NAT{Type: expr.NATTypeSourceNAT, Family: uint32(FamilyOf(addr).Proto), RegAddrMin: 1},
+	}
+}

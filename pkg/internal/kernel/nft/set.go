@@ -1,6 +1,8 @@
 package nft
 
 import (
+	"cmp"
+
 	"github.com/google/nftables"
 	"github.com/google/nftables/binaryutil"
 	"github.com/google/nftables/expr"
@@ -24,7 +26,7 @@ type Set struct {
 	Dynamic bool
 	Size    uint32
 	// Declared says that Elements is all that the set may hold, so that Verify
-	// compares and mends them. The elements of other sets are left to Change.
+	// compares and mends them. Another set only starts with Elements, and is left to Edit.
 	Declared bool
 	Elements []Element
 }
@@ -81,7 +83,7 @@ func (s Set) library(table ruleset.Table) *nftables.Set {
 }
 
 func (s Set) matches(have ruleset.Set) bool {
-	want := ruleset.Set{Name: s.Name, KeyType: s.Key.number()}
+	want := ruleset.Set{Name: s.Name, KeyType: s.Key.number(), Size: cmp.Or(s.Size, have.Size)}
 	if s.Interval {
 		want.Flags |= unix.NFT_SET_INTERVAL
 	}

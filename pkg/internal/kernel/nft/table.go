@@ -33,9 +33,10 @@ type Chain struct {
 	Hook     uint32
 	Priority int32
 	Rules    []Rule
-	// Rechecked says that a later chain repeats this one's drops. Another
-	// program's accept then does no harm even ahead of Rules.
-	Rechecked bool
+	// Network is empty for a chain that all networks need.
+	Network string
+	// Inert says that no packet meets the chain, so that its faults are minor.
+	Inert bool
 }
 
 // Rule describes a rule.

@@ -173,7 +173,7 @@ func (v *comparison) compareChains() error {
 		delete(extra, want.Name)
 		switch {
 		case !exists:
-			v.fault(drift.Fault{}, "nftables table %s lacks the chain %s", id, want.Name)
+			v.fault(drift.Fault{Network: want.Network, Minor: want.Inert}, "nftables table %s lacks the chain %s", id, want.Name)
 			v.patch.addChain(want)
 		case !want.matches(have):
 			v.fault(drift.Fault{}, "chain %s of nftables table %s has the wrong hook or policy", want.Name, id)
@@ -218,6 +218,7 @@ func (c Chain) keeps(r ruleset.Rule) bool {
 func (v *comparison) compareRules(c Chain, have []ruleset.Rule) {
 	before := len(v.faults)
 	fault := func(f drift.Fault, format string, args ...any) {
+		f.Minor = f.Minor || c.Inert
 		v.fault(f, "chain %s of nftables table %s %s", c.Name, v.want.ID, fmt.Sprintf(format, args...))
 	}
 	var got, want []string
@@ -248,8 +249,8 @@ func (v *comparison) compareRules(c Chain, have []ruleset.Rule) {
 			fault(drift.Fault{Minor: true}, "has the rule %q, which has no owner", label)
 		}
 	}
-	if bypassed && !c.Rechecked {
-		fault(drift.Fault{}, "has another program's accept ahead of gangway's rules")
+	if bypassed {
+		fault(drift.Fault{Minor: true}, "has another program's accept ahead of gangway's rules, which lets packets past them")
 	}
 	if len(v.faults) == before && !slices.Equal(got, want) {
 		fault(drift.Fault{Minor: true}, "has its rules out of order")

@@ -35,8 +35,10 @@ var (
 	OIFName = Meta(expr.MetaKeyOIFNAME, unix.IFNAMSIZ)
 	L4Proto = Meta(expr.MetaKeyL4PROTO, 1)
 	Mark    = Meta(expr.MetaKeyMARK, 4)
-	Sport   = Payload(expr.PayloadBaseTransportHeader, 0, 2)
-	Dport   = Payload(expr.PayloadBaseTransportHeader, 2, 2)
+	// PacketType is "meta pkttype".
+	PacketType = Meta(expr.MetaKeyPKTTYPE, 1)
+	Sport      = Payload(expr.PayloadBaseTransportHeader, 0, 2)
+	Dport      = Payload(expr.PayloadBaseTransportHeader, 2, 2)
 	// EtherSaddr is "ether saddr".
 	EtherSaddr = Payload(expr.PayloadBaseLLHeader, 6, 6)
 )
@@ -118,9 +120,9 @@ func Vmap(set string, fields ...Field) Phrase {
 	return append(load(fields), &expr.Lookup{SourceRegister: 1, DestRegister: unix.NFT_REG_VERDICT, IsDestRegSet: true, SetName: set})
 }
 
-// AddTo is "add @set { field . field }".
-func AddTo(set string, fields ...Field) Phrase {
-	return append(load(fields), &expr.Dynset{SrcRegKey: 1, SetName: set, Operation: unix.NFT_DYNSET_OP_ADD})
+// AddMasked is "add @set { field & mask }".
+func AddMasked(set string, field Field, mask []byte) Phrase {
+	return Phrase{field.Load(1), bitwise(mask, make([]byte, len(mask))), &expr.Dynset{SrcRegKey: 1, SetName: set, Operation: unix.NFT_DYNSET_OP_ADD}}
 }
 
 // Word encodes a number that the kernel keeps in the machine's byte order.
@@ -142,6 +144,9 @@ func From(op expr.CmpOp, name string) Phrase { return IIFName.Compare(op, Ifname
 // To is "oifname op name".
 func To(op expr.CmpOp, name string) Phrase { return OIFName.Compare(op, Ifname(name)...) }
 
+// FromAny is "iifname op prefix*".
+func FromAny(op expr.CmpOp, prefix string) Phrase { return IIFName.Compare(op, []byte(prefix)...) }
+
 // Protocol is "meta l4proto protocol". It must come before a phrase about ports.
 func Protocol(protocol uint8) Phrase { return L4Proto.Compare(Is, protocol) }
 
@@ -154,9 +159,36 @@ func Known() Phrase { return CtState(expr.CtStateBitESTABLISHED | expr.CtStateBi
 // CtDNAT is "ct status dnat".
 func CtDNAT() Phrase { return Ct(expr.CtKeySTATUS, 4).HasAny(StatusDNAT) }
 
-// WriteMark changes the bits of mask in the packet's mark, and no others, to value.
-func WriteMark(mask, value uint32) Phrase {
-	return Phrase{Mark.Load(1), bitwise(Word(^mask), Word(value)), &expr.Meta{Key: expr.MetaKeyMARK, SourceRegister: true, Register: 1}}
+// labelBits is the 128 labels of a flow, with one set.
+func labelBits(bit uint8) []byte {
+	bits := make([]byte, 16)
+	bits[bit/8] = 1 << (bit % 8)
+	return bits
+}
+
+// SetCtLabel is "ct label set bit". It leaves the flow's other labels as they are.
+func SetCtLabel(bit uint8) Phrase {
+	return Phrase{&expr.Immediate{Register: 1, Data: labelBits(bit)}, &expr.Ct{Key: expr.CtKeyLABELS, SourceRegister: true, Register: 1}}
+}
+
+// CtLabel is "ct label bit".
+func CtLabel(bit uint8) Phrase {
+	return Ct(expr.CtKeyLABELS, 16).Masked(labelBits(bit), IsNot, make([]byte, 16)...)
+}
+
+// SetPacketType is "meta pkttype set kind", for the unix.PACKET constants.
+func SetPacketType(kind uint8) Phrase {
+	return Phrase{&expr.Immediate{Register: 1, Data: []byte{kind}}, &expr.Meta{Key: expr.MetaKeyPKTTYPE, SourceRegister: true, Register: 1}}
+}
+
+// SourceRoutesBack is "fib saddr . iif oif != 0". Old kernels allow it in prerouting alone.
+func SourceRoutesBack() Phrase {
+	return Phrase{&expr.Fib{Register: 1, FlagSADDR: true, FlagIIF: true, ResultOIF: true}, compare(IsNot, Word(0))}
+}
+
+// SourceRoutesTo is "fib saddr oifname link".
+func SourceRoutesTo(link string) Phrase {
+	return Phrase{&expr.Fib{Register: 1, FlagSADDR: true, ResultOIFNAME: true}, compare(Is, Ifname(link))}
 }
 
 // ToLocalAddress is "fib daddr type local".
@@ -172,6 +204,9 @@ func Accept() Phrase { return Phrase{&expr.Verdict{Kind: expr.VerdictAccept}} }
 
 // Drop is "drop".
 func Drop() Phrase { return Phrase{&expr.Verdict{Kind: expr.VerdictDrop}} }
+
+// Continue is "continue".
+func Continue() Phrase { return Phrase{&expr.Verdict{Kind: expr.VerdictContinue}} }
 
 // Return is "return".
 func Return() Phrase { return Phrase{&expr.Verdict{Kind: expr.VerdictReturn}} }

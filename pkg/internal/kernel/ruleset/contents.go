@@ -33,6 +33,8 @@ type Set struct {
 	Flags uint32
 	// KeyType and DataType are nft's numbers for the types.
 	KeyType, DataType uint32
+	// Size is the most elements that the set takes, or 0.
+	Size uint32
 }
 
 // SetsOf returns the named sets and maps of t.
@@ -49,6 +51,7 @@ func (r Reader) SetsOf(t Table) ([]Set, error) {
 			Flags:    uint32(attrs.Get(unix.NFTA_SET_FLAGS).Number()),
 			KeyType:  uint32(attrs.Get(unix.NFTA_SET_KEY_TYPE).Number()),
 			DataType: uint32(attrs.Get(unix.NFTA_SET_DATA_TYPE).Number()),
+			Size:     uint32(attrs.Get(unix.NFTA_SET_DESC, unix.NFTA_SET_DESC_SIZE).Number()),
 		}
 		if set.Flags&unix.NFT_SET_ANONYMOUS == 0 {
 			sets = append(sets, set)

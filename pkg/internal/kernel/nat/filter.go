@@ -1,0 +1,135 @@
+package nat
+
+import (
+	"slices"
+
+	"github.com/google/nftables/expr"
+	"golang.org/x/sys/unix"
+
+	"github.com/gangway-cni/gangway/pkg/internal/config"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel/nft"
+	"github.com/gangway-cni/gangway/pkg/internal/state"
+)
+
+// arrivals returns the links that prerouting may see n's packets come in by.
+// With br_netfilter on, it sees a VLAN's packets on the bridge itself.
+func arrivals(n *state.Network) []string { return slices.Compact([]string{n.Bridge, n.HostLink()}) }
+
+// guard keeps containers from the host's loopback, which route_localnet opens.
+// It runs before conntrack turns a reply's address back into 127.0.0.1.
+func guard(networks []*state.Network) []nft.Rule {
+	var rules []nft.Rule
+	add := func(n *state.Network, from nft.Phrase) {
+		rules = append(rules,
+			of(n, "guard: nothing to loopback", from, ip4.Only(), ip4.Daddr(is, loopback4), nft.Drop()),
+			of(n, "guard: nothing from loopback", from, ip4.Only(), ip4.Saddr(is, loopback4), nft.Drop()))
+	}
+	for _, n := range networks {
+		if n.Bridge != "" {
+			for _, link := range arrivals(n) {
+				add(n, nft.From(is, link))
+			}
+		} else if n.Publish.SNAT {
+			add(n, nft.From(isNot, "lo")) // another plugin's links, one a container
+		}
+	}
+	return rules
+}
+
+// checksSources reports whether only containers are behind n's bridge. On the
+// LAN any source can be right, and the host's firewall is opened by subnet.
+func checksSources(n *state.Network) bool { return n.Bridge != "" && !n.LAN }
+
+// sources picks the packets from a bridge whose source is outside its subnets.
+func sources(networks []*state.Network) []nft.Rule {
+	var rules []nft.Rule
+	for _, n := range networks {
+		if !checksSources(n) {
+			continue
+		}
+		for _, link := range arrivals(n) {
+			for _, f := range families {
+				rules = append(rules, of(n, "check other "+f.String()+" sources",
+					nft.From(is, link), f.Only(), inSubnets(n, f, f.Src(), isNot), nft.Jump(sourceChain)))
+			}
+		}
+	}
+	return rules
+}
+
+// otherSource keeps the host from taking or routing a packet whose source it
+// does not route back to the bridge.
+//
+// With br_netfilter on, prerouting also sees frames that only cross the bridge, and
+// containers may use any addresses among themselves. So what is not plainly for the
+// host is called another host's: the bridge passes that on, and the IP stack drops it.
+func otherSource(networks []*state.Network) []nft.Rule {
+	rules := []nft.Rule{
+		nft.NewRule("link-local", ip6.Only(), ip6.Saddr(is, linkLocal6), nft.Return()),
+		nft.NewRule("routed back to its bridge", nft.SourceRoutesBack(), nft.Return()),
+	}
+	for _, n := range networks {
+		if link := n.HostLink(); checksSources(n) && link != n.Bridge {
+			rules = append(rules, of(n, "routed back to its VLAN", nft.From(is, n.Bridge), nft.SourceRoutesTo(link), nft.Return()))
+		}
+	}
+	return append(rules,
+		nft.NewRule("made-up source, to the host", nft.ToLocalAddress(), nft.Drop()),
+		nft.NewRule("made-up source, through a DNAT", nft.CtDNAT(), nft.Drop()),
+		nft.NewRule("made-up source: not for routing", nft.PacketType.Compare(is, unix.PACKET_HOST), nft.SetPacketType(unix.PACKET_OTHERHOST)))
+}
+
+// forward says who gets in. Only its drops are final: an accept here cannot undo
+// a drop in another table, which is the job of package firewall.
+func forward(networks []*state.Network) []nft.Rule {
+	var leaks, policies, published []nft.Rule
+	anySameBridge := len(fromClosed(networks)) > 0
+	for _, n := range networks {
+		if n.Bridge == "" {
+			continue
+		}
+		from, to := nft.From(is, n.HostLink()), nft.To(is, n.HostLink())
+		for _, f := range familiesOn(n) {
+			if n.Link.Masquerade { // NAT skips what conntrack calls invalid
+				leaks = append(leaks, of(n, "no unmasqueraded "+f.String()+" packets", nft.CtState(expr.CtStateBitINVALID), egress(n, f), nft.Drop()))
+			}
+		}
+		if n.Isolated() && !n.LAN {
+			policies = append(policies, of(n, "no route to neighbours", from, to, nft.Drop()))
+		}
+		if anySameBridge && n.Parts.Has(config.PartFirewall) && n.Firewall.Policy != config.PolicyOpen {
+			policies = append(policies, of(n, "policy is not open", from, nft.Jump(closedChain)))
+		}
+		if n.Firewall.Policy == config.PolicyPublished {
+			published = append(published, publishedOnly(n)...)
+		}
+	}
+	established := nft.NewRule("known flows", nft.Known(), nft.Accept())
+	// A rule of its own: no test of ct status holds for a packet that is invalid or untracked.
+	dnat := nft.NewRule("anyone's DNAT", nft.CtDNAT(), nft.Accept())
+	return slices.Concat([]nft.Rule{established}, leaks, policies, []nft.Rule{dnat}, published)
+}
+
+func publishedOnly(n *state.Network) []nft.Rule {
+	var rules []nft.Rule
+	for _, f := range families {
+		var to nft.Phrase
+		if n.Shared {
+			to = isMember(n, f, f.Dst())
+		}
+		rules = append(rules, of(n, "published ports only", nft.To(is, n.HostLink()), nft.From(isNot, n.HostLink()), f.Only(), to,
+			clusterList.excludes(n, f, f.Src()), ingressList.excludes(n, f, f.Src()), nft.Drop()))
+	}
+	return rules
+}
+
+// fromClosed sees new flows from the bridges whose policy is not open.
+func fromClosed(networks []*state.Network) []nft.Rule {
+	var rules []nft.Rule
+	for _, n := range networks {
+		if n.Bridge != "" && n.Closed() {
+			rules = append(rules, of(n, "same bridge only", nft.To(is, n.HostLink()), nft.From(isNot, n.HostLink()), nft.Drop()))
+		}
+	}
+	return rules
+}

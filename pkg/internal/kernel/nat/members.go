@@ -1,0 +1,53 @@
+package nat
+
+import (
+	"net/netip"
+	"strings"
+
+	"github.com/gangway-cni/gangway/pkg/internal/kernel/nft"
+	"github.com/gangway-cni/gangway/pkg/internal/state"
+)
+
+// On a bridge that gangway did not make, the subnet also holds other programs'
+// machines. The rules of such a network look its containers' addresses up in a set.
+
+const memberKind = "containers"
+
+func isMemberSet(name string) bool { return strings.HasPrefix(name, memberKind) }
+
+func memberSets(n *state.Network) []nft.Set {
+	var sets []nft.Set
+	for _, f := range families {
+		if n.Shared {
+			sets = append(sets, nft.Set{Name: nameFor(n.Network, memberKind+f.Suffix()), Network: n.Name, Key: nft.Type{f.AddrType}})
+		}
+	}
+	return sets
+}
+
+// isMember says that field is the address of one of n's containers.
+func isMember(n *state.Network, f family, field nft.Field) nft.Phrase {
+	if n.Shared {
+		return nft.In(nameFor(n.Network, memberKind+f.Suffix()), field)
+	}
+	return inSubnets(n, f, field, is)
+}
+
+// MemberElements returns the elements that make r's addresses a container's.
+// Only a network that is Shared has sets for them.
+func MemberElements(r *state.Record) []Element {
+	var elements []Element
+	for _, a := range r.Addresses {
+		addr := a.Prefix.Addr()
+		elements = append(elements, Element{Slot: Slot{nameFor(r.Network, memberKind+familyOf(addr).Suffix()), string(addr.AsSlice())}, Owner: r.Name})
+	}
+	return elements
+}
+
+// Member returns the address that e makes a container's, if it is such an element.
+func (e Element) Member() (netip.Addr, bool) {
+	if !isMemberSet(e.set) {
+		return netip.Addr{}, false
+	}
+	return netip.AddrFromSlice([]byte(e.key))
+}

@@ -1,0 +1,36 @@
+#!/bin/sh
+# fetch-nft.sh SUITE FOLDER
+# Unpacks the nft of a Debian suite, with its libraries, and makes FOLDER/nft run
+# it. It installs nothing, and running it again fetches nothing.
+set -eu
+
+suite=$1 folder=$2
+[ ! -x "$folder/nft" ] || exit 0
+command -v apt-get >/dev/null || {
+	echo "$0: the nft of Debian $suite can be fetched only with apt-get" >&2
+	exit 1
+}
+
+rm -rf "$folder"
+mkdir -p "$folder/apt/lists/partial" "$folder/apt/archives/partial"
+# shellcheck disable=SC2016 # apt expands it
+mirror=$(apt-get indextargets --format '$(REPO_URI)' 'Label: Debian' 'Identifier: Packages' | sed -n 1p)
+echo "deb [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] ${mirror:-http://deb.debian.org/debian} $suite main" >"$folder/apt/sources.list"
+
+# With no status file apt takes the system for empty, and fetches every library.
+apt_get() {
+	apt-get -qq -o Dir::Etc::sourcelist="$folder/apt/sources.list" -o Dir::Etc::sourceparts=- \
+		-o Dir::State::lists="$folder/apt/lists" -o Dir::State::status=/dev/null -o Dir::Cache="$folder/apt" \
+		-o APT::Sandbox::User="$(id -un)" -o Debug::NoLocking=1 -o Acquire::Languages=none "$@"
+}
+apt_get update
+apt_get install --yes --download-only --no-install-recommends nftables
+for deb in "$folder"/apt/archives/*.deb; do
+	dpkg-deb --extract "$deb" "$folder/root"
+done
+rm -rf "$folder/apt"
+
+loader=$(find "$folder/root" -path '*-linux-gnu*/ld-linux*' | sed -n 1p)
+libraries=$(find "$folder/root" -type d -path '*/lib/*-linux-gnu*' -prune | tr '\n' :)
+printf '#!/bin/sh\nexec "%s" --library-path "%s" "%s" "$@"\n' "$loader" "${libraries%:}" "$folder/root/usr/sbin/nft" >"$folder/nft"
+chmod +x "$folder/nft"
