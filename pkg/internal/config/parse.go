@@ -86,6 +86,7 @@ func (p *parser) request(entry gjson.Result, top fields, cniArgs string) *Reques
 	if parts.Has(PartLink) {
 		req.Network.Bridge = p.bridgeName(top["bridge"], req.Network.Name)
 		req.Network.Link = p.link(top)
+		req.Network.Egress = p.egress(top, req.Network.Link.Masquerade)
 		req.Interface = p.iface(in, req)
 		req.DNS = p.dns(in)
 	}
@@ -115,7 +116,7 @@ func (p *parser) version(v gjson.Result) string {
 // unsupported refuses the reference plugins' keys that gangway lacks, unless
 // their value asks for nothing.
 func (p *parser) unsupported(top fields) {
-	for _, key := range []string{"vlan", "vlanTrunk", "conditionsV4", "conditionsV6"} {
+	for _, key := range []string{"vlan", "vlanTrunk"} {
 		v := top[key]
 		unset := !v.Exists() || v.Type == gjson.Number && v.Num == 0 || v.IsArray() && len(Elements(v)) == 0
 		if !unset {
@@ -130,6 +131,7 @@ func (p *parser) publish(top fields) Publish {
 	if top.has("markMasqBit") {
 		publish.MarkBit = uint8(p.number(top["markMasqBit"], 0, 31))
 	}
+	publish.ConditionsV4, publish.ConditionsV6 = p.conditions(top["conditionsV4"], false), p.conditions(top["conditionsV6"], true)
 	return publish
 }
 

@@ -181,7 +181,7 @@ var refusals = []struct {
 	{`"ipam": {"type": "static", "routes": [{"dst": "10.0.0.0/8", "Type": "prohibit"}]}`, "", 2, `"prohibit"`},
 	{`"vlan": 7`, "", 2, "vlan 7"},
 	{`"vlanTrunk": [{"id": 7}]`, "", 2, "vlanTrunk"},
-	{`"conditionsV6": ["-s"]`, "", 2, `conditionsV6 ["-s"]`},
+	{`"conditionsV6": ["-m"]`, "", 2, `conditionsV6[0] "-m"`},
 	{"", "IP", 4, `"IP"|KEY=VALUE`},
 	{"", "IP=web", 4, `CNI_ARGS IP "web"`},
 	{"", "IP=10.2.0.1", 4, "10.1.0.1-10.1.0.254"},
@@ -273,7 +273,7 @@ func TestReferenceNamesRefuseOnlyWhatTheyWouldObey(t *testing.T) {
 	for _, role := range []Role{RoleBridge, RoleHostLocal, RoleFirewall, RolePortmap, RoleLoopback} {
 		mustParse(t, role, `"ipMask": 1, "clusterCIDRs": 1, "ipam": {"type": "host-local", "subnte": 1, "rangeEnd": "10.1.0.9",
 			"dataDir": "leases", "ranges": [[{"subnet": "10.1.0.0/24"}]]}`, "")
-		for key, owner := range map[string]Role{`"vlan": 7`: RoleBridge, `"conditionsV4": ["-s"]`: RolePortmap} {
+		for key, owner := range map[string]Role{`"vlan": 7`: RoleBridge, `"conditionsV4": ["-m"]`: RolePortmap} {
 			if _, err := Parse(role, conf(key), ""); (cnierr.Code(err) == types.ErrUnsupportedField) != (role == owner) {
 				t.Errorf("%s with %s: %v", role, key, err)
 			}

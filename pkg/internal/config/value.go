@@ -193,7 +193,17 @@ func (p *parser) subnet(v gjson.Result) netip.Prefix {
 	return prefix.Masked()
 }
 
+// maxCIDRs is the most entries in a list that goes into a rule.
+const (
+	maxCIDRs     = 20000
+	tooManyCIDRs = "has more than %d entries; join neighbours into wider subnets"
+)
+
 func (p *parser) subnets(list gjson.Result) (prefixes []netip.Prefix) {
+	if list.IsArray() && list.Get("#").Int() > maxCIDRs {
+		p.invalid(list, tooManyCIDRs, maxCIDRs)
+		return nil
+	}
 	seen := map[netip.Prefix]bool{}
 	p.each(list, func(v gjson.Result) {
 		if prefix := p.subnet(v); prefix.IsValid() && !seen[prefix] {

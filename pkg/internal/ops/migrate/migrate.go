@@ -160,9 +160,11 @@ func (m *migration) take(e validate.Entry, key, value gjson.Result) {
 // entry, or returns "".
 func (m *migration) pointless(e validate.Entry, key string, value gjson.Result) string {
 	switch firewall := e.Request.Network.Firewall; key {
-	case "ipMasqBackend", "externalSetMarkChain":
-		return "gangway marks and masquerades in its own nftables table"
-	case "vlan", "vlanTrunk", "preserveDefaultVlan", "conditionsV4", "conditionsV6":
+	case "ipMasqBackend":
+		return "gangway masquerades in its own nftables table"
+	case "externalSetMarkChain":
+		return "gangway marks no packets"
+	case "vlan", "vlanTrunk", "preserveDefaultVlan":
 		return "it asks for nothing here"
 	case "backend":
 		if e.Role() == config.RolePortmap {

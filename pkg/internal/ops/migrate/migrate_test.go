@@ -179,6 +179,7 @@ func TestFoldKeepsEverySetting(t *testing.T) {
 		`"portIsolation":true`, `"macspoofchk":true`, `"enabledad":true`, `"forceAddress":true`, `"hairpinMode":null`,
 		`"dns":{"nameservers":["10.1.0.1"]}`, `"args":{"cni":{"ips":["10.1.0.7"],"mac":"02:00:00:00:00:01"}}`,
 		`"ingressPolicy":"same-bridge"`, `"iptablesAdminChainName":"OPS"`, `"firewalldZone":"dmz"`, `"SNAT":false`, `"masqAll":true`,
+		`"conditionsV4":["!","-d","127.0.0.1"]`, `"conditionsV6":["-i","eth+"]`, `"nonMasqueradeCIDRs":["::/0"]`,
 		`"markMasqBit":0`, `"clusterCIDRs":["10.0.0.0/8"]`, `"takeOverHostPorts":false`,
 	}
 	entry := func(role string, oneOf ...string) string {

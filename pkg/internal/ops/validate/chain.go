@@ -69,9 +69,6 @@ func (f *File) ownEntry(e Entry) {
 	case !addressed && publishes(e):
 		f.addf(Note, e.JSON.Index, "ipam gives no address, so a container that asks for ports is refused; give it a subnet, or remove portMappings")
 	}
-	if bit := config.Member(e.JSON, "markMasqBit"); e.Request.Network.Publish.MarkBit == 14 {
-		f.addf(Note, bit.Index, "markMasqBit 14 is kube-proxy's; on a Kubernetes node use another")
-	}
 }
 
 // referenceChain says what a chain of the reference plugins leaves undone. Most
