@@ -3,6 +3,7 @@ package config
 import (
 	"net"
 	"net/netip"
+	"slices"
 	"strings"
 
 	"github.com/containernetworking/cni/pkg/types"
@@ -108,4 +109,9 @@ func parseIptablesPrefix(s string) (netip.Prefix, bool) {
 	mask, _ := parseAddr(maskText)
 	ones, size := net.IPMask(mask.AsSlice()).Size()
 	return netip.PrefixFrom(addr, ones).Masked(), size == addr.BitLen()
+}
+
+// Holds reports whether m holds for addr. With no CIDRs it holds for any.
+func (m AddressMatch) Holds(addr netip.Addr) bool {
+	return len(m.CIDRs) == 0 || slices.ContainsFunc(m.CIDRs, func(p netip.Prefix) bool { return p.Contains(addr) }) != m.Not
 }
