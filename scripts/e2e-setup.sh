@@ -121,6 +121,13 @@ else
 	conda kubernetes-server 1.34.3 kube-apiserver kube-controller-manager kube-scheduler
 	conda kubernetes-client 1.34.3 kubectl
 	conda etcd 3.4.16 etcd
+
+	for pair in bullseye=0.9.8 bookworm=1.0.6 trixie=1.1.3; do
+		name=nft-${pair#*=}
+		have "$name" && continue
+		"$(dirname "$0")/fetch-nft.sh" "${pair%=*}" "$cache/nft-${pair%=*}"
+		ln -sf "$cache/nft-${pair%=*}/nft" "$cache/bin/$name"
+	done
 fi
 
 if [ "$firewalls" = 1 ]; then
