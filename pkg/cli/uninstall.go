@@ -8,6 +8,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/gangway-cni/gangway/pkg/internal/attach"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel/overlay"
 	"github.com/gangway-cni/gangway/pkg/internal/ops/install"
 	"github.com/gangway-cni/gangway/pkg/internal/state"
 )
@@ -39,6 +40,9 @@ it was installed is left. While containers are attached, nothing is removed.`,
 			}
 			defer host.Close()
 			if err := host.Purge(); err != nil {
+				return err
+			}
+			if err := overlay.Remove(host.Ruleset()); err != nil {
 				return err
 			}
 			ledger.Changes = append(ledger.Changes, "removed gangway's rules, bridges and state")

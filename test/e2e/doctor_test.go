@@ -4,7 +4,6 @@ package e2e
 
 import (
 	"fmt"
-	"strings"
 	"testing"
 
 	"github.com/gangway-cni/gangway/test/rig"
@@ -88,22 +87,4 @@ func TestDoctorWithUfw(t *testing.T) {
 	s.host.Diagnose().Want("fault", "iptables-drop", "ufw-user-forward", "8080/tcp", "ufw delete")
 	s.host.Sh("ufw route delete deny out on gw-mynet to any port 80")
 	s.wantHealthy(web)
-}
-
-// doctor is a step of TestKubernetesCluster, once there are Services.
-func (s *kubeStory) doctor() {
-	for _, node := range []*kubeNode{s.node1, s.node2} {
-		node.Diagnose().WantNone()
-		node.Diagnose("--port", "7001").WantNone()
-	}
-	if out := s.node2.MustGangway("ls", "--port", "7001"); !strings.Contains(out, "default/c ") {
-		s.t.Errorf("ls does not name the pod:\n%s", out)
-	}
-
-	s.createPod("shadowed", s.node2, 30083)
-	defer s.awaitPod("shadowed", s.node2).Release()
-	s.client.Reaches(rig.TCP(s.node2.IPv4, 30083), "shadowed")
-	s.expose("shadow", s.a, 30083, "type: NodePort")
-	s.client.Reaches(rig.TCP(s.node2.IPv4, 30083), "a")
-	s.node2.Diagnose().Want("fault", "shadowed-port", "30083/tcp", "Kubernetes Service", "default/shadowed")
 }

@@ -3,6 +3,7 @@
 package e2e
 
 import (
+	"cmp"
 	"crypto/rand"
 	"crypto/rsa"
 	"crypto/x509"
@@ -11,7 +12,9 @@ import (
 	"net/netip"
 	"os"
 	"os/exec"
+	"path"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -20,11 +23,13 @@ import (
 )
 
 const (
-	kubeClusterCIDR = "10.244.0.0/16"
+	kubeClusterCIDR = "10.244.0.0/16,fd00:244::/48"
 	// kubeAPIService is the cluster IP of the API server.
 	kubeAPIService = "10.96.0.1"
 	// kubePodPort is where every test pod answers, over TCP and UDP.
 	kubePodPort = 9000
+	// kubeOtherPort is a second one, for policies to tell from the first.
+	kubeOtherPort = 9001
 )
 
 // A kubeCluster is a control plane, on a host of its own.
@@ -58,12 +63,11 @@ users: [{name: admin, user: {token: %q}}]
 	startKubeDaemon(t, c.host, nil, "etcd", "--data-dir", "/var/lib/etcd",
 		"--listen-client-urls", "http://127.0.0.1:2379", "--advertise-client-urls", "http://127.0.0.1:2379",
 		"--listen-peer-urls", "http://127.0.0.1:2380")
-	// The admission plugins that are off need controllers that do not run here.
 	startKubeDaemon(t, c.host, nil, "kube-apiserver", "--etcd-servers", "http://127.0.0.1:2379",
 		"--advertise-address", c.host.IPv4.String(), "--cert-dir", dir, "--token-auth-file", "/run/tokens.csv",
 		"--service-account-key-file", "/run/accounts.key", "--service-account-signing-key-file", "/run/accounts.key",
-		"--service-account-issuer", "test", "--service-cluster-ip-range", "10.96.0.0/16",
-		"--disable-admission-plugins", "ServiceAccount,TaintNodesByCondition")
+		"--service-account-issuer", "test", "--service-cluster-ip-range", "10.96.0.0/16,fd00:96::/112",
+		"--authorization-mode", "RBAC", "--allow-privileged", "--kubelet-preferred-address-types", "InternalIP")
 	rig.Eventually(t, kubePatience, func() error {
 		_, err := os.Stat(filepath.Join(dir, "apiserver.crt"))
 		return err
@@ -71,7 +75,9 @@ users: [{name: admin, user: {token: %q}}]
 	c.await("ok", "get", "--raw", "/readyz")
 	common := []string{"--kubeconfig", c.kubeconfig, "--leader-elect=false", "--secure-port", "0"}
 	startKubeDaemon(t, c.host, nil, append([]string{"kube-scheduler"}, common...)...)
-	startKubeDaemon(t, c.host, nil, append([]string{"kube-controller-manager", "--controllers", "endpointslice"}, common...)...)
+	startKubeDaemon(t, c.host, nil, append([]string{"kube-controller-manager", "--root-ca-file", dir + "/apiserver.crt", "--controllers",
+		"endpointslice,daemonset,serviceaccount,root-ca-cert-publisher,nodelifecycle,namespace"}, common...)...)
+	c.await("default", "get", "serviceaccount", "default")
 	return c
 }
 
@@ -105,15 +111,30 @@ func (c *kubeCluster) await(want string, args ...string) string {
 	return out.Stdout
 }
 
-// join registers a node, and starts its kubelet and kube-proxy. The test picks
-// podCIDR because the controller manager does not hand them out in a fixed order.
-func (c *kubeCluster) join(n *kubeNode, podCIDR string) {
+// kubeSubnets returns the pod CIDRs with a number.
+func kubeSubnets(number int) []netip.Prefix {
+	return []netip.Prefix{netip.MustParsePrefix(fmt.Sprintf("10.244.%d.0/24", number)), netip.MustParsePrefix(fmt.Sprintf("fd00:244:0:%d::/64", number))}
+}
+
+// register makes a Node object. The test picks its pod CIDRs because the
+// controller manager does not hand them out in a fixed order.
+func (c *kubeCluster) register(n *kubeNode, number int) {
 	c.t.Helper()
-	c.create(fmt.Sprintf("apiVersion: v1\nkind: Node\nmetadata: {name: %s}\nspec: {podCIDR: %s}\n", n.Name, podCIDR))
+	subnets := kubeSubnets(number)
+	c.create(fmt.Sprintf("apiVersion: v1\nkind: Node\nmetadata: {name: %s, labels: {kubernetes.io/os: linux}}\nspec: {podCIDR: %[2]q, podCIDRs: [%[2]q, %[3]q]}\n",
+		n.Name, subnets[0], subnets[1]))
+}
+
+// join registers a node, and starts its kubelet and kube-proxy.
+func (c *kubeCluster) join(n *kubeNode, number int) {
+	c.t.Helper()
+	c.register(n, number)
 	n.startKubelet("--kubeconfig", c.kubeconfig)
 	c.await(n.IPv4.String(), "get", "node", n.Name, "-o", "jsonpath={.status.addresses}")
-	n.start("kube-proxy", "--kubeconfig", c.kubeconfig, "--proxy-mode", c.proxyMode, "--cluster-cidr", kubeClusterCIDR,
-		"--conntrack-max-per-core", "0", "--oom-score-adj", "0")
+	// kube-proxy ends when its node is deleted, for its DaemonSet to start it again.
+	startKubeDaemon(c.t, n.Host, slices.Concat(n.inCgroups, []string{"sh", "-c", `while sleep 0.1; do "$@"; done`, "sh"}),
+		"kube-proxy", "--kubeconfig", c.kubeconfig, "--proxy-mode", c.proxyMode, "--cluster-cidr", kubeClusterCIDR,
+		"--conntrack-max-per-core", "0", "--oom-score-adj", "0", "--nodeport-addresses", "primary")
 	// kube-proxy puts its chains first in FORWARD. Were it later than the node's
 	// last pod, doctor would rightly note that they come before the admin chain.
 	rig.Eventually(c.t, kubePatience, func() error {
@@ -127,52 +148,97 @@ func (c *kubeCluster) create(manifest string) {
 	c.kubectl(manifest, "create", "--validate=false", "-f", "-")
 }
 
+// splitName takes "name" or "namespace/name".
+func splitName(full string) (namespace, name string) {
+	namespace, name = path.Split(full)
+	return cmp.Or(strings.TrimSuffix(namespace, "/"), "default"), name
+}
+
 // createPod asks for an idle pod on a node. With a hostPort other than 0, it
 // publishes kubePodPort there.
-func (c *kubeCluster) createPod(name string, n *kubeNode, hostPort int) {
+func (c *kubeCluster) createPod(full string, n *kubeNode, hostPort int) {
 	c.t.Helper()
+	namespace, name := splitName(full)
 	c.create(fmt.Sprintf(`apiVersion: v1
 kind: Pod
-metadata: {name: %[1]s, labels: {app: %[1]s}}
+metadata: {name: %[1]s, namespace: %[6]s, labels: {app: %[1]s}}
 spec:
   nodeName: %[2]s
+  automountServiceAccountToken: false
   terminationGracePeriodSeconds: 1
   containers:
     - name: idle
       image: %[3]s
       ports:
-        - {containerPort: %[4]d, hostPort: %[5]d, protocol: TCP}
+        - {containerPort: %[4]d, hostPort: %[5]d, protocol: TCP, name: web}
         - {containerPort: %[4]d, hostPort: %[5]d, protocol: UDP}
-`, name, n.Name, busyboxImage, kubePodPort, hostPort))
+`, name, n.Name, busyboxImage, kubePodPort, hostPort, namespace))
 }
 
 // awaitPod waits for a pod to run, and returns its network namespace with a
-// server on kubePodPort.
-func (c *kubeCluster) awaitPod(name string, n *kubeNode) *rig.Node {
+// server on kubePodPort and kubeOtherPort.
+func (c *kubeCluster) awaitPod(full string, n *kubeNode) *rig.Node {
 	c.t.Helper()
-	status := c.await("Running ", "get", "pod", name, "-o", "jsonpath={.status.phase} {.status.podIP}")
-	addr, err := netip.ParseAddr(strings.TrimPrefix(status, "Running "))
-	kubeMust(c.t, err)
-	pod := n.Adopt(name, addr)
-	pod.Serve(kubePodPort)
+	namespace, name := splitName(full)
+	status := strings.Fields(c.await("Running ", "get", "pod", "-n", namespace, name, "-o", "jsonpath={.status.phase} {.status.podIPs[*].ip}"))
+	if len(status) != 3 {
+		c.t.Fatalf("pod %s is %v, want an address of each family", full, status)
+	}
+	pod := n.Adopt(name, netip.MustParseAddr(status[1]))
+	pod.IPv6 = netip.MustParseAddr(status[2])
+	pod.Serve(kubePodPort, kubeOtherPort)
 	return pod
 }
 
-// createService puts a Service in front of a pod, and returns its cluster IP.
+// createService puts a Service in front of a pod, and returns its cluster IPs.
 // spec is further keys, in YAML's flow style; nodePort may be 0.
-func (c *kubeCluster) createService(name string, pod *rig.Node, nodePort int, spec string) netip.Addr {
+func (c *kubeCluster) createService(name string, pod *rig.Node, nodePort int, spec string) []netip.Addr {
 	c.t.Helper()
 	c.create(fmt.Sprintf(`apiVersion: v1
 kind: Service
 metadata: {name: %[1]s}
 spec: {
   %[2]s,
+  ipFamilyPolicy: RequireDualStack,
   selector: {app: %[3]s},
   ports: [
     {name: tcp, protocol: TCP, port: 80, targetPort: %[4]d, nodePort: %[5]d},
     {name: udp, protocol: UDP, port: 80, targetPort: %[4]d, nodePort: %[5]d}]}
 `, name, spec, pod.Name, kubePodPort, nodePort))
-	addr, err := netip.ParseAddr(c.kubectl("", "get", "service", name, "-o", "jsonpath={.spec.clusterIP}"))
-	kubeMust(c.t, err)
-	return addr
+	var addrs []netip.Addr
+	for text := range strings.FieldsSeq(c.kubectl("", "get", "service", name, "-o", "jsonpath={.spec.clusterIPs[*]}")) {
+		addrs = append(addrs, netip.MustParseAddr(text))
+	}
+	return addrs
+}
+
+// agentNode makes a node that has the agent's image and nothing else of gangway's.
+func (c *kubeCluster) agentNode(newHost func(string, ...rig.HostOption) *rig.Host, name string) *kubeNode {
+	c.t.Helper()
+	n := newKubeNode(c.t, newHost, name)
+	n.startContainerd("")
+	n.importImage(testImage(c.t, "image.tar"))
+	c.t.Cleanup(func() {
+		if c.t.Failed() {
+			c.t.Logf("the agent on %s:\n%s", name, n.Try("sh", "-c", "tail -n 30 /var/log/pods/kube-system_gangway-*/agent/*.log").Stdout)
+		}
+	})
+	return n
+}
+
+func testImage(t *testing.T, file string) string {
+	t.Helper()
+	image := rig.Path(t, ".tools", file)
+	if _, err := os.Stat(image); err != nil {
+		t.Fatalf(`%v; "make e2e" builds it`, err)
+	}
+	return image
+}
+
+// awaitAgents waits until the DaemonSet is as asked on the given nodes, and they are Ready.
+func (c *kubeCluster) awaitAgents(nodes ...*kubeNode) {
+	c.t.Helper()
+	c.await(fmt.Sprint(len(nodes)), "-n", "kube-system", "get", "daemonset", "gangway", "-o", "jsonpath={.status.numberReady}")
+	c.kubectl("", "-n", "kube-system", "rollout", "status", "daemonset", "gangway", "--timeout", kubePatience.String())
+	c.kubectl("", "wait", "--for=condition=Ready", "nodes", "--all", "--timeout", kubePatience.String())
 }

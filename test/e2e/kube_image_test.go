@@ -33,9 +33,14 @@ func busyboxArchive(t *testing.T) string {
 	}
 
 	files := []tarFile{{name: "bin/busybox", content: string(binary)}}
-	for _, applet := range []string{"sh", "sleep", "mkdir", "hostname", "httpd"} {
+	for _, applet := range []string{"sh", "sleep", "mkdir", "hostname", "httpd", "nc", "true"} {
 		files = append(files, tarFile{name: "bin/" + applet, link: "busybox"})
 	}
+	return imageArchive(t, busyboxImage, files...)
+}
+
+func imageArchive(t *testing.T, name string, files ...tarFile) string {
+	t.Helper()
 	layer := tarOf(t, files...)
 	return tarOf(t,
 		tarFile{name: "layer.tar", content: layer},
@@ -45,7 +50,7 @@ func busyboxArchive(t *testing.T) string {
 			"rootfs": {"type": "layers", "diff_ids": ["sha256:%x"]}
 		}`, runtime.GOARCH, sha256.Sum256([]byte(layer)))},
 		tarFile{name: "manifest.json", content: fmt.Sprintf(
-			`[{"Config": "config.json", "RepoTags": [%q], "Layers": ["layer.tar"]}]`, busyboxImage)},
+			`[{"Config": "config.json", "RepoTags": [%q], "Layers": ["layer.tar"]}]`, name)},
 	)
 }
 

@@ -18,10 +18,9 @@ import (
 // kubePatience bounds every wait for Kubernetes, on a loaded machine.
 const kubePatience = 3 * time.Minute
 
-// A node's /opt and /etc are the real machine's, so its own files go here.
 const (
-	kubeBinDir     = "/var/lib/node/bin"
-	kubeConfDir    = "/var/lib/node/net.d"
+	kubeBinDir     = "/opt/cni/bin"
+	kubeConfDir    = "/etc/cni/net.d"
 	kubeStaticPods = "/var/lib/node/manifests"
 )
 
@@ -62,16 +61,23 @@ type kubeNode struct {
 	inCgroups []string
 }
 
-// newKubeNode makes a node that has FORWARD at DROP and no plugin but gangway.
-func newKubeNode(t *testing.T, lan *rig.LAN, name string) *kubeNode {
+// newKubeNode makes a node, on the host that newHost returns, with FORWARD at
+// DROP and no plugin at all.
+func newKubeNode(t *testing.T, newHost func(string, ...rig.HostOption) *rig.Host, name string) *kubeNode {
 	t.Helper()
 	groups := newCgroups(t)
-	n := &kubeNode{Host: lan.Host(name), t: t}
+	n := &kubeNode{Host: newHost(name), t: t}
 	n.inCgroups = mountCgroups(t, n.Host, groups)
 	n.shieldKernel()
 	n.DropForward()
-	n.Run("mkdir", "-p", kubeConfDir, kubeStaticPods)
-	n.MustGangway("install", "--dir", kubeBinDir)
+	n.OwnEtc()
+	n.Sh(`mkdir -p /run/opt/upper /run/opt/work %s
+		mount -t overlay -o lowerdir=/opt,upperdir=/run/opt/upper,workdir=/run/opt/work overlay /opt
+		for dir in /opt/cni /etc/cni /etc/containerd; do mkdir -p $dir; mount -t tmpfs tmpfs $dir; done`, kubeStaticPods)
+	if _, err := os.Stat("/proc/sys/net/bridge"); err == nil {
+		n.SetSysctl("bridge/bridge-nf-call-iptables", "0")
+		n.SetSysctl("bridge/bridge-nf-call-ip6tables", "0")
+	}
 	return n
 }
 
@@ -131,8 +137,13 @@ conf_template = %q
 `, busyboxImage, kubeBinDir, kubeConfDir, template))
 	n.start("containerd", "--config", "/run/containerd.toml")
 	n.WriteFile("/run/busybox.tar", busyboxArchive(n.t))
+	n.importImage("/run/busybox.tar")
+}
+
+func (n *kubeNode) importImage(path string) {
+	n.t.Helper()
 	rig.Eventually(n.t, kubePatience, func() error {
-		return kubeError(n.Try("ctr", "-n", "k8s.io", "images", "import", "--snapshotter", "native", "/run/busybox.tar"))
+		return kubeError(n.Try("ctr", "-n", "k8s.io", "images", "import", "--snapshotter", "native", path))
 	})
 }
 
@@ -144,8 +155,9 @@ containerRuntimeEndpoint: unix:///run/containerd/containerd.sock
 staticPodPath: `+kubeStaticPods+`
 volumePluginDir: /var/lib/kubelet/volume-plugins
 resolvConf: ""
-enableServer: false
-authentication: {webhook: {enabled: false}}
+nodeStatusUpdateFrequency: 2s
+imageGCHighThresholdPercent: 100
+authentication: {webhook: {enabled: false}, anonymous: {enabled: true}}
 authorization: {mode: AlwaysAllow}
 protectKernelDefaults: true
 oomScoreAdj: 0
@@ -155,7 +167,7 @@ failSwapOn: false
 failCgroupV1: false
 evictionHard: {memory.available: "0%"}
 `)
-	n.start(append([]string{"kubelet", "--config", "/run/kubelet.yaml", "--node-ip", n.IPv4.String()}, flags...)...)
+	n.start(append([]string{"kubelet", "--config", "/run/kubelet.yaml", "--node-ip", n.IPv4.String() + "," + n.IPv6.String()}, flags...)...)
 }
 
 // podTraces returns what the node holds for pods, as opposed to their network:
@@ -197,9 +209,12 @@ func (n *kubeNode) awaitNoPodTraces() {
 func (n *kubeNode) expectNothingLeft() {
 	n.t.Helper()
 	n.awaitNoPodTraces()
-	n.MustGangway("uninstall")
+	n.Run(kubeBinDir+"/gangway", "uninstall")
+	if left := n.Run("find", "/opt/cni", "/etc/cni", "-type", "f"); left != "" {
+		n.t.Errorf("%s has, after uninstall:\n%s", n.Name, left)
+	}
 	now := n.Snapshot()
-	if left := now.Matching("gangway", "GANGWAY", "gw-"); len(left) > 0 {
+	if left := now.Matching("gangway", "GANGWAY", "gw-", "gw.", "route 10.244.", "route fd00:244:"); len(left) > 0 {
 		n.t.Errorf("%s has, after uninstall:\n%v", n.Name, left)
 	}
 	if len(now.Matching("iptables :FORWARD DROP")) == 0 {

@@ -22,7 +22,7 @@ import (
 
 	"github.com/gangway-cni/gangway/pkg/internal/drift"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/link"
-	"github.com/gangway-cni/gangway/pkg/internal/kernel/nft"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel/nat"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/overlay"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/ruleset"
 	"github.com/gangway-cni/gangway/pkg/internal/ops/watch"
@@ -68,7 +68,7 @@ type agent struct {
 	due, succeeded tasks
 
 	links    *link.Host
-	tables   *nft.Conn
+	tables   *nat.Tables
 	enforcer *enforcer
 	// topology and entry are the latest in which this node had a place.
 	topology topology
@@ -100,7 +100,7 @@ func Run(ctx context.Context, options Options) error {
 		return err
 	}
 	defer a.links.Close()
-	a.tables = nft.New(reader)
+	a.tables = nat.New(reader)
 	defer a.tables.Close()
 	a.enforcer = newEnforcer(a.cluster, a.tables, a.links)
 	if err := installPlugin(ctx, a.Plugin, a.BinDir); err != nil {

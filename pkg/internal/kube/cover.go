@@ -13,23 +13,24 @@ func cover(prefixes []netip.Prefix, limit int) []netip.Prefix {
 	for _, ipv6 := range []bool{false, true} {
 		family := slices.DeleteFunc(slices.Clone(prefixes), func(p netip.Prefix) bool { return p.Addr().Is6() != ipv6 })
 		slices.SortFunc(family, netip.Prefix.Compare)
-		family = join(family, func(a, b, both netip.Prefix) bool { return a.Bits() == b.Bits() && both.Bits() == a.Bits()-1 })
+		family = join(family, 128)
 		for bits := 127; len(family) > limit; bits-- {
-			family = join(family, func(_, _, both netip.Prefix) bool { return both.Bits() >= bits })
+			family = join(family, bits)
 		}
 		all = append(all, family...)
 	}
 	return all
 }
 
-// join replaces neighbours by their common prefix where they overlap or may says so.
-func join(sorted []netip.Prefix, may func(a, b, both netip.Prefix) bool) []netip.Prefix {
+// join replaces neighbours by their common prefix where that adds no address, or has at least bits.
+func join(sorted []netip.Prefix, bits int) []netip.Prefix {
 	var out []netip.Prefix
 	for _, p := range sorted {
 		for len(out) > 0 {
 			last := out[len(out)-1]
 			both := common(last, p)
-			if !last.Overlaps(p) && !may(last, p, both) {
+			halves := last.Bits() == p.Bits() && both.Bits() == p.Bits()-1
+			if !last.Overlaps(p) && !halves && both.Bits() < bits {
 				break
 			}
 			out, p = out[:len(out)-1], both

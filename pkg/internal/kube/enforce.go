@@ -11,7 +11,7 @@ import (
 
 	"github.com/gangway-cni/gangway/pkg/internal/drift"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/link"
-	"github.com/gangway-cni/gangway/pkg/internal/kernel/nft"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel/nat"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/overlay"
 	"github.com/gangway-cni/gangway/pkg/internal/policy"
 	"github.com/gangway-cni/gangway/pkg/internal/state"
@@ -22,6 +22,7 @@ type enforcer struct {
 	resolver
 	kernel *policy.Enforcer
 	links  *link.Host
+	flows  *nat.Tables
 	// program is that of the last Sync, and nil while the kernel's tables are not known to be right.
 	program *policy.Program
 	// attachments is as last read. current says that no veth has come or gone since.
@@ -29,8 +30,8 @@ type enforcer struct {
 	current     bool
 }
 
-func newEnforcer(c *cluster, tables *nft.Conn, links *link.Host) *enforcer {
-	return &enforcer{resolver: resolver{cluster: c}, kernel: policy.NewEnforcer(overlay.PolicyTable, tables), links: links}
+func newEnforcer(c *cluster, tables *nat.Tables, links *link.Host) *enforcer {
+	return &enforcer{resolver: resolver{cluster: c}, kernel: policy.NewEnforcer(overlay.PolicyTable, tables.Conn), links: links, flows: tables}
 }
 
 func (e *enforcer) sync() error {
@@ -40,6 +41,10 @@ func (e *enforcer) sync() error {
 		}
 	}
 	d := e.refresh(e.attachments)
+	// Known flows pass every policy, so an address's next owner must not find any.
+	if err := e.flows.ForgetAddresses(d.released); err != nil {
+		slog.Error("could not end the flows of pods that have gone", "err", err)
+	}
 	if e.program != nil && !d.policies {
 		if !e.enforcing || len(d.before)+len(d.after) == 0 {
 			return nil

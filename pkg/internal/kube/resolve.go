@@ -43,6 +43,8 @@ type delta struct {
 	// policies says that more than the workloads changed.
 	policies      bool
 	before, after []policy.Workload
+	// released are the addresses that have left their pods.
+	released []netip.Addr
 }
 
 // refresh takes in the cluster's news. Unless the policies in force here or a
@@ -67,6 +69,9 @@ func (r *resolver) refresh(attachments []attachment) delta {
 	}
 	for _, name := range unionKeys(r.local, local) {
 		d.note(r.local[name], local[name])
+		if old := r.local[name]; !slices.ContainsFunc(attachments, func(a attachment) bool { return a.veth == old.Veth }) {
+			d.released = append(d.released, old.Addrs...)
+		}
 	}
 	for _, addr := range unionKeys(r.localAddrs, addrs) {
 		for _, k := range c.claims[addr] {
@@ -78,6 +83,11 @@ func (r *resolver) refresh(attachments []attachment) delta {
 	for k := range c.changedPods {
 		name, w := k.String(), r.remoteWorkload(k)
 		d.note(r.remote[name], w)
+		for _, addr := range r.remote[name].Addrs {
+			if !slices.Contains(c.claims[addr], k) || c.owner(addr) != k {
+				d.released = append(d.released, addr)
+			}
+		}
 		r.remote[name] = w
 		if w.Name == "" {
 			delete(r.remote, name)

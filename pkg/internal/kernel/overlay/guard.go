@@ -17,8 +17,12 @@ var GuardTable = ruleset.Table{Family: unix.NFPROTO_INET, Name: "gangway_nodes"}
 // PolicyTable names the inet table and the bridge table that hold NetworkPolicy.
 const PolicyTable = "gangway_kube"
 
-// RemoveTables deletes the agent's tables.
-func RemoveTables(conn *nft.Conn) error {
+func removeTables(reader ruleset.Reader) error {
+	if _, err := reader.Generation(); err != nil {
+		return nil // a kernel with no nf_tables has no tables
+	}
+	conn := nft.New(reader)
+	defer conn.Close()
 	return conn.Apply(nft.Table{ID: GuardTable},
 		nft.Table{ID: ruleset.Table{Family: unix.NFPROTO_INET, Name: PolicyTable}},
 		nft.Table{ID: ruleset.Table{Family: unix.NFPROTO_BRIDGE, Name: PolicyTable}})

@@ -29,8 +29,6 @@ func publish(routes []Route) error {
 	return atomicfile.File{Data: data, Mode: 0o600}.Write(routesFile)
 }
 
-func unpublish() error { return atomicfile.RemoveIfPresent(routesFile) }
-
 // Wanted returns the routes of the last Sync in this boot, and whether there was one.
 func Wanted() (routes []Route, synced bool, err error) {
 	data, err := os.ReadFile(routesFile)

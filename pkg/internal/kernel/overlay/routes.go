@@ -11,6 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/gangway-cni/gangway/pkg/internal/ipconv"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel/ruleset"
 )
 
 // Protocol marks the routes that this package owns, as in "ip route show proto 103".
@@ -67,14 +68,17 @@ func Sync(c Cluster) (Result, error) {
 	return Result{c.mtu(links), routes, h.changes}, err
 }
 
-// Remove deletes the routes and the tunnel.
-func Remove() error {
+// Remove deletes the routes, the tunnel and the agent's tables.
+func Remove(reader ruleset.Reader) error {
 	h, err := open()
 	if err != nil {
 		return err
 	}
 	defer h.nl.Close()
-	return errors.Join(h.syncRoutes(nil, 0), h.removeTunnel(), unpublish())
+	if err := errors.Join(h.syncRoutes(nil, 0), h.removeTunnel()); err != nil {
+		return err
+	}
+	return removeTables(reader)
 }
 
 func (h *host) uplinks(c Cluster) (uplinks, error) {

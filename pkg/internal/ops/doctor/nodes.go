@@ -1,0 +1,56 @@
+package doctor
+
+import (
+	"fmt"
+	"net/netip"
+	"slices"
+
+	"github.com/gangway-cni/gangway/pkg/internal/kernel/link"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel/overlay"
+	"github.com/gangway-cni/gangway/pkg/internal/state"
+)
+
+// nodeRoutes finds the routes to a cluster's other nodes that the host lacks.
+// Only the agent knows the nodes; without it, doctor knows their range.
+func (e *exam) nodeRoutes() []Finding {
+	wanted, byAgent, err := overlay.Wanted()
+	if e.failed(err) {
+		return nil
+	}
+	var found []Finding
+	have := map[netip.Prefix]bool{}
+	for _, r := range e.routes {
+		have[r.Dst] = have[r.Dst] || !r.Discards
+	}
+	for _, r := range wanted {
+		if !have[r.Subnet] {
+			found = append(found, Finding{
+				Check: "node-route", Severity: Fault, Message: fmt.Sprintf("the host has no route to %s, on node %s at %s", r.Subnet, r.Node, r.Via),
+				Effect: "pods here and on that node cannot reach each other",
+				Remedy: "gangway-agent restores such routes, so see that it runs on this node, and read its log",
+			})
+		}
+	}
+	for _, n := range e.view.Networks {
+		for _, cluster := range n.Firewall.ClusterCIDRs {
+			if !byAgent && e.leadsNowhere(n, cluster) {
+				found = append(found, Finding{
+					Check: "node-route", Severity: Note, Network: n.Name, Message: fmt.Sprintf("the host has no route to another node's part of %s", cluster),
+					Effect: "traffic to pods on other nodes goes to the default router, and is lost unless that has their subnets",
+					Remedy: "if there are other nodes and the router does not know them, add a route to each one's subnet, or run gangway-agent",
+				})
+			}
+		}
+	}
+	return fold(found)
+}
+
+// leadsNowhere reports whether cluster has room for other nodes beside n, and no route to any.
+func (e *exam) leadsNowhere(n *state.Network, cluster netip.Prefix) bool {
+	own := n.Prefixes(cluster.Addr().Is6())
+	roomy := slices.ContainsFunc(own, func(p netip.Prefix) bool { return cluster.Overlaps(p) && cluster.Bits() < p.Bits() })
+	bridge := traceLink(e.linkCalled(n.Bridge)).Index
+	return roomy && !slices.ContainsFunc(e.routes, func(r link.HostRoute) bool {
+		return r.Dst.Bits() > 1 && r.Dst.Overlaps(cluster) && r.Index != bridge && !r.Discards
+	})
+}
