@@ -27,6 +27,8 @@ const (
 // Fault is one difference.
 type Fault struct {
 	Piece Piece
+	// Place tells apart the firewalls of one host, such as iptables-nft and firewalld.
+	Place string
 	// Network is empty where the fault concerns every network.
 	Network string
 	// Text says what is wrong, in one line.

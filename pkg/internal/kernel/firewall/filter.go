@@ -1,202 +1,145 @@
 package firewall
 
 import (
+	"cmp"
 	"fmt"
-	"os"
-	"os/exec"
-	"path/filepath"
 	"slices"
-	"strings"
+	"sync"
 
-	"github.com/coreos/go-iptables/iptables"
-	"golang.org/x/sys/unix"
-
-	"github.com/gangway-cni/gangway/pkg/internal/kernel/ruleset"
+	"github.com/gangway-cni/gangway/pkg/internal/drift"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel/iptables"
+	"github.com/gangway-cni/gangway/pkg/internal/state"
 )
 
-const (
-	table = "filter"
-	// lockSeconds bounds the wait for the xtables lock.
-	lockSeconds = 8
-)
+// maxRounds bounds how often a mend starts over. A jump that is still out of
+// place then is moved by the next ADD or repair.
+const maxRounds = 8
 
-// Filter is the filter table of one family, in one flavour of iptables.
-//
-// Only that flavour's program adds to it: one native rule would make
-// iptables call the table incompatible. The nft flavour is read over netlink,
-// which starts no process and is not put off by other programs' native rules.
-type Filter struct {
-	IPv6, Legacy bool
-	// Program is empty if the host has none for this flavour.
-	Program string
-	// Primary says that this is what the host's plain iptables command writes.
-	Primary bool
-
-	loaded bool
-	reader ruleset.Reader
-	tool   *iptables.IPTables
-	chains map[string]Chain
+// filter is the filter table of one flavour of iptables.
+type filter struct {
+	table *iptables.Table
+	// read is the table's Chain. Decisions go by it alone.
+	read chainReader
 }
 
-// Chain is a chain of a Filter.
-type Chain struct {
-	Exists bool
-	// Drops says that the policy is DROP.
-	Drops bool
-	Rules []ruleset.Rule
+type chainReader func(name string) (iptables.Chain, error)
+
+// An edit is a difference in a filter table, a call that ends one, or both.
+type edit struct {
+	network string
+	text    string
+	minor   bool
+	apply   func() error
 }
 
-// Filters returns one family's filter tables: the one that the host's iptables
-// command writes, and the other flavour's if it is loaded.
-func Filters(reader ruleset.Reader, ipv6 bool) ([]*Filter, error) {
-	nft := &Filter{IPv6: ipv6, reader: reader}
-	legacy := &Filter{IPv6: ipv6, Legacy: true, loaded: legacyLoaded(ipv6)}
-	found, err := reader.Table(nft.nftTable())
+func (f filter) verify(networks []*state.Network) ([]drift.Fault, error) {
+	want := wanted(networks, f.table.IPv6)
+	edits, err := f.edits(want)
+	if err != nil || len(edits) == 0 {
+		return nil, err
+	}
+	use, err := f.survey()
 	if err != nil {
 		return nil, err
 	}
-	nft.loaded = found.Exists
-
-	if program := findProgram(command(ipv6)); program != "" {
-		primary := nft
-		if isLegacy(program) {
-			primary = legacy
-		}
-		primary.Program, primary.Primary = program, true
+	if lack := f.lack(want); lack != nil {
+		return f.unwritable(networks, edits, use, lack)
 	}
-	var filters []*Filter
-	for _, f := range []*Filter{nft, legacy} {
-		if !f.Primary && f.loaded {
-			f.Program = findProgram(f.String())
-		}
-		if f.Primary || f.loaded {
-			filters = append(filters, f)
-		}
-	}
-	return filters, nil
-}
+	// Containers do without a table that is not the host's own, that gangway has
+	// never written in, and that drops nothing by default.
+	harmless := !f.table.Primary() && !use.written && !use.closed
 
-func command(ipv6 bool) string {
-	if ipv6 {
-		return "ip6tables"
-	}
-	return "iptables"
-}
-
-// String returns the name of the flavour's own program, such as ip6tables-nft.
-func (f *Filter) String() string {
-	if f.Legacy {
-		return command(f.IPv6) + "-legacy"
-	}
-	return command(f.IPv6) + "-nft"
-}
-
-// findProgram searches PATH, and then the usual places, as runtimes often give none.
-func findProgram(name string) string {
-	for _, dir := range append(filepath.SplitList(os.Getenv("PATH")), "/usr/local/sbin", "/usr/sbin", "/sbin", "/usr/local/bin", "/usr/bin", "/bin") {
-		if path := filepath.Join(dir, name); filepath.IsAbs(path) && unix.Access(path, unix.X_OK) == nil {
-			return path
+	// The edits count on each other's order, so they are one mend.
+	mend := sync.OnceValue(func() failures { return f.mend(want, edits) })
+	var faults []drift.Fault
+	for _, e := range edits {
+		if e.text != "" {
+			faults = append(faults, drift.Fault{
+				Piece: drift.Firewall, Place: f.table.Flavour.String(), Network: e.network, Text: fmt.Sprintf("%s: %s", f.table.Flavour, e.text),
+				Minor: e.minor || harmless, Mend: func() error { return mend().of(e.network) },
+			})
 		}
 	}
-	return ""
+	return faults, nil
 }
 
-// isLegacy goes by the program that a link leads to, and asks only a wrapper.
-func isLegacy(program string) bool {
-	target, _ := filepath.EvalSymlinks(program)
-	switch filepath.Base(target) {
-	case "xtables-nft-multi":
-		return false
-	case "xtables-legacy-multi", "xtables-multi":
-		return true
-	}
-	version, _ := exec.Command(program, "--version").Output()
-	return !strings.Contains(string(version), "nf_tables")
-}
-
-// Program returns the host's program for one flavour of iptables, or "".
-func Program(ipv6, legacy bool) string {
-	if program := findProgram(command(ipv6)); program != "" && isLegacy(program) == legacy {
-		return program
-	}
-	return findProgram((&Filter{IPv6: ipv6, Legacy: legacy}).String())
-}
-
-func legacyLoaded(ipv6 bool) bool { return slices.Contains(LegacyTables(ipv6), table) }
-
-// LegacyTables lists the legacy tables that are loaded. It looks in /proc, since
-// any call of the legacy program loads the table that it is about.
-func LegacyTables(ipv6 bool) []string {
-	path := "/proc/thread-self/net/ip_tables_names"
-	if ipv6 {
-		path = "/proc/thread-self/net/ip6_tables_names"
-	}
-	names, _ := os.ReadFile(path)
-	return strings.Fields(string(names))
-}
-
-func (f *Filter) nftTable() ruleset.Table {
-	if f.IPv6 {
-		return ruleset.Table{Family: unix.NFPROTO_IPV6, Name: table}
-	}
-	return ruleset.Table{Family: unix.NFPROTO_IPV4, Name: table}
-}
-
-func (f *Filter) iptables() (*iptables.IPTables, error) {
-	if f.tool != nil {
-		return f.tool, nil
-	}
-	protocol := iptables.ProtocolIPv4
-	if f.IPv6 {
-		protocol = iptables.ProtocolIPv6
-	}
-	tool, err := iptables.New(iptables.Path(f.Program), iptables.IPFamily(protocol), iptables.Timeout(lockSeconds))
+func (f filter) edits(want rules) ([]edit, error) {
+	chains, err := f.editChains(want)
 	if err != nil {
-		return nil, fmt.Errorf("start %s: %w", f.Program, err)
+		return nil, err
 	}
-	f.tool = tool
-	return tool, nil
+	jumps, err := f.editJumps(want)
+	return append(chains, jumps...), err
 }
 
-// Chain reads a chain, once until the next write.
-func (f *Filter) Chain(name string) (Chain, error) {
-	if chain, ok := f.chains[name]; ok || !f.loaded {
-		return chain, nil
+// failures holds why a network's rules could not be written, and under "" why no network's could.
+type failures map[string]error
+
+func (f failures) of(network string) error { return cmp.Or(f[""], f[network]) }
+
+// mend applies edits. If iptables refuses them, as it does an admin chain that
+// jumps back to FORWARD's, it writes each network's rules on their own.
+func (f filter) mend(want rules, edits []edit) failures {
+	err := f.converge(edits, func() ([]edit, error) { return f.edits(want) })
+	if err == nil || !slices.ContainsFunc(edits, func(e edit) bool { return e.network != "" }) {
+		return failures{"": err}
 	}
-	read := f.readNft
-	if f.Legacy {
-		read = f.readLegacy
+	// The jumps go first: the kernel finds a loop only in chains that a packet can reach.
+	plan := func() ([]edit, error) { return f.editJumps(want) }
+	err = f.clearChains(want)
+	if err == nil {
+		edits, err = plan()
 	}
-	chain, err := read(name)
-	if err != nil {
-		return Chain{}, err
+	if err == nil {
+		err = f.converge(edits, plan)
 	}
-	if f.chains == nil {
-		f.chains = map[string]Chain{}
+	failed := failures{"": err}
+	for _, network := range want.networks() {
+		if err == nil {
+			failed[network] = f.addRules(want, network)
+		}
 	}
-	f.chains[name] = chain
-	return chain, nil
+	return failed
 }
 
-func (f *Filter) readNft(name string) (Chain, error) {
-	found, err := f.reader.Chain(f.nftTable(), name)
-	if found == nil {
-		return Chain{}, err
+// converge applies edits. iptables places a rule by number, so if another program
+// changed FORWARD meanwhile, as kube-proxy and Docker do when they start, a jump
+// may have been misplaced or refused, and plan works the edits out again.
+func (f filter) converge(edits []edit, plan func() ([]edit, error)) error {
+	before, err := f.otherTargets()
+	for round := 1; err == nil; round++ {
+		failed := apply(edits)
+		var after []string
+		after, err = f.otherTargets()
+		if err != nil || round == maxRounds || slices.Equal(before, after) {
+			return cmp.Or(failed, err)
+		}
+		before = after
+		edits, err = plan()
 	}
-	rules, err := f.reader.Rules(f.nftTable(), name)
-	return Chain{Exists: true, Drops: found.Drops, Rules: rules}, err
+	return err
 }
 
-func (f *Filter) readLegacy(name string) (Chain, error) {
-	tool, err := f.iptables()
-	if err != nil {
-		return Chain{}, err
+func apply(edits []edit) error {
+	for _, e := range edits {
+		if e.apply == nil {
+			continue
+		}
+		if err := e.apply(); err != nil {
+			return err
+		}
 	}
-	lines, err := tool.List(table, name)
-	if isNotExist(err) {
-		return Chain{}, nil
-	} else if err != nil {
-		return Chain{}, fmt.Errorf("list chain %s: %w", name, err)
+	return nil
+}
+
+// otherTargets returns the targets of other programs' rules in FORWARD.
+func (f filter) otherTargets() ([]string, error) {
+	forward, err := f.read("FORWARD")
+	var targets []string
+	for _, r := range forward.Rules {
+		if r.Target != AdminChain && r.Target != ForwardChain {
+			targets = append(targets, r.Target)
+		}
 	}
-	return parseListing(lines), nil
+	return targets, err
 }

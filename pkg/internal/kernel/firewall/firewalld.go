@@ -1,6 +1,7 @@
 package firewall
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -15,184 +16,131 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/gangway-cni/gangway/pkg/internal/cnierr"
-	"github.com/gangway-cni/gangway/pkg/internal/config"
-	"github.com/gangway-cni/gangway/pkg/internal/drift"
-	"github.com/gangway-cni/gangway/pkg/internal/kernel/ruleset"
-	"github.com/gangway-cni/gangway/pkg/internal/state"
 )
 
 const (
+	systemBus     = "unix:path=/var/run/dbus/system_bus_socket;unix:path=/run/dbus/system_bus_socket"
 	firewalldName = "org.fedoraproject.FirewallD1"
 	firewalldPath = "/org/fedoraproject/FirewallD1"
-	// A reload keeps firewalld from answering for some seconds.
-	firewalldTimeout = 20 * time.Second
+	// firewalldPatience is all the time that one Firewalld waits. Its callers hold
+	// the host's lock, for which other calls wait.
+	firewalldPatience = 4 * time.Second
 )
 
-// Firewalld is a connection to a running firewalld.
-type Firewalld struct {
-	bus    *dbus.Conn
-	cancel context.CancelFunc
+var (
+	errNoBus      = errors.New("no D-Bus system bus is in reach")
+	errNotRunning = errors.New("firewalld is not running")
+	errNoAnswer   = cnierr.New(types.ErrTryAgainLater, "firewalld did not answer within %v; try again, or restart it if it is not reloading", firewalldPatience)
+)
+
+// refusal is an error of firewalld's own. Its protocol puts a code first, such as INVALID_ZONE.
+type refusal struct{ code, text string }
+
+func (r refusal) Error() string { return "firewalld says " + r.text }
+
+// refused reports whether firewalld refused with one of codes.
+func refused(err error, codes ...string) bool {
+	r, ok := errors.AsType[refusal](err)
+	return ok && slices.Contains(codes, r.code)
 }
 
-// ConnectFirewalld returns nil if firewalld is not running.
-func ConnectFirewalld() *Firewalld {
-	ctx, cancel := context.WithTimeout(context.Background(), firewalldTimeout)
-	bus, err := dbus.ConnectSystemBus(dbus.WithContext(ctx))
-	if err != nil {
-		cancel()
-		return nil
-	}
-	d := &Firewalld{bus, cancel}
-	var running bool
-	if bus.BusObject().Call("org.freedesktop.DBus.NameHasOwner", 0, firewalldName).Store(&running) != nil || !running {
-		d.Close()
-		return nil
-	}
-	return d
+// Firewalld talks to firewalld. It connects on first use, and again after Close.
+// Once its patience is used up, every call fails at once. The zero value is ready.
+type Firewalld struct {
+	bus    *dbus.Conn
+	hangUp context.CancelFunc
+	waited time.Duration
 }
 
 // Close ends the connection.
 func (d *Firewalld) Close() {
-	_ = d.bus.Close()
-	d.cancel()
+	if d.hangUp != nil {
+		d.hangUp() // which closes the bus
+	}
+	d.bus, d.hangUp = nil, nil
 }
 
-func (d *Firewalld) zone(method string, args ...any) (string, error) {
-	var zone string
-	err := d.bus.Object(firewalldName, firewalldPath).Call(firewalldName+".zone."+method, dbus.FlagNoAutoStart, args...).Store(&zone)
-	if err != nil {
-		return "", fmt.Errorf("firewalld: %s: %w", method, err)
+// use runs an exchange on the bus, and hangs up if that takes too long.
+func (d *Firewalld) use(exchange func() error) error {
+	if d.waited >= firewalldPatience {
+		return errNoAnswer
 	}
-	return zone, nil
+	var connection context.Context
+	if d.bus == nil {
+		d.Close()
+		connection, d.hangUp = context.WithCancel(context.Background())
+	}
+	began, timer := time.Now(), time.AfterFunc(firewalldPatience-d.waited, d.hangUp)
+	var err error
+	if d.bus == nil {
+		err = d.connect(connection)
+	}
+	if err == nil {
+		err = exchange()
+	}
+	timer.Stop()
+	d.waited += time.Since(began)
+	if err != nil && d.waited >= firewalldPatience {
+		return errNoAnswer
+	}
+	return err
+}
+
+func (d *Firewalld) connect(ctx context.Context) error {
+	// The library's own search says in plain text only that it found no socket.
+	bus, err := dbus.Connect(cmp.Or(os.Getenv("DBUS_SYSTEM_BUS_ADDRESS"), systemBus), dbus.WithContext(ctx))
+	if errors.Is(err, unix.ENOENT) || errors.Is(err, unix.ECONNREFUSED) {
+		return errNoBus
+	}
+	var running bool
+	if err == nil {
+		err = bus.BusObject().Call("org.freedesktop.DBus.NameHasOwner", 0, firewalldName).Store(&running)
+	}
+	switch {
+	case err != nil:
+		return fmt.Errorf("ask D-Bus for firewalld: %w", err)
+	case !running:
+		return errNotRunning
+	}
+	d.bus = bus
+	return nil
+}
+
+// ping fails unless the bus says that firewalld runs.
+func (d *Firewalld) ping() error { return d.use(func() error { return nil }) }
+
+// call calls a method of firewalld's zones.
+func (d *Firewalld) call(result any, method string, args ...any) error {
+	return d.use(func() error {
+		err := d.bus.Object(firewalldName, firewalldPath).Call(firewalldName+".zone."+method, dbus.FlagNoAutoStart, args...).Store(result)
+		if e, ok := errors.AsType[dbus.Error](err); ok && e.Name == firewalldName+".Exception" {
+			code, _, _ := strings.Cut(e.Error(), ":")
+			return refusal{code, e.Error()}
+		} else if err != nil {
+			return fmt.Errorf("call firewalld's %s: %w", method, err)
+		}
+		return nil
+	})
 }
 
 // ZoneOf returns the zone that a source is bound to, or "".
-func (d *Firewalld) ZoneOf(source netip.Prefix) (string, error) {
-	return d.zone("getZoneOfSource", source.String())
+func (d *Firewalld) ZoneOf(source netip.Prefix) (zone string, err error) {
+	err = d.call(&zone, "getZoneOfSource", source.String())
+	return zone, err
 }
+
+// Stopped reports whether an error of a Firewalld says that the host runs no firewalld.
+func Stopped(err error) bool { return errors.Is(err, errNoBus) || errors.Is(err, errNotRunning) }
 
 func requireFirewalld() error {
-	d := ConnectFirewalld()
-	if d == nil {
-		return cnierr.New(types.ErrInvalidNetworkConfig, `backend "firewalld": firewalld is not running; start it, or remove the key`)
-	}
-	d.Close()
-	return nil
-}
-
-// firewalldNearby looks for firewalld's traces, so that other hosts never pay for D-Bus.
-func firewalldNearby(reader ruleset.Reader) bool {
-	if _, err := os.Lstat("/run/firewalld"); err == nil {
-		return true
-	}
-	table, _ := reader.Table(ruleset.Table{Family: unix.NFPROTO_INET, Name: "firewalld"})
-	return table.Exists
-}
-
-// zoneSources returns what n needs in its zone. firewalld lets DNAT through by
-// itself, and a subnet that is the LAN's must not become trusted.
-func zoneSources(n *state.Network) []state.ZoneSource {
-	bridged := n.LAN || n.Parts.Has(config.PartLink) && !n.Link.Gateway
-	if !n.Parts.Has(config.PartFirewall) || !n.Firewall.Backend.Allows(config.BackendFirewalld) || bridged {
-		return nil
-	}
-	var sources []state.ZoneSource
-	for _, prefix := range slices.Concat(n.Prefixes(false), n.Prefixes(true), n.Firewall.ClusterCIDRs) {
-		sources = append(sources, state.ZoneSource{Zone: n.Firewall.Zone, Source: prefix})
-	}
-	return sources
-}
-
-// verifyFirewalld checks firewalld's runtime configuration, which a reload resets.
-func verifyFirewalld(reader ruleset.Reader, plan *state.Plan) ([]drift.Fault, error) {
-	var want []state.ZoneSource
-	owners := map[state.ZoneSource]string{}
-	for _, n := range plan.Networks {
-		for _, s := range zoneSources(n) {
-			if !slices.ContainsFunc(want, func(w state.ZoneSource) bool { return w.Source == s.Source }) {
-				want, owners[s] = append(want, s), n.Name
-			}
-		}
-	}
-	if len(want)+len(plan.Zoned) == 0 || !firewalldNearby(reader) {
-		return nil, nil
-	}
-	d := ConnectFirewalld()
-	if d == nil {
-		return nil, nil
-	}
+	var d Firewalld
 	defer d.Close()
-
-	var faults []drift.Fault
-	for _, s := range plan.Zoned {
-		if !slices.Contains(want, s) {
-			faults = append(faults, drift.Fault{
-				Piece: drift.Firewall, Minor: true, Text: fmt.Sprintf("firewalld zone %s has the source %s, which has no owner", s.Zone, s.Source),
-				Mend: func() error { return changeZone(plan, s, false) },
-			})
-		}
-	}
-	for _, s := range want {
-		zone, err := d.ZoneOf(s.Source)
-		if err != nil {
-			return nil, err
-		}
-		// A source that the operator put in another zone stays there.
-		if zone == "" || zone != s.Zone && slices.Contains(plan.Zoned, state.ZoneSource{Zone: zone, Source: s.Source}) {
-			faults = append(faults, drift.Fault{
-				Piece: drift.Firewall, Network: owners[s], Text: fmt.Sprintf("firewalld zone %s lacks the source %s", s.Zone, s.Source),
-				Mend: func() error { return changeZone(plan, s, true) },
-			})
-		}
-	}
-	return faults, nil
-}
-
-// ReleaseAddresses takes a container's addresses out of the zones where another
-// plugin put them one by one.
-func ReleaseAddresses(reader ruleset.Reader, plan *state.Plan, addresses []netip.Addr) error {
-	if len(addresses) == 0 || !firewalldNearby(reader) {
-		return nil
-	}
-	d := ConnectFirewalld()
-	if d == nil {
-		return nil
-	}
-	defer d.Close()
-	for _, addr := range addresses {
-		s := state.ZoneSource{Source: netip.PrefixFrom(addr, addr.BitLen())}
-		var err error
-		if s.Zone, err = d.zone("getZoneOfSource", s.Source.String()); s.Zone != "" && !slices.Contains(plan.Zoned, s) {
-			err = changeZone(plan, s, false)
-		}
-		if err != nil {
-			return err
-		}
-	}
-	return nil
-}
-
-func changeZone(plan *state.Plan, s state.ZoneSource, add bool) error {
-	d := ConnectFirewalld()
-	if d == nil {
-		return errors.New("firewalld has stopped")
-	}
-	defer d.Close()
-	method, alreadyDone := "removeSource", []string{"UNKNOWN_SOURCE", "NOT_ENABLED", "ZONE_CONFLICT", "INVALID_ZONE"}
-	if add {
-		method, alreadyDone = "addSource", []string{"ZONE_ALREADY_SET"}
-	}
-	_, err := d.zone(method, s.Zone, s.Source.String())
+	err := d.ping()
 	switch {
-	case err == nil, slices.ContainsFunc(alreadyDone, func(code string) bool { return strings.Contains(err.Error(), code) }):
-	case strings.Contains(err.Error(), "INVALID_ZONE"):
-		return cnierr.New(types.ErrInvalidNetworkConfig, "firewalldZone %q: firewalld has no such zone; pick one from `firewall-cmd --get-zones`", s.Zone)
-	default:
-		return err
+	case errors.Is(err, errNoBus):
+		return cnierr.New(types.ErrInvalidNetworkConfig, `backend "firewalld": firewalld is not running, or %w; start it, or remove the key`, err)
+	case errors.Is(err, errNotRunning):
+		return cnierr.New(types.ErrInvalidNetworkConfig, `backend "firewalld": %w; start it, or remove the key`, err)
 	}
-	plan.Zoned = slices.DeleteFunc(slices.Clone(plan.Zoned), func(z state.ZoneSource) bool { return z == s })
-	if add {
-		plan.Zoned = append(plan.Zoned, s)
-	}
-	return nil
+	return err
 }

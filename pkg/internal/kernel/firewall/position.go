@@ -4,6 +4,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/gangway-cni/gangway/pkg/internal/kernel/iptables"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/ruleset"
 )
 
@@ -18,10 +19,12 @@ type Effect struct {
 // maxDepth stops the walk in a table whose jumps loop.
 const maxDepth = 16
 
-// Effect works out what rule does.
-func (f *Filter) Effect(rule ruleset.Rule) (Effect, error) { return f.effect(rule, maxDepth) }
+// EffectOf works out what a rule of table does.
+func EffectOf(table *iptables.Table, rule ruleset.Rule) (Effect, error) {
+	return chainReader(table.Chain).effect(rule, maxDepth)
+}
 
-func (f *Filter) effect(rule ruleset.Rule, depth int) (Effect, error) {
+func (read chainReader) effect(rule ruleset.Rule, depth int) (Effect, error) {
 	switch {
 	case rule.Target == "DROP" || rule.Target == "REJECT":
 		return Effect{DropsAll: !rule.Selective && !rule.Limited, DropsSome: true}, nil
@@ -33,7 +36,7 @@ func (f *Filter) effect(rule ruleset.Rule, depth int) (Effect, error) {
 		// Whatever these hold, someone aimed it at containers or at chosen traffic.
 		return Effect{DropsSome: true}, nil
 	}
-	chain, err := f.Chain(rule.Target)
+	chain, err := read(rule.Target)
 	if err != nil {
 		return Effect{}, err
 	}
@@ -41,7 +44,7 @@ func (f *Filter) effect(rule ruleset.Rule, depth int) (Effect, error) {
 	sum := Effect{LogsAll: strings.HasPrefix(rule.Target, "ufw") && strings.HasSuffix(rule.Target, "-after-logging-forward")}
 	all := true
 	for _, inner := range chain.Rules {
-		e, err := f.effect(inner, depth-1)
+		e, err := read.effect(inner, depth-1)
 		if err != nil {
 			return Effect{}, err
 		}
@@ -58,10 +61,10 @@ func leaves(rule ruleset.Rule) bool { return rule.Target == "RETURN" || rule.Got
 
 // closing returns how many of rules, which are other people's in FORWARD, come
 // before the closing catch-all: all of them if there is none.
-func (f *Filter) closing(rules []ruleset.Rule) (int, error) {
+func (read chainReader) closing(rules []ruleset.Rule) (int, error) {
 	var effects []Effect
 	for _, rule := range rules {
-		e, err := f.Effect(rule)
+		e, err := read.effect(rule, maxDepth)
 		if err != nil {
 			return 0, err
 		}

@@ -5,6 +5,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/gangway-cni/gangway/pkg/internal/kernel/iptables"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/ruleset"
 )
 
@@ -14,8 +15,8 @@ const (
 )
 
 // filterWith returns a table with the given FORWARD, and the chains that the tests jump to.
-func filterWith(forward ...string) *Filter {
-	return &Filter{Primary: true, chains: map[string]Chain{
+func filterWith(forward ...string) filter {
+	return filterOf(map[string]iptables.Chain{
 		"FORWARD":     listed(forward...),
 		"EMPTY":       listed(),
 		"REJECTS":     listed("-m limit --limit 1/s -j LOG", "-j REJECT"),
@@ -30,7 +31,31 @@ func filterWith(forward ...string) *Filter {
 		"ufw-before-logging-forward": listed("-m conntrack --ctstate NEW -j LOG"),
 		"ufw-before-forward":         listed("-j SOME"),
 		"ufw-after-logging-forward":  listed(),
-	}}
+	})
+}
+
+func filterOf(chains map[string]iptables.Chain) filter {
+	return filter{&iptables.Table{}, func(name string) (iptables.Chain, error) { return chains[name], nil }}
+}
+
+// listed returns the outline of a chain that holds the rules, as iptables -S prints them.
+func listed(lines ...string) iptables.Chain {
+	chain := iptables.Chain{Exists: true}
+	for _, line := range lines {
+		r := iptables.Parse("-A C " + line).Chains["C"][0]
+		builtin := slices.Contains([]string{"ACCEPT", "DROP", "LOG", "NFLOG", "NFQUEUE", "REJECT", "RETURN"}, r.Target)
+		outline := ruleset.Rule{Target: r.Target, Jumps: !builtin, Goto: r.Goto, Counted: true}
+		for _, o := range r.Matches {
+			switch {
+			case o.Name == "-m":
+				outline.AddMatch(o.Value, []byte(r.Value("--comment")))
+			case !strings.HasPrefix(o.Name, "--"):
+				outline.Selective = true
+			}
+		}
+		chain.Rules = append(chain.Rules, outline)
+	}
+	return chain
 }
 
 func TestForwardJumpGoesAheadOfTheCatchAll(t *testing.T) {
@@ -68,7 +93,7 @@ func TestForwardJumpGoesAheadOfTheCatchAll(t *testing.T) {
 		rules := strings.Split(layout, "; ")
 		want := slices.Index(rules, "|")
 		rules = slices.Delete(rules, want, want+1)
-		if got, err := filterWith().closing(listed(rules...).Rules); got != want || err != nil {
+		if got, err := filterWith().read.closing(listed(rules...).Rules); got != want || err != nil {
 			t.Errorf("%s: the jump goes after %d rules (%v)", layout, got, err)
 		}
 	}
@@ -76,7 +101,7 @@ func TestForwardJumpGoesAheadOfTheCatchAll(t *testing.T) {
 
 func jumpFaults(t *testing.T, forward ...string) string {
 	t.Helper()
-	edits, _, err := filterWith(forward...).editJumps(map[string][]rule{AdminChain: {{}}, ForwardChain: {{}}})
+	edits, err := filterWith(forward...).editJumps(rules{AdminChain: {{}}, ForwardChain: {{}}})
 	if err != nil {
 		t.Fatal(err)
 	}
@@ -129,7 +154,7 @@ func FuzzPosition(f *testing.F) {
 		for _, pick := range picks {
 			rules = append(rules, kinds[int(pick)%len(kinds)])
 		}
-		at, err := filterWith().closing(listed(rules...).Rules)
+		at, err := filterWith().read.closing(listed(rules...).Rules)
 		end := slices.IndexFunc(append(rules, "-j DROP"), func(r string) bool { return slices.Contains(catchAlls, r) })
 		if err != nil || at > end {
 			t.Fatalf("%q: the jump goes after %d rules, and is never reached (%v)", rules, at, err)

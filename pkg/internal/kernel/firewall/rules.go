@@ -26,6 +26,22 @@ type rule struct {
 	network string
 	match   []string
 	target  string
+	// list is set if the target is the root of one.
+	list *listChain
+}
+
+// rules holds those of each of the two chains.
+type rules map[string][]rule
+
+// networks names those that have rules, each once.
+func (all rules) networks() []string {
+	var names []string
+	for _, r := range slices.Concat(all[AdminChain], all[ForwardChain]) {
+		if !slices.Contains(names, r.network) {
+			names = append(names, r.network)
+		}
+	}
+	return names
 }
 
 // comment is how the rule is recognised. It repeats the matches, because each
@@ -35,10 +51,10 @@ func (r rule) comment() string {
 	return fmt.Sprintf("gangway %.64s: %s", r.network, cmp.Or(strings.Join(words, " "), "everything"))
 }
 
-// line is r as iptables-restore reads it. config allows no space, quote or
+// text is r as iptables-restore reads it. config allows no space, quote or
 // backslash in the names that it holds.
-func (r rule) line(chain string) string {
-	return fmt.Sprintf("-A %s %s -m comment --comment %q -j %s", chain, strings.Join(r.match, " "), r.comment(), r.target)
+func (r rule) text() string {
+	return fmt.Sprintf("%s -m comment --comment %q -j %s", strings.Join(r.match, " "), r.comment(), r.target)
 }
 
 func ctstate(states string, match ...string) []string {
@@ -46,23 +62,24 @@ func ctstate(states string, match ...string) []string {
 }
 
 // wanted returns the rules of each chain for one family, or nil if no network needs any.
-func wanted(networks []*state.Network, ipv6 bool) map[string][]rule {
+func wanted(networks []*state.Network, ipv6 bool) rules {
 	var sources, admin, early, forward []rule
 	for _, n := range networks {
 		if !usesIptables(n, ipv6) {
 			continue
 		}
-		accept := func(match ...string) rule { return rule{network: n.Name, match: match, target: "ACCEPT"} }
+		jump := func(target string, match ...string) rule { return rule{network: n.Name, match: match, target: target} }
+		accept := func(match ...string) rule { return jump("ACCEPT", match...) }
 		// The reference shows its admin chain all that is forwarded, once however many networks name it.
 		seesAll := func(r rule) bool { return r.match == nil && r.target == n.Firewall.AdminChain }
 		if n.Firewall.AcceptFirst && !slices.ContainsFunc(admin, seesAll) {
-			admin = append(admin, rule{network: n.Name, target: n.Firewall.AdminChain})
+			admin = append(admin, jump(n.Firewall.AdminChain))
 		}
 		for _, side := range sides(n, ipv6) {
 			if n.Parts.Has(config.PartFirewall) && !n.Firewall.AcceptFirst {
 				// The source's admin chain goes first, and sees traffic within the network once.
-				sources = append(sources, rule{n.Name, side.from, n.Firewall.AdminChain})
-				admin = append(admin, rule{n.Name, slices.Concat([]string{"!"}, side.from, side.to), n.Firewall.AdminChain})
+				sources = append(sources, jump(n.Firewall.AdminChain, side.from...))
+				admin = append(admin, jump(n.Firewall.AdminChain, slices.Concat([]string{"!"}, side.from, side.to)...))
 			}
 			switch {
 			case !n.Parts.Has(config.PartFirewall): // portmap alone opens its ports, and no more
@@ -70,7 +87,7 @@ func wanted(networks []*state.Network, ipv6 bool) map[string][]rule {
 				continue
 			case n.Firewall.AcceptFirst:
 				if n.IsolationChain != "" {
-					sources = append(sources, rule{n.Name, side.from, n.IsolationChain})
+					sources = append(sources, jump(n.IsolationChain, side.from...))
 				}
 				early = append(early, accept(side.from...), accept(ctstate("RELATED,ESTABLISHED", side.to...)...))
 			case n.LAN || !n.Link.Gateway:
@@ -86,19 +103,34 @@ func wanted(networks []*state.Network, ipv6 bool) map[string][]rule {
 			}
 			// Two rules, since nft lists the three states as DNAT alone, and some hosts load that listing at boot.
 			forward = append(forward, accept(ctstate("RELATED,ESTABLISHED", side.to...)...), accept(ctstate("DNAT", side.to...)...))
-			for _, source := range admitted(n, ipv6) {
-				forward = append(forward, accept(append([]string{"-s", source.String()}, side.to...)...))
-			}
+			forward = append(forward, acceptListed(n, "-s", admitted(n, ipv6), side.to)...)
+		}
+		if n.HostLink() != n.Bridge && n.Parts.Has(config.PartFirewall) {
+			// br_netfilter shows traffic within a VLAN as the bridge's own.
+			forward = append(forward, accept("-i", n.Bridge, "-o", n.Bridge))
 		}
 		// A NodePort's traffic to a pod on another node never touches the bridge.
-		for _, cluster := range state.OfFamily(n.Firewall.ClusterCIDRs, ipv6) {
-			forward = append(forward, accept(ctstate("DNAT", "-d", cluster.String())...), accept(ctstate("DNAT", "-s", cluster.String())...))
+		for _, flag := range []string{"-d", "-s"} {
+			forward = append(forward, acceptListed(n, flag, state.OfFamily(n.Firewall.ClusterCIDRs, ipv6), ctstate("DNAT"))...)
 		}
 	}
 	if len(forward) == 0 {
 		return nil
 	}
-	return map[string][]rule{AdminChain: slices.Concat(sources, admin, early), ForwardChain: forward}
+	return rules{AdminChain: slices.Concat(sources, admin, early), ForwardChain: forward}
+}
+
+// acceptListed accepts what fits match and has one of prefixes at flag, -s or -d.
+func acceptListed(n *state.Network, flag string, prefixes []netip.Prefix, match []string) []rule {
+	if len(prefixes) > longestInline {
+		list := newTree(flag, prefixes)
+		return []rule{{network: n.Name, match: match, target: list.name, list: list}}
+	}
+	var each []rule
+	for _, p := range prefixes {
+		each = append(each, rule{network: n.Name, match: append([]string{flag, p.String()}, match...), target: "ACCEPT"})
+	}
+	return each
 }
 
 func usesIptables(n *state.Network, ipv6 bool) bool {
@@ -113,7 +145,7 @@ type side struct{ from, to []string }
 // sides matches by bridge, or by subnet where the reference plugins would.
 func sides(n *state.Network, ipv6 bool) []side {
 	if n.Bridge != "" && !n.Firewall.AcceptFirst {
-		return []side{{[]string{"-i", n.Bridge}, []string{"-o", n.Bridge}}}
+		return []side{{[]string{"-i", n.HostLink()}, []string{"-o", n.HostLink()}}}
 	}
 	var all []side
 	for _, subnet := range n.Prefixes(ipv6) {

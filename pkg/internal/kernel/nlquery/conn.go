@@ -120,6 +120,8 @@ func (c *Conn) exchange(out []byte, requests int, handle func(i int, reply []byt
 	if _, err := retry(func() (int, error) { return unix.Write(c.fd, out) }); err != nil {
 		return os.NewSyscallError("netlink send", err)
 	}
+	// A reply's own NLM_F_MULTI is no guide: nft_compat sets it on single replies.
+	dump := native.Uint16(out[6:])&unix.NLM_F_DUMP == unix.NLM_F_DUMP
 	first := c.sent - uint32(requests)
 	var failure error
 	interrupted := false
@@ -147,7 +149,7 @@ func (c *Conn) exchange(out []byte, requests int, handle func(i int, reply []byt
 				}
 				reply = nil
 			}
-			if reply == nil || flags&unix.NLM_F_MULTI == 0 {
+			if reply == nil || !dump {
 				open--
 			}
 			if err := handle(int(i), reply, outcome); failure == nil {

@@ -1,5 +1,5 @@
 // Package ruleset reads nftables over netlink: gangway's tables and other
-// programs'. It never writes, and a rule that it does not understand is no error.
+// programs'. It adds nothing, and a rule that it does not understand is no error.
 package ruleset
 
 import (

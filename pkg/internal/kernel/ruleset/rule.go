@@ -68,19 +68,24 @@ func parseRule(attrs nlquery.Attrs) Rule {
 				rule.setVerdict(verdict)
 			}
 		case "match":
-			switch data.Get(unix.NFTA_MATCH_NAME).Text() {
-			case "comment":
-				rule.Comment = data.Get(unix.NFTA_MATCH_INFO).Text()
-			case "limit":
-				rule.Limited = true
-			default:
-				rule.Selective = true
-			}
+			rule.AddMatch(data.Get(unix.NFTA_MATCH_NAME).Text(), data.Get(unix.NFTA_MATCH_INFO))
 		default:
 			rule.Selective = true
 		}
 	}
 	return rule
+}
+
+// AddMatch notes one of iptables' matches, given as the kernel holds it.
+func (r *Rule) AddMatch(name string, info []byte) {
+	switch name {
+	case "comment":
+		r.Comment = unix.ByteSliceToString(info)
+	case "limit":
+		r.Limited = true
+	default:
+		r.Selective = true
+	}
 }
 
 func (r *Rule) setVerdict(verdict nlquery.Attrs) {

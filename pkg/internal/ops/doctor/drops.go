@@ -10,6 +10,7 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/config"
 	"github.com/gangway-cni/gangway/pkg/internal/drift"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/firewall"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel/iptables"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/ruleset"
 	"github.com/gangway-cni/gangway/pkg/internal/ops/trace"
 	"github.com/gangway-cni/gangway/pkg/internal/state"
@@ -125,7 +126,7 @@ func (e *exam) explainDefault(f *Finding, n *state.Network, o *obstacle) {
 		f.Message = fmt.Sprintf("%s takes traffic of network %s past gangway's accepts to the chain's policy, which drops it", locate(exit), n.Name)
 	}
 	switch {
-	case shared && e.pending(flavourOf(o.Verdict)+": "):
+	case shared && e.pending(flavourOf(o.Verdict).String()):
 		f.Remedy, f.Commands = "put gangway's accepts ahead of it", []string{repairCommand}
 	case skipped:
 		// repair puts the admin chain back above the new rules.
@@ -146,18 +147,18 @@ func (e *exam) explainFirewalld(f *Finding, n *state.Network, o *obstacle) {
 		return
 	}
 	f.Check, f.Remedy = "firewalld-zone", "allow it in a firewalld policy; `firewall-cmd --list-all-policies` shows them, and gangway's docs/firewall.md has recipes"
-	if e.pending("firewalld zone ") {
+	if e.pending(firewall.FirewalldPlace) {
 		f.Remedy, f.Commands = "put the network back in its zone, which a reload of firewalld undoes", []string{repairCommand}
 		return
 	}
-	d := firewall.ConnectFirewalld()
-	if d == nil {
-		return
-	}
+	var d firewall.Firewalld
 	defer d.Close()
 	for _, subnet := range slices.Concat(n.Prefixes(false), n.Prefixes(true), n.Firewall.ClusterCIDRs) {
 		zone, err := d.ZoneOf(subnet)
-		if e.failed(err) || zone == "trusted" || n.LAN {
+		if firewall.Stopped(err) || e.failed(err) {
+			return
+		}
+		if zone == "trusted" || n.LAN {
 			continue
 		}
 		if zone == "" {
@@ -196,23 +197,22 @@ func firewalldPolicy(flows []flow) []string {
 	}, rules, []string{"firewall-cmd --reload", repairCommand})
 }
 
-// pending reports whether repair has work to do in the firewall whose faults start with prefix.
-func (e *exam) pending(prefix string) bool {
-	return slices.ContainsFunc(e.drift, func(f drift.Fault) bool { return f.Piece == drift.Firewall && strings.HasPrefix(f.Text, prefix) })
+// pending reports whether repair has work to do in one of the firewalls.
+func (e *exam) pending(place string) bool {
+	return slices.ContainsFunc(e.drift, func(f drift.Fault) bool { return f.Place == place })
 }
 
 // closes reports whether v comes from a catch-all in FORWARD, which gangway's jump belongs ahead of.
 func (e *exam) closes(v trace.Verdict) bool {
-	filters, err := firewall.Filters(e.host.Ruleset(), v.Table.Family == unix.NFPROTO_IPV6)
-	at := slices.IndexFunc(filters, func(f *firewall.Filter) bool { return f.Legacy == v.Table.Legacy && f.Program != "" })
-	if e.failed(err) || at < 0 || v.Table.Name != "filter" {
+	table := iptables.Open(e.host.Ruleset(), flavourOf(v), v.Table.Name)
+	if table.Name != "filter" || table.Program() == "" {
 		return false
 	}
-	forward, err := filters[at].Chain("FORWARD")
+	forward, err := table.Chain("FORWARD")
 	if e.failed(err) || v.Path[0].Number > len(forward.Rules) {
 		return false
 	}
-	effect, err := filters[at].Effect(forward.Rules[v.Path[0].Number-1])
+	effect, err := firewall.EffectOf(table, forward.Rules[v.Path[0].Number-1])
 	return !e.failed(err) && effect.DropsAll
 }
 
@@ -222,22 +222,18 @@ func (e *exam) adminDrops(n *state.Network, traced []Finding) []Finding {
 		return nil
 	}
 	var found []Finding
-	for _, ipv6 := range []bool{false, true} {
-		filters, err := firewall.Filters(e.host.Ruleset(), ipv6)
-		e.failed(err)
-		for _, filter := range filters {
-			if filter.Program == "" || len(n.Prefixes(ipv6)) == 0 {
-				continue
-			}
-			chain, err := filter.Chain(n.Firewall.AdminChain)
-			if !e.failed(err) && slices.ContainsFunc(chain.Rules, func(r ruleset.Rule) bool { return r.Target == "DROP" || r.Target == "REJECT" }) {
-				found = append(found, Finding{
-					Check: adminCheck, Severity: Note, Network: n.Name,
-					Message: fmt.Sprintf("%s: the admin chain %s of network %s has rules that drop", filter, n.Firewall.AdminChain, n.Name),
-					Effect:  "blocks the traffic that they match",
-					Remedy:  fmt.Sprintf("if that is not meant, `%s` lists them", shell(filter.String(), "-vnL", n.Firewall.AdminChain)),
-				})
-			}
+	for _, table := range iptables.Tables(e.host.Ruleset(), "filter") {
+		if len(n.Prefixes(table.IPv6)) == 0 {
+			continue
+		}
+		chain, err := table.Chain(n.Firewall.AdminChain)
+		if !e.failed(err) && slices.ContainsFunc(chain.Rules, func(r ruleset.Rule) bool { return r.Target == "DROP" || r.Target == "REJECT" }) {
+			found = append(found, Finding{
+				Check: adminCheck, Severity: Note, Network: n.Name,
+				Message: fmt.Sprintf("%s: the admin chain %s of network %s has rules that drop", table.Flavour, n.Firewall.AdminChain, n.Name),
+				Effect:  "blocks the traffic that they match",
+				Remedy:  fmt.Sprintf("if that is not meant, `%s` lists them", shell(table.Flavour.String(), "-vnL", n.Firewall.AdminChain)),
+			})
 		}
 	}
 	return found
@@ -265,8 +261,8 @@ func isIptables(v trace.Verdict) bool {
 	return v.Table.Program != "" || v.Table.Family != unix.NFPROTO_INET && v.Table.Name == "filter" && v.Path[0].Chain == "FORWARD"
 }
 
-func flavourOf(v trace.Verdict) string {
-	return firewall.Flavour(v.Table.Family == unix.NFPROTO_IPV6, v.Table.Legacy)
+func flavourOf(v trace.Verdict) iptables.Flavour {
+	return iptables.FlavourOf(v.Table.Family, v.Table.Legacy)
 }
 
 // passes reports whether v's path has a chain that starts with any of prefixes.

@@ -6,9 +6,7 @@ import (
 	"strconv"
 	"strings"
 
-	"golang.org/x/sys/unix"
-
-	"github.com/gangway-cni/gangway/pkg/internal/kernel/firewall"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel/iptables"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/ruleset"
 )
 
@@ -25,96 +23,68 @@ type listing struct {
 	chains   map[string][]rule
 }
 
-func (t *Tracer) addLegacy() {
-	for _, family := range []uint8{unix.NFPROTO_IPV4, unix.NFPROTO_IPV6} {
-		for _, name := range firewall.LegacyTables(family == unix.NFPROTO_IPV6) {
-			l, err := list(ruleset.Table{Family: family, Name: name}, true)
+func (t *Tracer) addLegacy(reader ruleset.Reader) {
+	for _, f := range iptables.Flavours() {
+		if !f.Legacy {
+			continue
+		}
+		for _, name := range iptables.LegacyTables(f.IPv6) {
+			l, err := list(iptables.Open(reader, f, name))
 			if err != nil {
 				t.Unread = append(t.Unread, err)
 				continue
 			}
-			for chain, hook := range builtins {
-				if policy := l.policies[chain]; policy != "" {
-					t.bases = append(t.bases, base{l.table, chain, hook, priorities[name], name == "nat", policy == "DROP", l.rules})
-				}
-			}
+			t.bases = append(t.bases, l.bases()...)
 		}
 	}
 }
 
-func list(table ruleset.Table, legacy bool) (*listing, error) {
-	text, program, err := firewall.Dump(table.Family == unix.NFPROTO_IPV6, legacy, table.Name)
+func list(t *iptables.Table) (*listing, error) {
+	listed, err := t.List()
 	if err != nil {
 		return nil, err
 	}
-	l := &listing{Table{table, program, legacy}, map[string]string{}, map[string][]rule{}}
-	for line := range strings.SplitSeq(text, "\n") {
-		switch words := firewall.SplitWords(line); {
-		case len(words) == 3 && words[0] == "-P":
-			l.policies[words[1]] = words[2]
-		case len(words) == 2 && words[0] == "-N":
-			l.chains[words[1]] = nil
-		case len(words) >= 2 && words[0] == "-A":
-			l.chains[words[1]] = append(l.chains[words[1]], l.parse(Place{Chain: words[1], Number: len(l.chains[words[1]]) + 1, Words: words[2:]}))
+	return newListing(Table{ruleset.Table{Family: t.Family(), Name: t.Name}, listed.Program, t.Legacy}, listed), nil
+}
+
+func newListing(table Table, listed *iptables.Listing) *listing {
+	l := &listing{table, listed.Policies, map[string][]rule{}}
+	for chain, rules := range listed.Chains {
+		for i, r := range rules {
+			_, toChain := listed.Chains[r.Target]
+			l.chains[chain] = append(l.chains[chain], compile(Place{Chain: chain, Number: i + 1, Words: r.Words, Comment: r.Value("--comment")}, r, toChain))
 		}
 	}
-	return l, nil
+	return l
+}
+
+// bases returns the built-in chains, on the hooks where legacy iptables has them.
+func (l *listing) bases() []base {
+	var bases []base
+	for chain, hook := range builtins {
+		if policy, name := l.policies[chain], l.table.Name; policy != "" {
+			bases = append(bases, base{l.table, chain, hook, priorities[name], name == "nat", policy == "DROP", l.rules})
+		}
+	}
+	return bases
 }
 
 func (l *listing) rules(chain string) []rule { return l.chains[chain] }
 
-// option is a flag with its values.
-type option struct {
-	name    string
-	values  []string
-	negated bool
-}
-
-func (o option) value() string { return strings.Join(o.values, " ") }
-
-func options(words []string) []option {
-	var all []option
-	negated := false
-	for _, word := range words {
-		last := len(all) - 1
-		switch {
-		case last >= 0 && all[last].values == nil && (all[last].name == "--comment" || strings.HasSuffix(all[last].name, "-prefix")):
-			all[last].values = []string{word} // free text, which may look like a flag
-		case word == "!":
-			negated = true
-		case strings.HasPrefix(word, "-"):
-			all, negated = append(all, option{name: word, negated: negated}), false
-		case last >= 0:
-			all[last].values = append(all[last].values, word)
-		}
-	}
-	return all
-}
-
-func (l *listing) parse(place Place) rule {
-	all := options(place.Words)
-	at := slices.IndexFunc(all, func(o option) bool { return o.name == "-j" || o.name == "-g" })
-	if at < 0 {
-		return rule{place, func(*Packet) (truth, action) { return no, action{} }}
-	}
-	matches, target := all[:at], all[at].value()
-	setting := func(names ...string) string {
-		if i := slices.IndexFunc(all, func(o option) bool { return slices.Contains(names, o.name) }); i >= 0 {
-			return all[i].value()
-		}
-		return ""
-	}
-	place.Comment = setting("--comment")
-	act := action{targetVerb(target), setting("--to-destination", "--to-ports")}
-	if _, isChain := l.chains[target]; isChain {
-		if act = (action{jump, target}); all[at].name == "-g" {
-			act.verb = goTo
-		}
+func compile(place Place, r iptables.Rule, toChain bool) rule {
+	target := r.Target
+	act := action{targetVerb(target), r.Value("--to-destination", "--to-ports")}
+	switch {
+	case toChain && r.Goto:
+		act = action{goTo, target}
+	case toChain:
+		act = action{jump, target}
 	}
 	return rule{place, func(p *Packet) (truth, action) {
 		matched := yes
-		for _, o := range matches {
-			if matched = min(matched, o.matches(p).negatedIf(o.negated)); matched == no {
+		for _, o := range r.Matches {
+			matched = min(matched, matches(o, p).negatedIf(o.Negated))
+			if matched == no {
 				return no, act
 			}
 		}
@@ -122,7 +92,7 @@ func (l *listing) parse(place Place) rule {
 		case p.needsTracking && (target == "NOTRACK" || target == "CT" && slices.Contains(place.Words, "--notrack")):
 			return matched, action{verb: untrack}
 		case target == "MARK" && matched == yes:
-			value, mask := maskedMark(setting("--set-xmark"))
+			value, mask := maskedMark(r.Value("--set-xmark"))
 			p.mark = p.mark&^mask ^ value
 		case target == "MARK", target == "CONNMARK" && slices.Contains(place.Words, "--restore-mark"):
 			p.markUnsure = true
@@ -147,10 +117,10 @@ func targetVerb(target string) verb {
 	}
 }
 
-func (o option) matches(p *Packet) truth {
-	value := o.value()
+func matches(o iptables.Option, p *Packet) truth {
+	value := o.Value
 	origin, aim := p.original()
-	switch o.name {
+	switch o.Name {
 	case "-m": // the module's own options decide, if it has any
 		return max(unsure, truthOf(value != "socket"))
 	case "--comment", "--limit", "--limit-burst":

@@ -13,6 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/gangway-cni/gangway/pkg/internal/config"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel/iptables"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/ruleset"
 )
 
@@ -196,7 +197,7 @@ func New(reader ruleset.Reader, skip ruleset.Table) (*Tracer, error) {
 			natives[c.Table] = newNative(t, reader, c.Table)
 			if _, known := priorities[c.Table.Name]; known && c.Table.Family != unix.NFPROTO_INET {
 				// iptables refuses a table that holds a native rule, and netlink does not.
-				listings[c.Table], _ = list(c.Table, false)
+				listings[c.Table], _ = list(iptables.Open(reader, iptables.FlavourOf(c.Table.Family, false), c.Table.Name))
 			}
 		}
 		b := base{Table{Table: c.Table}, c.Name, Hook(c.Hook), c.Priority, c.Type == "nat", c.Drops, natives[c.Table].rules}
@@ -205,7 +206,7 @@ func New(reader ruleset.Reader, skip ruleset.Table) (*Tracer, error) {
 		}
 		t.bases = append(t.bases, b)
 	}
-	t.addLegacy()
+	t.addLegacy(reader)
 	slices.SortStableFunc(t.bases, func(a, b base) int { return cmp.Compare(a.priority, b.priority) })
 	return t, nil
 }
@@ -238,7 +239,8 @@ func (t *Tracer) Drops(hook Hook, p *Packet) []Verdict {
 		p.mark, p.markUnsure = seen.mark, seen.markUnsure
 		v := Verdict{Table: b.table, Hook: hook, Path: end.path, Unsure: end.unsure, Untracks: end.verb == untrack}
 		if end.verb == leave && b.drops {
-			if end.verb, v.Path = drop, []Place{{Chain: b.name}}; len(end.path) > 0 {
+			end.verb, v.Path = drop, []Place{{Chain: b.name}}
+			if len(end.path) > 0 {
 				v.Exit = end.path[0]
 			}
 		}

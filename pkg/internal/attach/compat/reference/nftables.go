@@ -2,7 +2,6 @@ package reference
 
 import (
 	"errors"
-	"fmt"
 	"net/netip"
 	"slices"
 	"strings"
@@ -157,8 +156,6 @@ func readTerms(r ruleset.Rule) (t terms) {
 }
 
 func removeNative(removals []removal) error {
-	// The replies to one transaction must fit the socket's default buffer.
-	const perTransaction = 64
 	var edits []func(*nftables.Conn) error
 	for _, r := range removals {
 		table := &nftables.Table{Family: nftables.TableFamily(r.table.Family), Name: r.table.Name}
@@ -176,21 +173,5 @@ func removeNative(removals []removal) error {
 			})
 		}
 	}
-	if len(edits) == 0 {
-		return nil
-	}
-	conn, err := nftables.New(nftables.AsLasting())
-	if err != nil {
-		return fmt.Errorf("connect to nftables: %w", err)
-	}
-	defer conn.CloseLasting() //nolint:errcheck // everything is written by then
-	for some := range slices.Chunk(edits, perTransaction) {
-		for _, edit := range some {
-			err = errors.Join(err, edit(conn))
-		}
-		if err = errors.Join(err, conn.Flush()); err != nil {
-			return fmt.Errorf("write nftables: %w", err)
-		}
-	}
-	return nil
+	return ruleset.Delete(edits...)
 }

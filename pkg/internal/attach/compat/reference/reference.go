@@ -13,6 +13,7 @@ import (
 	"net/netip"
 
 	"github.com/gangway-cni/gangway/pkg/internal/config"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel/iptables"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/ruleset"
 	"github.com/gangway-cni/gangway/pkg/internal/state"
 )
@@ -39,7 +40,7 @@ type Leftover struct {
 // removal is what ends a leftover: commands for an iptables table, or rules and
 // chains of a native one.
 type removal struct {
-	iptables *iptablesTable
+	iptables *iptables.Table
 	commands []string
 
 	table  ruleset.Table
@@ -70,18 +71,19 @@ func digest(text string, length int) string {
 // those of the tables that it could read.
 func Find(reader ruleset.Reader, parts config.Parts) ([]Leftover, error) {
 	found, err := findNative(reader, parts)
-	for _, t := range iptablesTables() {
-		more, readErr := t.find(reader, parts)
+	for _, t := range append(iptables.Tables(reader, "nat"), iptables.Tables(reader, "filter")...) {
+		more, readErr := findIn(t, parts)
 		found, err = append(found, more...), errors.Join(err, readErr)
 	}
 	return found, err
 }
 
 // Remove deletes leftovers that one call of Find returned, in one transaction
-// for each iptables table and one for all the others.
+// for each iptables table and one for all the others. Each deletion on its own
+// would wait many milliseconds for the kernel.
 func Remove(leftovers ...Leftover) error {
 	var native []removal
-	commands := map[*iptablesTable][]string{}
+	commands := map[*iptables.Table][]string{}
 	for _, l := range leftovers {
 		if t := l.removal.iptables; t != nil {
 			commands[t] = append(commands[t], l.removal.commands...)
@@ -91,7 +93,7 @@ func Remove(leftovers ...Leftover) error {
 	}
 	err := removeNative(native)
 	for t, lines := range commands {
-		err = errors.Join(err, t.apply(lines))
+		err = errors.Join(err, t.Restore(lines))
 	}
 	return err
 }

@@ -1,0 +1,96 @@
+package firewall
+
+import (
+	"fmt"
+	"slices"
+
+	"github.com/containernetworking/cni/pkg/types"
+
+	"github.com/gangway-cni/gangway/pkg/internal/cnierr"
+	"github.com/gangway-cni/gangway/pkg/internal/drift"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel/ruleset"
+	"github.com/gangway-cni/gangway/pkg/internal/state"
+)
+
+// usage is what a filter table means for containers.
+type usage struct {
+	// written says that gangway has its chains there.
+	written bool
+	// closed says that FORWARD drops what no rule accepts.
+	closed bool
+	// native says that nft wrote accepts in FORWARD. On a host with no iptables
+	// that makes it a table like any other of nftables, which its owner opens.
+	native bool
+}
+
+func (f filter) survey() (usage, error) {
+	own, err := f.read(ForwardChain)
+	if err != nil {
+		return usage{}, err
+	}
+	forward, err := f.read("FORWARD")
+	if err != nil {
+		return usage{}, err
+	}
+	use := usage{written: own.Exists, closed: forward.Drops}
+	for _, r := range forward.Rules {
+		effect, err := f.read.effect(r, maxDepth)
+		if err != nil {
+			return usage{}, err
+		}
+		use.closed = use.closed || effect.DropsAll
+		use.native = use.native || !r.Counted && (r.Target == "ACCEPT" || r.Jumps)
+	}
+	return use, nil
+}
+
+// lack is what keeps gangway from writing in a table.
+type lack struct{ cause, remedy string }
+
+func (f filter) lack(want rules) *lack {
+	if f.table.Program() == "" {
+		return &lack{f.table.Flavour.String() + " is not in reach", "install it, or put it on the PATH of the runtime and of gangway"}
+	}
+	if len(want) == 0 {
+		return nil
+	}
+	if module := f.table.MissingModule("comment", "conntrack"); module != "" {
+		return &lack{"the kernel has no module " + module, "install the package that has it, such as kernel-modules-extra on RHEL"}
+	}
+	return nil
+}
+
+// unwritable returns a fault for each network that needs edits which cannot be
+// made. A table that drops nothing needs none.
+func (f filter) unwritable(networks []*state.Network, edits []edit, use usage, l *lack) ([]drift.Fault, error) {
+	failure := cnierr.New(types.ErrPluginNotAvailable, `%s; or accept the network's traffic in FORWARD yourself, and set "backend": "none"`, l.remedy)
+	fault := func(network string, minor bool, state string) drift.Fault {
+		return drift.Fault{
+			Piece: drift.Firewall, Place: f.table.Flavour.String(), Network: network, Minor: minor, Mend: func() error { return failure },
+			Text: fmt.Sprintf("%s: %s, and gangway cannot write its rules there, as %s", f.table.Flavour, state, l.cause),
+		}
+	}
+	var faults []drift.Fault
+	for _, n := range networks {
+		if !usesIptables(n, f.table.IPv6) {
+			continue
+		}
+		admin, err := f.read(n.Firewall.AdminChain)
+		if err != nil {
+			return nil, err
+		}
+		own := slices.DeleteFunc(slices.Clone(edits), func(e edit) bool { return e.text == "" || e.network != "" && e.network != n.Name })
+		minor := !slices.ContainsFunc(own, func(e edit) bool { return !e.minor })
+		switch {
+		case len(own) == 0:
+		case use.closed && (use.written || !use.native || f.table.Program() != ""):
+			faults = append(faults, fault(n.Name, minor, "FORWARD drops by default"))
+		case slices.ContainsFunc(admin.Rules, func(r ruleset.Rule) bool { return r.Target != "ACCEPT" }):
+			faults = append(faults, fault(n.Name, minor, "the admin chain "+n.Firewall.AdminChain+" has rules"))
+		}
+	}
+	if len(faults) == 0 && use.written {
+		faults = append(faults, fault("", true, "gangway's chains are out of date"))
+	}
+	return faults, nil
+}

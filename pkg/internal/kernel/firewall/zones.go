@@ -1,0 +1,255 @@
+package firewall
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+	"os"
+	"slices"
+
+	"github.com/containernetworking/cni/pkg/types"
+	"golang.org/x/sys/unix"
+
+	"github.com/gangway-cni/gangway/pkg/internal/cnierr"
+	"github.com/gangway-cni/gangway/pkg/internal/config"
+	"github.com/gangway-cni/gangway/pkg/internal/drift"
+	"github.com/gangway-cni/gangway/pkg/internal/ipconv"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel/iptables"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel/ruleset"
+	"github.com/gangway-cni/gangway/pkg/internal/state"
+)
+
+// FirewalldPlace is the Place of the faults in firewalld.
+const FirewalldPlace = "firewalld"
+
+// mostClusterSources bounds the clusterCIDRs of one family that become sources.
+// firewalld makes rules for each source, which packets meet one by one. An ipset
+// is flat, but firewalld makes one only by a reload, so that is the operator's to do.
+const mostClusterSources = 16
+
+func clusterSet(ipv6 bool) string {
+	if ipv6 {
+		return "gangway-cluster6"
+	}
+	return "gangway-cluster4"
+}
+
+// zoning is what a network needs in its zone.
+type zoning struct {
+	network, zone string
+	sources       []netip.Prefix
+	// sets name the ipsets that must stand in for long lists.
+	sets []string
+}
+
+// zoningOf returns what n needs. firewalld lets DNAT through by itself, and a
+// subnet that is the LAN's must not become trusted.
+func zoningOf(n *state.Network) zoning {
+	z := zoning{network: n.Name, zone: n.Firewall.Zone}
+	bridged := n.LAN || n.Parts.Has(config.PartLink) && !n.Link.Gateway
+	if !n.Parts.Has(config.PartFirewall) || !n.Firewall.Backend.Allows(config.BackendFirewalld) || bridged {
+		return z
+	}
+	z.sources = slices.Concat(n.Prefixes(false), n.Prefixes(true))
+	for _, ipv6 := range []bool{false, true} {
+		cluster := state.OfFamily(n.Firewall.ClusterCIDRs, ipv6)
+		if len(cluster) > mostClusterSources {
+			cluster = ipconv.Merge(cluster)
+		}
+		if len(cluster) > mostClusterSources {
+			z.sets = append(z.sets, clusterSet(ipv6))
+		} else {
+			z.sources = append(z.sources, cluster...)
+		}
+	}
+	return z
+}
+
+// zonings returns what the networks need. A source is in one zone only, which
+// the first network that lists it decides.
+func zonings(networks []*state.Network) []zoning {
+	var all []zoning
+	taken := map[netip.Prefix]bool{}
+	for _, n := range networks {
+		z := zoningOf(n)
+		listed := z.sources
+		z.sources = nil
+		for _, source := range listed {
+			if !taken[source] {
+				z.sources, taken[source] = append(z.sources, source), true
+			}
+		}
+		if len(listed)+len(z.sets) > 0 {
+			all = append(all, z)
+		}
+	}
+	return all
+}
+
+// firewalldRules reports whether firewalld's rules are in force, on either of its back ends.
+func firewalldRules(reader ruleset.Reader) bool {
+	if table, _ := reader.Table(ruleset.Table{Family: unix.NFPROTO_INET, Name: "firewalld"}); table.Exists {
+		return true
+	}
+	return slices.ContainsFunc(iptables.Tables(reader, "filter"), func(t *iptables.Table) bool {
+		chain, _ := t.Chain("FORWARD_direct")
+		return chain.Exists
+	})
+}
+
+// findFirewalld reports whether the host has a firewalld, and why it is out of
+// reach if it is. It looks for traces first, so that other hosts never pay for D-Bus.
+func findFirewalld(d *Firewalld, reader ruleset.Reader, plan *state.Plan) (bool, error) {
+	_, err := os.Lstat("/run/firewalld")
+	named := slices.ContainsFunc(plan.Networks, func(n *state.Network) bool { return n.Firewall.Backend == config.BackendFirewalld })
+	if err != nil && !named && !firewalldRules(reader) {
+		return false, nil
+	}
+	switch err := d.ping(); {
+	case errors.Is(err, errNoBus) && firewalldRules(reader):
+		return true, cnierr.New(types.ErrPluginNotAvailable,
+			`firewalld's rules are in force, but %w; give gangway the host's /run/dbus, or open the zone yourself and set "backend": "iptables"`, err)
+	case Stopped(err):
+		return false, nil
+	default:
+		return true, err
+	}
+}
+
+// zones compares firewalld's runtime configuration, which a reload resets, with a plan.
+type zones struct {
+	Firewalld
+	plan *state.Plan
+}
+
+func verifyFirewalld(reader ruleset.Reader, plan *state.Plan) []drift.Fault {
+	want := zonings(plan.Networks)
+	if len(want)+len(plan.Zoned) == 0 {
+		return nil
+	}
+	z := &zones{plan: plan}
+	defer z.Close()
+	present, unreachable := findFirewalld(&z.Firewalld, reader, plan)
+	if !present {
+		return nil
+	}
+	var faults []drift.Fault
+	for _, s := range plan.Zoned {
+		if !slices.ContainsFunc(want, func(w zoning) bool { return slices.Contains(w.sources, s.Source) }) {
+			f := zoneFault("", func() error { return z.remove(s) }, "firewalld zone %s has the source %s, which has no owner", s.Zone, s.Source)
+			f.Minor = true
+			faults = append(faults, f)
+		}
+	}
+	for _, w := range want {
+		var found []drift.Fault
+		err := unreachable
+		if err == nil {
+			found, err = z.verify(w)
+		}
+		if err != nil {
+			found = append(found, zoneFault(w.network, func() error { return err }, "firewalld zone %s could not be checked for network %s", w.zone, w.network))
+		}
+		faults = append(faults, found...)
+	}
+	return faults
+}
+
+func zoneFault(network string, mend func() error, format string, args ...any) drift.Fault {
+	return drift.Fault{Piece: drift.Firewall, Place: FirewalldPlace, Network: network, Text: fmt.Sprintf(format, args...), Mend: mend}
+}
+
+func (z *zones) verify(want zoning) ([]drift.Fault, error) {
+	var bound []string
+	var noZone error
+	if err := z.call(&bound, "getSources", want.zone); refused(err, "INVALID_ZONE") {
+		noZone = cnierr.New(types.ErrInvalidNetworkConfig, "firewalldZone %q: firewalld has no such zone; pick one from `firewall-cmd --get-zones`", want.zone)
+	} else if err != nil {
+		return nil, err
+	}
+	var faults []drift.Fault
+	for _, source := range want.sources {
+		if slices.Contains(bound, source.String()) {
+			continue
+		}
+		current, err := z.ZoneOf(source)
+		if err != nil {
+			return faults, err
+		}
+		old := state.ZoneSource{Zone: current, Source: source}
+		if current == want.zone || current != "" && !slices.Contains(z.plan.Zoned, old) {
+			continue // a source that the operator put in another zone stays there
+		}
+		faults = append(faults, zoneFault(want.network, func() error {
+			if noZone != nil {
+				return noZone
+			}
+			return z.move(source, want.zone)
+		}, "firewalld zone %s lacks the source %s", want.zone, source))
+	}
+	for _, set := range want.sets {
+		if !slices.Contains(bound, "ipset:"+set) {
+			remedy := cnierr.New(types.ErrInvalidNetworkConfig,
+				"clusterCIDRs has over %d ranges of one family, the limit with firewalld; list fewer, or put them in that ipset as gangway's docs/firewall.md shows", mostClusterSources)
+			faults = append(faults, zoneFault(want.network, func() error { return remedy }, "firewalld zone %s lacks the source ipset:%s", want.zone, set))
+		}
+	}
+	return faults, nil
+}
+
+// move binds a source to a zone, and takes it out of any where gangway had put it.
+func (z *zones) move(source netip.Prefix, zone string) error {
+	defer z.Close()
+	if err := z.ping(); err != nil {
+		return err
+	}
+	err := z.call(new(string), "changeZoneOfSource", zone, source.String())
+	if refused(err, "ZONE_ALREADY_SET") {
+		err = nil
+	}
+	s := state.ZoneSource{Zone: zone, Source: source}
+	switch {
+	case err == nil:
+		z.plan.Zoned = append(slices.DeleteFunc(slices.Clone(z.plan.Zoned), func(old state.ZoneSource) bool { return old.Source == source }), s)
+	case errors.Is(err, errNoAnswer) && !slices.Contains(z.plan.Zoned, s): // firewalld may yet get round to it
+		z.plan.Zoned = append(slices.Clone(z.plan.Zoned), s)
+	}
+	return err
+}
+
+func (z *zones) remove(s state.ZoneSource) error {
+	defer z.Close()
+	err := z.call(new(string), "removeSource", s.Zone, s.Source.String())
+	if err != nil && !refused(err, "UNKNOWN_SOURCE", "NOT_ENABLED", "ZONE_CONFLICT", "INVALID_ZONE") {
+		return err
+	}
+	z.plan.Zoned = slices.DeleteFunc(slices.Clone(z.plan.Zoned), func(old state.ZoneSource) bool { return old == s })
+	return nil
+}
+
+// ReleaseAddresses takes a container's addresses out of the zones where another
+// plugin put them one by one.
+func ReleaseAddresses(reader ruleset.Reader, plan *state.Plan, addresses []netip.Addr) error {
+	if len(addresses) == 0 {
+		return nil
+	}
+	z := &zones{plan: plan}
+	defer z.Close()
+	// With no bus in reach, that plugin cannot have put them there.
+	if present, err := findFirewalld(&z.Firewalld, reader, plan); !present || Stopped(err) {
+		return nil
+	} else if err != nil {
+		return err
+	}
+	for _, addr := range addresses {
+		source := netip.PrefixFrom(addr, addr.BitLen())
+		zone, err := z.ZoneOf(source)
+		if s := (state.ZoneSource{Zone: zone, Source: source}); zone != "" && !slices.Contains(plan.Zoned, s) {
+			err = z.remove(s)
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
