@@ -138,3 +138,40 @@ func TestUDPPeerThatTheContainerCalledFollowsThePort(t *testing.T) {
 		})
 	}
 }
+
+func TestUDPFlowThatAnotherProgramRedirectedFollowsThePort(t *testing.T) {
+	s := newSite(t)
+	s.attach("neighbour", mynet)
+	s.host.Serve(5353)
+	viaNft.run(s.host, "-t nat -A PREROUTING -p udp --dport 53 -j REDIRECT --to-ports 5353", "-t nat -A OUTPUT -p udp --dport 53 -j REDIRECT --to-ports 5353")
+	senders := s.udpSenders(53)
+	wantAnswers(t, senders, "host")
+	viaNft.run(s.host, "-t nat -F")
+	s.attach("dns", mynet, rig.Publish(53, 80))
+	wantAnswers(t, senders, "dns")
+}
+
+// Not every kernel has SCTP sockets, so the flows are made by hand. make test-kernels sends real packets.
+func TestSCTPFlowsEndWithTheirPort(t *testing.T) {
+	s := newSite(t)
+	track := func(port int, target *rig.Node, targetPort int) {
+		for i, client := range s.client.Addrs() {
+			s.host.Sh(`conntrack -I -p sctp -t 600 --state ESTABLISHED --orig-vtag 1 --reply-vtag 2 -s %[1]s --sport %[3]d -d %[2]s --dport %[3]d \
+				-r %[4]s --reply-port-src %[5]d -q %[1]s --reply-port-dst %[3]d`, client, s.host.Addrs()[i], port, target.Addrs()[i], targetPort)
+		}
+	}
+	wantOnlyTheHostsFlows := func() {
+		t.Helper()
+		flows := s.host.Sh("conntrack -L -p sctp -f ipv4; conntrack -L -p sctp -f ipv6")
+		wantText(t, flows, "dst=192.0.2.10 sport=3868", "dst=2001:db8:1::a sport=3868")
+		wantNoText(t, flows, "2905")
+	}
+	s.attach("neighbour", mynet)
+	track(3868, s.host.Node, 3868)
+	track(2905, s.host.Node, 2905)
+	web := s.attach("web", mynet, rig.Ports(rig.Port{HostPort: 2905, ContainerPort: 80, Protocol: "sctp"}))
+	wantOnlyTheHostsFlows()
+	track(2905, web.Node, 80)
+	web.MustDel(mynet)
+	wantOnlyTheHostsFlows()
+}

@@ -10,6 +10,7 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/attach"
 	"github.com/gangway-cni/gangway/pkg/internal/cnierr"
 	"github.com/gangway-cni/gangway/pkg/internal/config"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel/modules"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/ruleset"
 )
 
@@ -50,7 +51,7 @@ func (r *request) add() error {
 	return onHost(func(host *attach.Host) error {
 		outcome, err := host.Add(r.Call, parsed)
 		if err != nil {
-			return err
+			return modules.Explain(err, r.Role.Parts())
 		}
 		// A result that the runtime does not get must not stand.
 		if err := types.PrintResult(r.result(parsed, outcome), parsed.CNIVersion); err != nil {
@@ -99,6 +100,9 @@ func (r *request) status() error {
 	}
 	parsed, err := config.ParseStatus(r.Role, r.stdin)
 	if err != nil {
+		return err
+	}
+	if err := modules.Require(r.Role.Parts()); err != nil {
 		return err
 	}
 	return onHost(func(host *attach.Host) error { return host.Status(r.Call, parsed) })

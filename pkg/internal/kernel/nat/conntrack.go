@@ -8,20 +8,24 @@ import (
 	"os"
 	"slices"
 
+	"github.com/containernetworking/cni/pkg/types"
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
+	"github.com/gangway-cni/gangway/pkg/internal/cnierr"
+	"github.com/gangway-cni/gangway/pkg/internal/config"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nlquery"
 )
 
 // From linux/netfilter/nfnetlink_conntrack.h.
 const (
-	conntrackGet    = unix.NFNL_SUBSYS_CTNETLINK<<8 | nl.IPCTNL_MSG_CT_GET
-	conntrackDelete = unix.NFNL_SUBSYS_CTNETLINK<<8 | nl.IPCTNL_MSG_CT_DELETE
-	attrFilter      = 25
-	attrFilterOrig  = 1
-	attrFilterReply = 2
-	attrStatusMask  = 26
+	conntrackGet        = unix.NFNL_SUBSYS_CTNETLINK<<8 | nl.IPCTNL_MSG_CT_GET
+	conntrackDelete     = unix.NFNL_SUBSYS_CTNETLINK<<8 | nl.IPCTNL_MSG_CT_DELETE
+	conntrackStatistics = unix.NFNL_SUBSYS_CTNETLINK<<8 | 5
+	attrFilter          = 25
+	attrFilterOrig      = 1
+	attrFilterReply     = 2
+	attrStatusMask      = 26
 
 	filterSrc, filterDst         = 1 << 0, 1 << 1
 	filterProtocol               = 1 << 3
@@ -58,19 +62,25 @@ func (t *Tables) ForgetAddresses(addrs []netip.Addr) error {
 	used := slices.DeleteFunc(slices.Clone(families), func(f family) bool {
 		return !slices.ContainsFunc(addrs, func(addr netip.Addr) bool { return addr.Is6() == f.ipv6 })
 	})
-	return t.forgetIn(anyProtocol, used, patterns, func(f flow) bool {
+	return t.forget(anyProtocol, used, patterns, func(f flow) bool {
 		return slices.Contains(addrs, f.from.Addr()) || slices.Contains(addrs, f.target.Addr())
 	})
 }
 
-// forget deletes the UDP flows that stale picks. Patterns, if there are any, stand
-// in for it among the IPv4 flows. They may also pick flows of the same port that
-// were right, which their next packet sets up again.
-func (t *Tables) forget(families []family, patterns []pattern, stale func(flow) bool) error {
-	return t.forgetIn(unix.IPPROTO_UDP, families, patterns, stale)
+// errNoFlowModule is what the kernel means by EINVAL when it lacks the module.
+var errNoFlowModule = cnierr.New(types.ErrPluginNotAvailable,
+	"the kernel cannot load the module nf_conntrack_netlink, without which open flows do not follow a port; install it and allow it to load")
+
+// CanListFlows has the kernel load nf_conntrack_netlink, and reports whether it could.
+func (t *Tables) CanListFlows() bool {
+	_, err := t.reader.Get(conntrackStatistics, nlquery.NetfilterHeader(unix.AF_UNSPEC))
+	return !errors.Is(err, unix.EINVAL)
 }
 
-func (t *Tables) forgetIn(protocol uint8, families []family, patterns []pattern, stale func(flow) bool) error {
+// forget deletes the flows that stale picks. Patterns, if there are any, stand
+// in for it among the IPv4 flows. They may also pick flows of the same port that
+// were right, which their next packet sets up again.
+func (t *Tables) forget(protocol config.Protocol, families []family, patterns []pattern, stale func(flow) bool) error {
 	if len(families) == 0 || conntrackIsEmpty() {
 		return nil
 	}
@@ -96,7 +106,9 @@ func (t *Tables) forgetIn(protocol uint8, families []family, patterns []pattern,
 				deletions = append(deletions, request)
 			}
 		})
-		if err != nil {
+		if errors.Is(err, unix.EINVAL) && !t.CanListFlows() {
+			return errNoFlowModule
+		} else if err != nil {
 			return fmt.Errorf("list flows: %w", err)
 		}
 		for _, request := range deletions {
@@ -113,9 +125,9 @@ func (t *Tables) forgetIn(protocol uint8, families []family, patterns []pattern,
 //
 // A kernel that cannot flush by filter takes the request for one flow, finds half
 // of it missing, and refuses. Some that can have their test of IPv6 addresses
-// the wrong way round, so patterns are for IPv4 only.
-func (t *Tables) flush(protocol uint8, patterns []pattern) bool {
-	return len(patterns) > 0 && len(patterns) <= mostPatterns &&
+// the wrong way round, so patterns are for IPv4 only. None compares SCTP's ports.
+func (t *Tables) flush(protocol config.Protocol, patterns []pattern) bool {
+	return protocol != config.SCTP && len(patterns) > 0 && len(patterns) <= mostPatterns &&
 		!slices.ContainsFunc(patterns, func(p pattern) bool { return t.reader.Change(conntrackDelete, p.request(ip4, protocol)) != nil })
 }
 
@@ -126,9 +138,9 @@ func conntrackIsEmpty() bool {
 
 // request is the filter that p stands for. The kernel compares only the fields
 // that it is told to.
-func (p pattern) request(f family, protocol uint8) nlquery.Attrs {
+func (p pattern) request(f family, protocol config.Protocol) nlquery.Attrs {
 	tuple := func(src, dst netip.AddrPort) (nlquery.Attrs, uint32) {
-		fields, ip, proto := uint32(filterProtocol), nlquery.Attrs{}, nlquery.Attrs{}.Put(nl.CTA_PROTO_NUM, protocol)
+		fields, ip, proto := uint32(filterProtocol), nlquery.Attrs{}, nlquery.Attrs{}.Put(nl.CTA_PROTO_NUM, uint8(protocol))
 		if src.IsValid() {
 			fields, ip = fields|filterSrc|filterSrcPort, ip.Put(nl.CTA_IP_V4_SRC, src.Addr().AsSlice()...)
 			proto = proto.Put(nl.CTA_PROTO_SRC_PORT, binary.BigEndian.AppendUint16(nil, src.Port())...)

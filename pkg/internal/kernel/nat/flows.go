@@ -1,36 +1,56 @@
 package nat
 
 import (
+	"errors"
 	"fmt"
+	"maps"
 	"net/netip"
 	"slices"
 
-	"github.com/containernetworking/plugins/pkg/netlinksafe"
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
 	"github.com/gangway-cni/gangway/pkg/internal/config"
 	"github.com/gangway-cni/gangway/pkg/internal/ipconv"
+	"github.com/gangway-cni/gangway/pkg/internal/journal"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nft"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel/nlquery"
 	"github.com/gangway-cni/gangway/pkg/internal/state"
 )
 
-// NAT is decided on a flow's first packet, and a UDP sender with a fixed source
-// port is one flow for ever. So when a port changes hands, its flows must go.
+// NAT is decided on a flow's first packet, and a UDP or SCTP sender with a fixed
+// source port is one flow for ever. So when a port changes hands, its flows must go.
 //
-// Finding them walks the whole conntrack table. seenSet says when that can be skipped.
+// Finding them walks the whole conntrack table. For UDP, seenSet says when that can be skipped.
 
 // Redirect makes flows that began before added was published follow it.
 func (t *Tables) Redirect(added []Element) error {
+	udp := ofProtocol(added, config.UDP)
+	note := func(e Element) Element {
+		b, _ := e.Binding()
+		return seenElement(b.Host.Port())
+	}
 	var probes []Element
-	for _, e := range added {
-		if b, ok := e.Binding(); ok && b.Protocol == config.UDP {
-			probes = append(probes, seenElement(b.Host.Port()))
-		}
+	for _, e := range udp {
+		probes = append(probes, note(e))
 	}
 	seen, err := t.Holders(probes)
-	if err != nil || len(seen) == 0 {
+	if err != nil {
 		return err
+	}
+	used := slices.DeleteFunc(udp, func(e Element) bool {
+		_, ok := seen[note(e).Slot]
+		return !ok
+	})
+	if err := t.redirect(config.UDP, used); err != nil {
+		return err
+	}
+	return t.redirect(config.SCTP, ofProtocol(added, config.SCTP))
+}
+
+func (t *Tables) redirect(protocol config.Protocol, added []Element) error {
+	if len(added) == 0 {
+		return nil
 	}
 	local, err := localAddresses()
 	if err != nil {
@@ -38,15 +58,25 @@ func (t *Tables) Redirect(added []Element) error {
 	}
 	var patterns []pattern
 	for _, e := range added {
-		b, _ := e.Binding()
-		if _, used := seen[seenElement(b.Host.Port()).Slot]; used && b.Protocol == config.UDP && b.Host.Addr().Is4() {
+		if b, _ := e.Binding(); b.Host.Addr().Is4() {
 			for _, addr := range answersOn(b.Host.Addr(), local) {
 				patterns = append(patterns, pattern{to: netip.AddrPortFrom(addr, b.Host.Port())})
 			}
 		}
 	}
 	published := bySlot(added)
-	return t.forget(familiesOf(added), patterns, func(f flow) bool { return within(local, f.to.Addr()) && astray(f, published) })
+	return t.forget(protocol, familiesOf(added), patterns, func(f flow) bool { return within(local, f.to.Addr()) && astray(protocol, f, published) })
+}
+
+// ofProtocol returns the elements that publish a port of protocol.
+func ofProtocol(elements []Element, protocol config.Protocol) []Element {
+	var found []Element
+	for _, e := range elements {
+		if b, ok := e.Binding(); ok && b.Protocol == protocol {
+			found = append(found, e)
+		}
+	}
+	return found
 }
 
 // answersOn returns the local IPv4 addresses at which a port published on host
@@ -67,11 +97,20 @@ func answersOn(host netip.Addr, local []netip.Prefix) []netip.Addr {
 // Forget ends the flows to and from the targets of elements, which are no
 // longer published. A flow that a container began counts too: its peer reaches
 // the published port through it.
+//
+// A kernel that cannot list flows is no error here, or no container could ever go.
 func (t *Tables) Forget(removed []Element) error {
-	removed = slices.DeleteFunc(slices.Clone(removed), func(e Element) bool {
-		b, _ := e.Binding()
-		return b.Protocol != config.UDP
-	})
+	for _, protocol := range []config.Protocol{config.UDP, config.SCTP} {
+		if err := t.forgetTargets(protocol, ofProtocol(removed, protocol)); errors.Is(err, errNoFlowModule) {
+			journal.Failure("end the flows of a withdrawn port: %v", err)
+		} else if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (t *Tables) forgetTargets(protocol config.Protocol, removed []Element) error {
 	targets := map[netip.AddrPort]bool{}
 	var patterns []pattern
 	for _, e := range removed {
@@ -81,7 +120,7 @@ func (t *Tables) Forget(removed []Element) error {
 		}
 		targets[b.Target] = true
 	}
-	return t.forget(familiesOf(removed), patterns, func(f flow) bool {
+	return t.forget(protocol, familiesOf(removed), patterns, func(f flow) bool {
 		return targets[f.target] && f.target != f.to || targets[f.from] && f.from != f.via
 	})
 }
@@ -98,13 +137,16 @@ func (t *Tables) Resume(networks []*state.Network) error {
 		return err
 	}
 	ports := map[uint16]bool{}
-	err = t.forget(families, nil, func(f flow) bool {
+	err = t.forget(config.UDP, families, nil, func(f flow) bool {
 		if !within(local, f.to.Addr()) {
 			return f.via == f.from && wantsMasquerade(f, networks)
 		}
 		ports[f.to.Port()&seenMask] = true
-		return astray(f, published)
+		return astray(config.UDP, f, published)
 	})
+	if err == nil {
+		err = t.redirect(config.SCTP, ofProtocol(slices.Collect(maps.Values(published)), config.SCTP))
+	}
 	if err != nil {
 		return err
 	}
@@ -120,11 +162,11 @@ func seenElement(port uint16) Element {
 }
 
 // astray reports whether a flow to a local address misses the port published there.
-func astray(f flow, published map[Slot]Element) bool {
+func astray(protocol config.Protocol, f flow, published map[Slot]Element) bool {
 	addr := f.to.Addr()
-	e, ok := published[familyOf(addr).slot(config.UDP, addr, f.to.Port())]
+	e, ok := published[familyOf(addr).slot(protocol, addr, f.to.Port())]
 	if !ok && Covers(addr) {
-		e = published[familyOf(addr).slot(config.UDP, netip.Addr{}, f.to.Port())]
+		e = published[familyOf(addr).slot(protocol, netip.Addr{}, f.to.Port())]
 	}
 	b, ok := e.Binding()
 	return ok && b.Target != f.target
@@ -157,8 +199,10 @@ func familiesOf(elements []Element) []family {
 
 // localAddresses returns what "fib daddr type local" matches.
 func localAddresses() ([]netip.Prefix, error) {
-	routes, err := netlinksafe.RouteListFiltered(netlink.FAMILY_ALL,
-		&netlink.Route{Table: unix.RT_TABLE_LOCAL, Type: unix.RTN_LOCAL}, netlink.RT_FILTER_TABLE|netlink.RT_FILTER_TYPE)
+	routes, err := nlquery.Whole(func() ([]netlink.Route, error) {
+		return netlink.RouteListFiltered(netlink.FAMILY_ALL,
+			&netlink.Route{Table: unix.RT_TABLE_LOCAL, Type: unix.RTN_LOCAL}, netlink.RT_FILTER_TABLE|netlink.RT_FILTER_TYPE)
+	})
 	if err != nil {
 		return nil, fmt.Errorf("list local addresses: %w", err)
 	}

@@ -62,6 +62,30 @@ func (c *Conn) Change(kind uint16, body []byte) error {
 	return c.exchange(c.message(nil, kind, unix.NLM_F_ACK, body), 1, func(_ int, _ []byte, err error) error { return err })
 }
 
+// Request is one netlink message.
+type Request struct {
+	Kind, Flags uint16
+	Body        []byte
+}
+
+// Try sends requests at once, and returns the outcome of each. Only the first
+// may lack NLM_F_ACK, as the start of a transaction does.
+func (c *Conn) Try(requests ...Request) ([]error, error) {
+	var out []byte
+	for _, r := range requests {
+		out = c.message(out, r.Kind, r.Flags, r.Body)
+	}
+	outcomes := make([]error, len(requests))
+	answered := outcomes
+	if requests[0].Flags&unix.NLM_F_ACK == 0 {
+		answered = outcomes[1:]
+	}
+	return outcomes, c.exchange(out, len(answered), func(i int, _ []byte, err error) error {
+		answered[i] = err
+		return nil
+	})
+}
+
 // Get returns the reply to one request, or nil if the object does not exist.
 func (c *Conn) Get(kind uint16, body []byte) ([]byte, error) {
 	var reply []byte
