@@ -314,8 +314,9 @@ func TestLockedPortIsMended(t *testing.T) {
 	s := newSite(t)
 	web := s.attach("web", mynet)
 	s.wantEgress(web)
-	lock := s.host.Try("sh", "-c", `bridge link set dev "$(ls /sys/class/net/gw-mynet/brif)" locked on`)
-	if lock.ExitCode != 0 {
+	lock := s.host.Try("sh", "-c", `port=$(ls /sys/class/net/gw-mynet/brif)
+		bridge link set dev "$port" locked on && bridge -d link show dev "$port" | grep 'locked on'`)
+	if lock.ExitCode != 0 { // Linux before 5.18 takes the request, and ignores it
 		t.Skipf("this kernel or iproute2 cannot lock a port: %v", lock)
 	}
 	wantCNIError(t, web.Check(mynet), "locked port")

@@ -41,6 +41,8 @@ type Pair struct {
 	wakesBridge bool
 	// muted says that the bridge drops what the container sends, until Settle.
 	muted bool
+	// hairpin says that the bridge sends the container its own broadcasts.
+	hairpin bool
 }
 
 // NewMAC returns the MAC for a container's interface.
@@ -64,7 +66,7 @@ func (h *Host) Attach(r *state.Record, n *state.Network, s *Sandbox, settings co
 	if bridge == nil {
 		return nil, errors.Join(err, fmt.Errorf("bridge %s has vanished; try again", n.Bridge))
 	}
-	p := &Pair{Bridge: bridge, host: h, sandbox: s, record: r, wakesBridge: bridge.Attrs().OperState != netlink.OperUp}
+	p := &Pair{Bridge: bridge, host: h, sandbox: s, record: r, hairpin: n.Link.Hairpin, wakesBridge: bridge.Attrs().OperState != netlink.OperUp}
 
 	outer := netlink.NewLinkAttrs()
 	outer.Name, outer.MTU, outer.HardwareAddr = r.Name, settings.MTU, randomMAC()

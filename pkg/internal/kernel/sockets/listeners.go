@@ -8,6 +8,7 @@ import (
 	"net/netip"
 	"os"
 	"path/filepath"
+	"slices"
 	"strconv"
 	"strings"
 
@@ -21,8 +22,10 @@ import (
 const (
 	requestSize    = 56
 	replySize      = 72
+	storageSize    = 128
 	attrBytecode   = 1
 	attrV6Only     = 11
+	attrLocals     = 12
 	sourceAtLeast  = 2
 	sourceAtMost   = 3
 	stateUnconnect = 7
@@ -62,8 +65,10 @@ func fromDiag(protocol config.Protocol, low, high uint16) ([]Listener, error) {
 			return nil, fmt.Errorf("list %s sockets: %w", protocol, err)
 		}
 		for _, reply := range replies {
-			if len(reply) >= replySize {
-				found = append(found, parse(protocol, reply))
+			for _, l := range parse(protocol, reply) {
+				if low <= l.Addr.Port() && l.Addr.Port() <= high { // SCTP ignores the request's filter
+					found = append(found, l)
+				}
 			}
 		}
 	}
@@ -90,17 +95,41 @@ func request(family uint8, protocol config.Protocol, low, high uint16) []byte {
 	return body.Put(attrBytecode, test(test(nil, sourceAtLeast, low, 16), sourceAtMost, high, 8)...)
 }
 
-func parse(protocol config.Protocol, reply []byte) Listener {
-	addr := netip.AddrFrom16([16]byte(reply[8:]))
-	if reply[0] == unix.AF_INET {
-		addr = netip.AddrFrom4([4]byte(reply[8:]))
+// parse returns a listener for each address of a socket.
+func parse(protocol config.Protocol, reply []byte) []Listener {
+	if len(reply) < replySize {
+		return nil
 	}
-	return Listener{
-		Protocol:  protocol,
-		Addr:      netip.AddrPortFrom(addr.Unmap(), binary.BigEndian.Uint16(reply[4:])),
-		DualStack: addr == netip.IPv6Unspecified() && nlquery.Attrs(reply[replySize:]).Get(attrV6Only).Number() == 0,
-		inode:     binary.NativeEndian.Uint32(reply[68:]),
+	attrs := nlquery.Attrs(reply[replySize:])
+	addrs := []netip.Addr{address(uint16(reply[0]), reply[8:])}
+	// SCTP lists its addresses, of which it may have several. Its header has only one, and :: as 0.0.0.0.
+	if locals := attrs.Get(attrLocals); len(locals) >= storageSize {
+		addrs = nil
+		for local := range slices.Chunk(locals[:len(locals)/storageSize*storageSize], storageSize) {
+			family, at := binary.NativeEndian.Uint16(local), 8
+			if family == unix.AF_INET {
+				at = 4
+			}
+			addrs = append(addrs, address(family, local[at:]))
+		}
 	}
+	var found []Listener
+	for _, addr := range addrs {
+		found = append(found, Listener{
+			Protocol:  protocol,
+			Addr:      netip.AddrPortFrom(addr.Unmap(), binary.BigEndian.Uint16(reply[4:])),
+			DualStack: addr == netip.IPv6Unspecified() && attrs.Get(attrV6Only).Number() == 0,
+			inode:     binary.NativeEndian.Uint32(reply[68:]),
+		})
+	}
+	return found
+}
+
+func address(family uint16, raw []byte) netip.Addr {
+	if family == unix.AF_INET {
+		return netip.AddrFrom4([4]byte(raw))
+	}
+	return netip.AddrFrom16([16]byte(raw))
 }
 
 // Owner names the process that holds l, as in "the host's nginx (pid 812)".
