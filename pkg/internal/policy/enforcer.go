@@ -84,7 +84,7 @@ func (e *Enforcer) part(p *Program, workloads []Workload) (inet, bridge *builder
 func (e *Enforcer) Update(p *Program, before, after []Workload) error {
 	oldInet, oldBridge := e.part(p, before)
 	inet, bridge := e.part(p, after)
-	if err := e.checkVacant(inet, slices.Concat(before, after)); err != nil {
+	if err := e.requireOwners(slices.Concat(before, after)); err != nil {
 		return err
 	}
 	return e.conn.Amend(amendment(oldInet, inet), amendment(oldBridge, bridge))
@@ -100,30 +100,49 @@ func amendment(before, after *builder) nft.Amendment {
 	return nft.Amendment{Before: before.Table, After: after.Table}
 }
 
-// checkVacant refuses an address that the kernel has for another workload than
-// these, since the new owner would inherit that one's groups.
-func (e *Enforcer) checkVacant(inet *builder, workloads []Workload) error {
-	names := map[string]bool{}
+// requireOwners refuses an address that the kernel has for another workload than
+// these. A new owner would inherit that one's groups, and an old one would take
+// that one's rules away.
+func (e *Enforcer) requireOwners(workloads []Workload) error {
+	owners, err := e.owners(workloads)
 	for _, w := range workloads {
-		names[identifier(w.Name)] = true
+		delete(owners, identifier(w.Name))
 	}
-	for _, f := range nft.Families {
-		set := inet.set(workloadsSet(f))
-		var keys []string
-		for _, element := range set.Elements {
-			keys = append(keys, element.Key)
+	for owner := range owners {
+		return fmt.Errorf("table %s gives the address to %s: %w", e.inet, owner, nft.ErrChanged)
+	}
+	return err
+}
+
+// owners returns the identifiers of whoever has the addresses of workloads in the kernel.
+func (e *Enforcer) owners(workloads []Workload) (map[string]bool, error) {
+	keys := map[bool][]string{}
+	for _, w := range workloads {
+		for _, addr := range w.Addrs {
+			keys[addr.Is6()] = append(keys[addr.Is6()], string(addr.AsSlice()))
 		}
-		held, err := e.conn.Find(e.inet, set.Name, keys)
+	}
+	owners := map[string]bool{}
+	for _, f := range nft.Families {
+		held, err := e.conn.Find(e.inet, workloadsSet(f).Name, keys[f.IPv6])
 		if err != nil {
-			return err
+			return nil, err
 		}
 		for _, element := range held {
-			if !names[element.Comment] {
-				return fmt.Errorf("table %s still gives an address to %s: %w", e.inet, element.Comment, nft.ErrChanged)
-			}
+			owners[element.Comment] = true
 		}
 	}
-	return nil
+	return owners, nil
+}
+
+// Has reports whether the kernel has rules for w, a workload on this host.
+func (e *Enforcer) Has(w Workload) (bool, error) {
+	if w.Veth != "" {
+		held, err := e.conn.Find(e.bridge, vethsSet.Name, []string{string(nft.Ifname(w.Veth))})
+		return len(held) > 0, err
+	}
+	owners, err := e.owners([]Workload{w})
+	return owners[identifier(w.Name)], err
 }
 
 // Drops returns what the named workload's policies have refused. The counts

@@ -191,6 +191,9 @@ func TestUpdateRefusesAnotherWorkloadsAddress(t *testing.T) {
 	if err := e.update(rs, []Workload{old}, rs.Workloads); err != nil {
 		t.Fatal(err)
 	}
+	if err := e.update(rs, []Workload{old}, nil); !errors.Is(err, nft.ErrChanged) {
+		t.Errorf("a late removal got %v, want ErrChanged", err)
+	}
 	e.wantInStep(rs)
 }
 

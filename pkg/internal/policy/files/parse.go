@@ -81,6 +81,9 @@ func (p *parser) policy(v gjson.Result) {
 	if file, taken := p.named[out.Name]; taken && out.Name != "" {
 		p.invalid(name, "is also the name of a policy in %s; rename one", file)
 	}
+	if strings.ContainsFunc(out.Name, unicode.IsControl) {
+		p.invalid(name, "has a control character; remove it")
+	}
 	p.named[out.Name] = p.path
 	if selector.Exists() {
 		var s selectorFields

@@ -50,7 +50,7 @@ func TestParse(t *testing.T) {
 		if diff := cmp.Diff(want, set.Model(), cmpopts.EquateComparable(netip.Prefix{})); diff != "" {
 			t.Errorf("%s: %s", name, diff)
 		}
-		if got := set.Selecting(Identity{"net", "team-a", "web"}); !slices.Equal(got, []string{"tenants"}) {
+		if got := set.Selecting(Identity{"net", "team-a", "web"}); len(got) != 1 || got[0].Name != "tenants" {
 			t.Errorf("%s: team-a is selected by %v", name, got)
 		}
 		if got := set.Groups(Identity{"net", "infra", "prom"}); !slices.Equal(got, []string{prom}) {
@@ -80,6 +80,7 @@ func TestFaults(t *testing.T) {
 		{`{"policies": [^{"select": {}, "ingress": []}]}`, failure, "has no name"},
 		{`{"policies": [^{"name": "a", "ingress": []}]}`, failure, "has no select"},
 		{one(`"select": {}, "ingress": []}, {"name": ^"é", "select": {}, "egress": []`), failure, "also the name of a policy in a.json"},
+		{`{"policies": [{"name": ^"a\n", "select": {}, "ingress": []}]}`, failure, "control character"},
 		{one(`"select": {}, ^"ingres": []`), failure, `policies[0].ingres is not a known key; did you mean "ingress"?`},
 		{one(`"select": {}, "ingress": ^null`), failure, "write a list"},
 		{one(`"select": ^null, "ingress": []`), failure, "write an object"},

@@ -1,6 +1,7 @@
 package files
 
 import (
+	"cmp"
 	"strconv"
 	"strings"
 
@@ -56,10 +57,15 @@ func Matches(pattern, name string) bool {
 	return false
 }
 
-// group names the workloads that s selects. The lengths tell apart selectors
-// whose patterns contain the separator.
+// group names the workloads that s selects, in words that an operator can read.
 func (s Selector) group() string {
-	return s.Namespace + "/" + s.Job + "/" + s.Network + "/" + strconv.Itoa(len(s.Namespace)) + "." + strconv.Itoa(len(s.Job))
+	var words []string
+	for _, part := range [][2]string{{"job", s.Job}, {"namespace", s.Namespace}, {"network", s.Network}} {
+		if part[1] != "" {
+			words = append(words, part[0]+" "+strconv.Quote(part[1]))
+		}
+	}
+	return cmp.Or(strings.Join(words, " in "), "every container")
 }
 
 // Model returns the policies without their selectors.
@@ -71,15 +77,15 @@ func (s *Set) Model() []policy.Policy {
 	return model
 }
 
-// Selecting returns the names of the policies that select id.
-func (s *Set) Selecting(id Identity) []string {
-	var names []string
+// Selecting returns the policies that select id.
+func (s *Set) Selecting(id Identity) []Policy {
+	var selecting []Policy
 	for _, p := range s.Policies {
 		if p.Select.Matches(id) {
-			names = append(names, p.Name)
+			selecting = append(selecting, p)
 		}
 	}
-	return names
+	return selecting
 }
 
 // Groups returns the groups of peers that id is in, in no order.
