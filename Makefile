@@ -104,7 +104,7 @@ conformance: test-setup test-images
 
 # gangway beside its peers, for docs/performance.md. For example: make bench TESTFLAGS='-run OnePort -rounds 20'
 .PHONY: bench
-bench: test-setup agent
+bench: test-setup agent test-images
 	@scripts/need.sh time
 	programs=$$(scripts/e2e-setup.sh --bench) && cd test/bench && \
 		PATH="$$PATH:$$programs" $(GOTEST) -tags bench -timeout 60m $(TESTFLAGS) -chart '$(CURDIR)/docs/add-time.svg'

@@ -105,7 +105,10 @@ unpack() {
 	done
 }
 
+conda kubernetes-server 1.34.3 kube-apiserver kube-controller-manager kube-scheduler
+conda etcd 3.4.16 etcd
 if [ -n "${bench:-}" ]; then
+	"$(dirname "$0")/need.sh" curl
 	conda netavark 1.17.2 lib/podman/netavark=netavark
 else
 	"$(dirname "$0")/need.sh" ip iptables nft curl git dpkg
@@ -118,9 +121,7 @@ else
 	unpack runc runc
 	unpack docker.io dockerd docker docker-proxy
 	conda kubernetes-node 1.34.3 kubelet kube-proxy
-	conda kubernetes-server 1.34.3 kube-apiserver kube-controller-manager kube-scheduler
 	conda kubernetes-client 1.34.3 kubectl
-	conda etcd 3.4.16 etcd
 
 	for pair in bullseye=0.9.8 bookworm=1.0.6 trixie=1.1.3; do
 		name=nft-${pair#*=}

@@ -4,16 +4,11 @@ package e2e
 
 import (
 	"cmp"
-	"crypto/rand"
-	"crypto/rsa"
-	"crypto/x509"
-	"encoding/pem"
 	"fmt"
 	"net/netip"
 	"os"
 	"os/exec"
 	"path"
-	"path/filepath"
 	"slices"
 	"strings"
 	"testing"
@@ -45,37 +40,13 @@ func newKubeCluster(t *testing.T, lan *rig.LAN, proxyMode string) *kubeCluster {
 	if _, err := os.Stat("/proc/sys/net/bridge"); err != nil {
 		t.Fatalf(`Services need br_netfilter (%v); run "modprobe br_netfilter"`, err)
 	}
-	dir := t.TempDir() // every host sees it
-	c := &kubeCluster{t: t, host: lan.Host("control"), kubeconfig: dir + "/kubeconfig", proxyMode: proxyMode}
-	key, err := rsa.GenerateKey(rand.Reader, 2048)
-	kubeMust(t, err)
-	token := rand.Text()
-	c.host.WriteFile("/run/accounts.key", string(pem.EncodeToMemory(&pem.Block{Type: "RSA PRIVATE KEY", Bytes: x509.MarshalPKCS1PrivateKey(key)})))
-	c.host.WriteFile("/run/tokens.csv", token+",admin,admin,system:masters\n")
-	c.host.WriteFile(c.kubeconfig, fmt.Sprintf(`apiVersion: v1
-kind: Config
-current-context: test
-contexts: [{name: test, context: {cluster: test, user: admin}}]
-clusters: [{name: test, cluster: {server: "https://%s:6443", certificate-authority: apiserver.crt}}]
-users: [{name: admin, user: {token: %q}}]
-`, c.host.IPv4, token))
-
-	startKubeDaemon(t, c.host, nil, "etcd", "--data-dir", "/var/lib/etcd",
-		"--listen-client-urls", "http://127.0.0.1:2379", "--advertise-client-urls", "http://127.0.0.1:2379",
-		"--listen-peer-urls", "http://127.0.0.1:2380")
-	startKubeDaemon(t, c.host, nil, "kube-apiserver", "--etcd-servers", "http://127.0.0.1:2379",
-		"--advertise-address", c.host.IPv4.String(), "--cert-dir", dir, "--token-auth-file", "/run/tokens.csv",
-		"--service-account-key-file", "/run/accounts.key", "--service-account-signing-key-file", "/run/accounts.key",
-		"--service-account-issuer", "test", "--service-cluster-ip-range", "10.96.0.0/16,fd00:96::/112",
-		"--authorization-mode", "RBAC", "--allow-privileged", "--kubelet-preferred-address-types", "InternalIP")
-	rig.Eventually(t, kubePatience, func() error {
-		_, err := os.Stat(filepath.Join(dir, "apiserver.crt"))
-		return err
-	})
-	c.await("ok", "get", "--raw", "/readyz")
+	c := &kubeCluster{t: t, host: lan.Host("control"), proxyMode: proxyMode}
+	api := c.host.StartAPIServer(func(argv ...string) { startKubeDaemon(t, c.host, nil, argv...) },
+		"--allow-privileged", "--kubelet-preferred-address-types", "InternalIP")
+	c.kubeconfig = api.Kubeconfig
 	common := []string{"--kubeconfig", c.kubeconfig, "--leader-elect=false", "--secure-port", "0"}
 	startKubeDaemon(t, c.host, nil, append([]string{"kube-scheduler"}, common...)...)
-	startKubeDaemon(t, c.host, nil, append([]string{"kube-controller-manager", "--root-ca-file", dir + "/apiserver.crt", "--controllers",
+	startKubeDaemon(t, c.host, nil, append([]string{"kube-controller-manager", "--root-ca-file", api.CAFile, "--controllers",
 		"endpointslice,daemonset,serviceaccount,root-ca-cert-publisher,nodelifecycle,namespace"}, common...)...)
 	c.await("default", "get", "serviceaccount", "default")
 	return c
