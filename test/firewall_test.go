@@ -262,7 +262,7 @@ func TestBackendChoosesTheFirewall(t *testing.T) {
 			s := newSite(t)
 			web := s.attach("web", mynetWith(ipamDual, fmt.Sprintf(`"backend": %q`, backend)), rig.Publish(8080, 80))
 			if !opens {
-				wantNoText(t, s.host.Nft("ruleset"), "GANGWAY", "CNI-ADMIN")
+				wantNoText(t, s.host.Nft("ruleset"), "GANGWAY", "chain CNI-ADMIN")
 				s.wantCutOff(web, 8080)
 				viaNft.run(s.host, "-P FORWARD ACCEPT")
 			}

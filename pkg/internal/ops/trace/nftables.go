@@ -65,7 +65,8 @@ func (n *native) element(set string, key []byte) nlquery.Attrs {
 		if err != nil && query.Get(unix.NFTA_SET_ELEM_KEY) != nil {
 			n.tracer.err = cmp.Or(n.tracer.err, fmt.Errorf("look in set %s of table %s: %w", set, n.table, err))
 		}
-		if found = nlquery.NetfilterAttrs(reply).Get(unix.NFTA_SET_ELEM_LIST_ELEMENTS, unix.NFTA_LIST_ELEM); found != nil {
+		found = nlquery.NetfilterAttrs(reply).Get(unix.NFTA_SET_ELEM_LIST_ELEMENTS, unix.NFTA_LIST_ELEM)
+		if found != nil {
 			break
 		}
 	}
@@ -81,7 +82,7 @@ func (n *native) keyLength(set string) int {
 		n.tracer.err = cmp.Or(n.tracer.err, err)
 		n.elements[id] = nlquery.NetfilterAttrs(reply)
 	}
-	return int(n.elements[id].Get(unix.NFTA_SET_KEY_LEN).Number())
+	return bounded(n.elements[id].Get(unix.NFTA_SET_KEY_LEN))
 }
 
 func (n *native) run(exprs nlquery.Attrs, p *Packet) (truth, action) {
@@ -188,7 +189,8 @@ func (m *machine) lookup(data nlquery.Attrs) action {
 	key := m.load(data.Get(unix.NFTA_LOOKUP_SREG), m.keyLength(set))
 	if len(key) == 0 {
 		m.require(unsure)
-		if m.store(result, nil); result != nil && result.Number() == unix.NFT_REG_VERDICT {
+		m.store(result, nil)
+		if result != nil && result.Number() == unix.NFT_REG_VERDICT {
 			return action{verb: accept} // for all that is known
 		}
 		return action{}
@@ -244,6 +246,8 @@ func (m *machine) match(data nlquery.Attrs) truth {
 	name := data.Get(unix.NFTA_MATCH_NAME).Text()
 	if name == "comment" || name == "limit" {
 		return yes
+	} else if name != "conntrack" {
+		return unsure // the library decodes no more than it must
 	}
 	info, _ := xt.Unmarshal(name, xt.TableFamily(m.table.Family), uint32(data.Get(unix.NFTA_MATCH_REV).Number()), data.Get(unix.NFTA_MATCH_INFO))
 	conntrack, ok := info.(*xt.ConntrackMtinfo3)

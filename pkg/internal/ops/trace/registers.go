@@ -17,11 +17,14 @@ type registers struct {
 	known [80]bool
 }
 
+// bounded reads a size, an offset or a key. It is never negative, and sums of it do not overflow.
+func bounded(value nlquery.Attrs) int { return int(min(value.Number(), 1<<24)) }
+
 func offset(register nlquery.Attrs) int {
-	if n := int(register.Number()); n >= unix.NFT_REG32_00 {
+	if n := bounded(register); n >= unix.NFT_REG32_00 {
 		return unix.NFT_REG_SIZE + (n-unix.NFT_REG32_00)*unix.NFT_REG32_SIZE
 	}
-	return int(register.Number()) * unix.NFT_REG_SIZE
+	return bounded(register) * unix.NFT_REG_SIZE
 }
 
 // load returns nil unless the whole value is known.
@@ -47,13 +50,14 @@ func (r *registers) store(register nlquery.Attrs, value []byte) {
 
 // compute runs an expression that fills a register.
 func (m *machine) compute(name string, data nlquery.Attrs) {
-	number := func(kind uint16) int { return int(data.Get(kind).Number()) }
+	number := func(kind uint16) int { return bounded(data.Get(kind)) }
 	p := m.packet
 	switch name {
 	case "meta":
 		if from := data.Get(unix.NFTA_META_SREG); from != nil && number(unix.NFTA_META_KEY) == unix.NFT_META_MARK {
 			mark := m.load(from, 4)
-			if p.markUnsure = mark == nil || m.matched == unsure; mark != nil {
+			p.markUnsure = mark == nil || m.matched == unsure
+			if mark != nil {
 				p.mark = binary.NativeEndian.Uint32(mark)
 			}
 		}
@@ -70,7 +74,7 @@ func (m *machine) compute(name string, data nlquery.Attrs) {
 	case "fib":
 		m.store(data.Get(unix.NFTA_FIB_DREG), p.fib(number(unix.NFTA_FIB_RESULT), number(unix.NFTA_FIB_FLAGS)))
 	case "numgen": // any of a load balancer's choices will do
-		m.store(data.Get(unix.NFTA_NG_DREG), word(uint32(number(unix.NFTA_NG_OFFSET))))
+		m.store(data.Get(unix.NFTA_NG_DREG), word(uint32(data.Get(unix.NFTA_NG_OFFSET).Number())))
 	case "bitwise":
 		value := m.load(data.Get(unix.NFTA_BITWISE_SREG), number(unix.NFTA_BITWISE_LEN))
 		mask, xor := data.Get(unix.NFTA_BITWISE_MASK, unix.NFTA_DATA_VALUE), data.Get(unix.NFTA_BITWISE_XOR, unix.NFTA_DATA_VALUE)
