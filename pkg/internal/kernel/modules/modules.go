@@ -7,6 +7,7 @@ package modules
 import (
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 
 	"github.com/containernetworking/cni/pkg/types"
@@ -23,6 +24,15 @@ import (
 // Remedy says how to get missing modules.
 const Remedy = "install this kernel's full set of modules and allow them to load; if the kernel was upgraded, reboot"
 
+// An expression is one of nftables that has a module of its own.
+type expression struct{ name, module string }
+
+var (
+	always = []expression{{"ct", "nft_ct"}, {"fib", "nft_fib_inet"}, {"masq", "nft_masq"}, {"nat", "nft_nat"}}
+	// Only ipspoofchk and policy need these.
+	sometimes = []expression{{"hash", "nft_hash"}, {"counter", "nft_counter"}}
+)
+
 // Require fails, with code 50, if a module that parts need is missing.
 func Require(parts config.Parts) error {
 	missing, err := Missing(parts)
@@ -38,8 +48,8 @@ func Explain(err error, parts config.Parts) error {
 	if err == nil || cnierr.Code(err) != types.ErrInternal {
 		return err
 	}
-	if missing := Require(parts); cnierr.Code(missing) == types.ErrPluginNotAvailable {
-		return fmt.Errorf("%w (%w)", missing, err)
+	if missing, _ := find(parts, sometimes); len(missing) > 0 {
+		return cnierr.New(types.ErrPluginNotAvailable, "%s; %s (%w)", Describe(missing), Remedy, err)
 	}
 	return err
 }
@@ -53,14 +63,16 @@ func Describe(missing []string) string {
 }
 
 // Missing has the kernel load the modules that parts need, and returns those that it cannot.
-func Missing(parts config.Parts) (missing []string, err error) {
+func Missing(parts config.Parts) ([]string, error) { return find(parts, nil) }
+
+func find(parts config.Parts, further []expression) (missing []string, err error) {
 	if parts.Has(config.PartLink) {
 		missing, err = missingLinks("bridge", "veth")
 	}
 	if err != nil || !parts.Has(config.PartLink|config.PartFirewall|config.PartPorts) {
 		return missing, err
 	}
-	netfilter, err := missingNetfilter()
+	netfilter, err := missingNetfilter(further)
 	return append(missing, netfilter...), err
 }
 
@@ -86,7 +98,7 @@ func missingLinks(kinds ...string) ([]string, error) {
 	return missing, nil
 }
 
-func missingNetfilter() ([]string, error) {
+func missingNetfilter(further []expression) ([]string, error) {
 	reader, err := ruleset.Open()
 	if err == nil {
 		defer reader.Close()
@@ -102,17 +114,17 @@ func missingNetfilter() ([]string, error) {
 		missing = append(missing, "nf_conntrack_netlink")
 	}
 	// gangway's table holds its modules in the kernel, and asking takes many milliseconds.
-	if table, err := reader.Table(nat.Inet); err != nil || table.Exists {
+	if table, err := reader.Table(nat.Inet); err != nil || table.Exists && further == nil {
 		return missing, err
 	}
-	more, err := missingInRules(reader)
+	more, err := missingInRules(reader, slices.Concat(always, further))
 	return append(missing, more...), err
 }
 
 // missingInRules asks for a chain or a rule that needs each module, in a
 // transaction that it never commits. Each is malformed, which the kernel finds
 // out only if it has the module: without, it says ENOENT.
-func missingInRules(reader ruleset.Reader) ([]string, error) {
+func missingInRules(reader ruleset.Reader, expressions []expression) ([]string, error) {
 	table := ruleset.Table{Family: unix.NFPROTO_INET, Name: "gangway_probe"}
 	create := func(kind uint16, body []byte) nlquery.Request {
 		return nlquery.Request{Kind: ruleset.Message(kind), Flags: unix.NLM_F_CREATE | unix.NLM_F_ACK, Body: body}
@@ -125,11 +137,11 @@ func missingInRules(reader ruleset.Reader) ([]string, error) {
 		create(unix.NFT_MSG_NEWCHAIN, table.Request().PutText(unix.NFTA_CHAIN_NAME, "nat").PutText(unix.NFTA_CHAIN_TYPE, "nat").Nest(unix.NFTA_CHAIN_HOOK, forward)),
 	}
 	modules := []string{"nft_chain_nat"}
-	for _, e := range []struct{ name, module string }{{"ct", "nft_ct"}, {"fib", "nft_fib_inet"}, {"masq", "nft_masq"}, {"nat", "nft_nat"}} {
-		expression := nlquery.Attrs{}.PutText(unix.NFTA_EXPR_NAME, e.name).Nest(unix.NFTA_EXPR_DATA, nlquery.Attrs{}.Put(1, 0))
+	for _, e := range expressions {
+		malformed := nlquery.Attrs{}.PutText(unix.NFTA_EXPR_NAME, e.name).Nest(unix.NFTA_EXPR_DATA, nlquery.Attrs{}.Put(1, 0))
 		modules = append(modules, e.module)
 		requests = append(requests, create(unix.NFT_MSG_NEWRULE, table.Request().PutText(unix.NFTA_RULE_CHAIN, "rules").
-			Nest(unix.NFTA_RULE_EXPRESSIONS, nlquery.Attrs{}.Nest(unix.NFTA_LIST_ELEM, expression))))
+			Nest(unix.NFTA_RULE_EXPRESSIONS, nlquery.Attrs{}.Nest(unix.NFTA_LIST_ELEM, malformed))))
 	}
 	outcomes, err := reader.Try(requests...)
 	if err != nil {

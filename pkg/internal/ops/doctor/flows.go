@@ -100,7 +100,7 @@ func (e *exam) linkOf(n *state.Network, addr netip.Addr) trace.Link {
 	if n.Bridge == "" {
 		return traceLink(e.host.Links().LinkTo(addr))
 	}
-	return trace.Link{Name: n.Bridge, Index: traceLink(e.linkCalled(n.Bridge)).Index}
+	return trace.Link{Name: n.HostLink(), Index: traceLink(e.linkCalled(n.HostLink())).Index}
 }
 
 // egressFlows returns n's traffic to the world, and from its cluster and ingressCIDRs. For a
@@ -255,16 +255,16 @@ func (e *exam) portFlows(n *state.Network, ports []published) []flow {
 func (e *exam) forwarded(first trace.Packet) []trace.Verdict {
 	later := first
 	later.Established = true
-	return append(e.passing(first), e.passing(later)...)
+	return append(e.dropsInTransit(first), e.dropsInTransit(later)...)
 }
 
 // answered returns what would drop the replies to a client's packet.
 func (e *exam) answered(p trace.Packet) []trace.Verdict {
 	p.Src, p.Dst, p.In, p.Out, p.Established, p.Reply = p.Dst, p.Src, p.Out, p.In, true, true
-	return e.passing(p)
+	return e.dropsInTransit(p)
 }
 
-func (e *exam) passing(p trace.Packet) []trace.Verdict {
+func (e *exam) dropsInTransit(p trace.Packet) []trace.Verdict {
 	early := e.tracer.Drops(trace.Prerouting, &p)
 	if p.Established {
 		early = nil // a reply is still masqueraded there, so only the marks count

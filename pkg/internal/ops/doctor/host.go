@@ -37,7 +37,7 @@ func (e *exam) overlaps(n *state.Network) []Finding {
 			f := Finding{
 				Check: "overlap", Severity: Fault, Network: n.Name, Message: fmt.Sprintf("subnet %s of network %s overlaps the host's route %s", subnet, n.Name, route),
 				Effect: fmt.Sprintf("containers and other machines in %s compete for one route, and one side loses its traffic", r.Dst),
-				Remedy: "give the network another subnet, or delete the route if it is a leftover", Commands: []string{shell(words...)},
+				Remedy: "give the network another subnet, or delete the route if nothing uses it any more", Commands: []string{shell(words...)},
 			}
 			if wider {
 				f.Severity, f.Effect = Note, fmt.Sprintf("any machine in %s beyond that route is out of reach", subnet)

@@ -70,7 +70,7 @@ func (e *exam) shadows(ports []published) []Finding {
 			Check: "shadowed-port", Severity: Fault, Network: s.first.owner.Network.Name,
 			Message: fmt.Sprintf("%s is taken first by %s", some(s.ports), redirection(s.Verdict)),
 			Effect:  fmt.Sprintf("connections do not reach %s", s.first.owner),
-			Remedy:  "if the rule is a leftover, delete it; if not, publish another port", Commands: deletion(s.Verdict),
+			Remedy:  "if the rule is stale, delete it; if not, publish another port", Commands: deletion(s.Verdict),
 		}
 		if s.Hook == trace.Output {
 			f.Effect = "the host's own " + f.Effect
