@@ -13,6 +13,7 @@ import (
 	"io"
 	"os"
 	"strings"
+	"unicode/utf8"
 
 	"github.com/containernetworking/cni/pkg/types"
 	"github.com/containernetworking/cni/pkg/utils"
@@ -111,6 +112,8 @@ func (r *request) checkEnvironment(v verb) error {
 		return invalid("CNI_CONTAINERID", r.Key.ContainerID, "give an ID of letters, digits, _, . and -, that starts with a letter or digit")
 	case v.needsKey && (utils.ValidateInterfaceName(r.Key.IfName) != nil || v.needsNetns && strings.Contains(r.Key.IfName, "%")):
 		return invalid("CNI_IFNAME", r.Key.IfName, "give a name of 1 to 15 bytes with no /, :, % or space")
+	case v.needsNetns && !utf8.ValidString(r.Key.IfName): // a result could not carry it
+		return invalid("CNI_IFNAME", r.Key.IfName, "give a name in UTF-8")
 	case v.needsNetns && r.Netns == "":
 		return invalid("CNI_NETNS", r.Netns, "give the path of the container's network namespace")
 	}

@@ -1,16 +1,13 @@
 package attach
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
 	"slices"
 	"time"
 
-	"github.com/containernetworking/cni/pkg/types"
-
+	"github.com/gangway-cni/gangway/pkg/internal/attach/inventory"
 	"github.com/gangway-cni/gangway/pkg/internal/config"
-	"github.com/gangway-cni/gangway/pkg/internal/ipam"
 	"github.com/gangway-cni/gangway/pkg/internal/journal"
 	"github.com/gangway-cni/gangway/pkg/internal/state"
 )
@@ -27,189 +24,106 @@ const (
 	returnWindow  = time.Hour
 )
 
-// reclaim removes r if it is dead and no ADD or DEL of it is running, and
-// reports whether it did. The caller holds the host's lock.
-func (h *Host) reclaim(r *state.Record) (bool, error) {
-	if h.lifeOf(r) != Dead {
-		return false, nil
-	}
-	return h.discard(r, "whose network namespace is gone")
+// reclaim removes r if it is dead, and reports whether it did.
+func reclaim(h *inventory.Host, r *state.Record) (bool, error) {
+	return evict(h, r, Dead, "whose network namespace is gone")
 }
 
-// discard is reclaim for a record that is known to be of no more use.
-func (h *Host) discard(r *state.Record, why string) (bool, error) {
+// evict removes an attachment unasked, if it is still r and its life is as expected
+// or over. It fails with a state.BusyError while r's own ADD or DEL is running.
+func evict(h *inventory.Host, r *state.Record, expected Life, why string) (bool, error) {
 	lock, err := state.TryLockAttachment(r.Name)
-	if lock == nil {
+	if err != nil {
 		return false, err
 	}
 	defer lock.Unlock()
-	if err := h.remove(new(*r), config.AllParts); err != nil {
+	now, err := reread(h, r)
+	if now == nil || h.Life(now) != expected && h.Life(now) != Dead {
+		return false, err
+	}
+	if err := remove(h, removal{record: now, parts: config.AllParts}); err != nil {
 		return false, fmt.Errorf("reclaim %s: %w", r, err)
 	}
 	journal.Notice("reclaimed %s, %s", r, why)
 	return true, nil
 }
 
-// evict makes holder give way if it is dead, or this ADD replaces it. If not,
-// its error reads "<what> <holder>; <remedy>".
-func (a *addition) evict(holder *state.Record, what, remedy string) error {
-	done, err := a.reclaim(holder)
-	if !done && err == nil && a.succeeds(holder) {
-		if a.mayYetRun(holder) {
-			return passing{a.heldBy(holder, what, remedy)}
+// reclaimAll returns those of records that it reclaimed.
+func reclaimAll(h *inventory.Host, records []*state.Record) (reclaimed []*state.Record, errs error) {
+	for _, r := range records {
+		done, err := reclaim(h, r)
+		if done {
+			reclaimed = append(reclaimed, r)
 		}
-		done, err = a.discard(holder, "whose tasks have ended, for its replacement")
+		if !state.IsBusy(err) {
+			errs = errors.Join(errs, err)
+		}
 	}
-	if done || err != nil {
-		return cmp.Or(err, errAgain)
-	}
-	err = a.heldBy(holder, what, remedy)
-	if _, known := errors.AsType[passing](err); !known && a.mayBeGoing(holder) {
-		return passing{err}
-	}
-	return err
+	return reclaimed, errs
 }
 
-// heldBy explains a conflict with holder, which gangway will not remove unasked.
-func (h *Host) heldBy(holder *state.Record, what, remedy string) error {
-	detach := fmt.Sprintf("or run `gangway detach %s` if it has ended", cmp.Or(holder.ShortID(), holder.Name))
-	switch {
-	case !holder.Parts.Has(config.PartLink):
-		return fmt.Errorf("%s %s; %s, %s", what, holder, remedy, detach)
-	case holder.Sandbox.Path == "": // its record was rebuilt
-		return passing{fmt.Errorf("%s %s; %s, %s", what, holder, remedy, detach)}
-	case !sandboxMounted(holder):
-		return passing{fmt.Errorf("%s %s, whose network namespace lingers; %s, %s", what, holder, remedy, detach)}
-	default:
-		return fmt.Errorf("%s %s; %s", what, holder, remedy)
-	}
-}
-
-// mayBeGoing reports whether r's namespace is on its way out, or its ADD or DEL
-// is running and may yet remove it.
-func (h *Host) mayBeGoing(r *state.Record) bool {
-	if r.Parts.Has(config.PartLink) && r.Origin == h.links.Origin && !sandboxMounted(r) {
-		return true
-	}
-	lock, _ := state.TryLockAttachment(r.Name)
-	if lock != nil {
-		lock.Unlock()
-	}
-	return lock == nil
-}
-
-// sweep keeps dead records from piling up where nobody wants what they hold.
-// It reads only the records that have no veth.
-func (h *Host) sweep() {
-	if h.plan.Adds++; h.plan.Adds%sweepEvery != 1 {
+// sweep keeps dead records from piling up where nobody wants what they hold. It
+// follows an ADD on network, and reads only the records that have no veth.
+func sweep(h *inventory.Host, plan *state.Plan, network string) {
+	if plan.Adds%sweepEvery != 1 {
 		return
 	}
 	names, err := state.Names()
-	dead := &census{records: map[string]*state.Record{}}
-	for _, name := range names {
-		if h.links.Exists(name) {
+	var dead []*state.Record
+	for name := range names {
+		if h.Links.Exists(name) {
 			continue
 		}
 		if r, err := state.Load(name); errors.Is(err, state.ErrTorn) {
-			dead.records[name] = blank(name)
-		} else if err == nil && h.lifeOf(r) == Dead {
-			dead.records[name] = r
+			dead = append(dead, inventory.Blank(name))
+		} else if err == nil && h.Life(r) == Dead {
+			dead = append(dead, r)
 		}
 	}
-	recent, returning := keepDead, keepReturning
-	if time.Since(time.Unix(0, h.plan.Epoch)) > returnWindow {
-		returning = 0
-	}
-	for _, r := range slices.Backward(dead.sorted()) {
-		switch {
-		case r.Epoch != h.plan.Epoch && returning > 0:
-			returning--
-		case recent > 0:
-			recent--
-		default:
-			_, reclaimErr := h.reclaim(r)
-			err = errors.Join(err, reclaimErr)
-		}
-	}
-	if err != nil {
+	// Another network's IPAM plugin may be slow, and is no concern of this ADD's.
+	_, reclaimErr := reclaimAll(h, slices.DeleteFunc(surplus(dead, plan.Epoch, time.Now()), func(r *state.Record) bool {
+		return r.Delegate != nil && r.Network.Name != network
+	}))
+	if err := errors.Join(err, reclaimErr); err != nil {
 		journal.Failure("sweep dead records: %v", err)
 	}
 }
 
+// surplus returns the dead records that are not worth keeping, under the plan of an epoch.
+func surplus(dead []*state.Record, epoch int64, now time.Time) (old []*state.Record) {
+	recent, returning := keepDead, keepReturning
+	if now.Sub(time.Unix(0, epoch)) > returnWindow {
+		returning = 0
+	}
+	for _, r := range slices.Backward(inventory.OldestFirst(slices.Values(dead))) {
+		switch {
+		case r.Epoch != epoch && returning > 0:
+			returning--
+		case recent > 0:
+			recent--
+		default:
+			old = append(old, r)
+		}
+	}
+	return old
+}
+
 // Reclaim removes the dead attachments of a network, or of all if network is
 // empty, and returns them. With dryRun it only returns them.
-func (h *Host) Reclaim(network string, dryRun bool) ([]*state.Record, error) {
-	var dead []*state.Record
-	err := h.withLock(dryRun, func() error {
-		if !dryRun && !h.plan.Settled {
-			h.repairQuietly()
+func (h *Host) Reclaim(network string, dryRun bool) (dead []*state.Record, err error) {
+	if !dryRun {
+		if err := update(h.inv, func(*inventory.Tx) error { return nil }); err != nil {
+			return nil, err
 		}
-		c, err := h.takeCensus()
-		if err != nil {
-			return err
-		}
-		for _, r := range c.sorted() {
-			if network != "" && r.Network.Name != network {
-				continue
-			}
-			done := h.lifeOf(r) == Dead
-			if !dryRun {
-				var reclaimErr error
-				done, reclaimErr = h.reclaim(r)
-				err = errors.Join(err, reclaimErr)
-			}
-			if done {
-				dead = append(dead, r)
-			}
-		}
-		return err
-	})
-	return dead, err
-}
-
-// GC removes the attachments of one network that are not in hints.Valid, or
-// with no list, the dead ones.
-func (h *Host) GC(call Call, hints config.Hints) error {
-	var errs []error
-	if hints.LeaseDir != "" {
-		errs = append(errs, h.NoteLeases(hints.Network, hints.LeaseDir))
-	}
-	if hints.Valid == nil {
-		_, err := h.Reclaim(hints.Network, false)
-		errs = append(errs, err)
 	}
 	view, err := h.View()
-	if err != nil {
-		return errors.Join(append(errs, err)...)
-	}
-	kept := slices.Clone(hints.Valid)
 	for _, a := range view.Attachments {
-		listed := slices.ContainsFunc(hints.Valid, func(v types.GCAttachment) bool {
-			return state.Key(v) == a.Key || state.Key(v).Name() == a.Name || v.ContainerID == a.ContainerID && a.IfName == ""
-		})
-		switch {
-		case a.Network.Name != hints.Network || listed:
-		case hints.Valid == nil || a.Life == Elsewhere && state.HasPlan(a.Origin):
-			kept = append(kept, types.GCAttachment{ContainerID: a.ContainerID, IfName: a.IfName})
-		case a.Parts.Has(call.Role.Parts()):
-			err := h.removeUnchanged(a.Record, call.Role, hints.Bridge)
-			if errs = append(errs, err); err == nil {
-				journal.Notice("reclaimed %s, which the runtime no longer lists", a.Record)
-			}
+		if a.Life == Dead && !a.Busy && (network == "" || a.Network.Name == network) {
+			dead = append(dead, a.Record)
 		}
 	}
-	errs = append(errs, h.collectLeftovers(call.Role, hints))
-	if d := call.delegate(hints.Delegate); d != nil {
-		errs = append(errs, delegateGC(d, kept))
+	if err != nil || dryRun {
+		return dead, err
 	}
-	return errors.Join(errs...)
-}
-
-// delegateGC always sends a list, since a plugin that gets none frees everything.
-func delegateGC(d *state.Delegate, keep []types.GCAttachment) error {
-	d, err := ipam.With(d, append([]types.GCAttachment{}, keep...), "cni.dev/valid-attachments", "cni.dev/attachments")
-	if err == nil {
-		_, err = ipam.Call(d, "GC", state.Key{}, "")
-	}
-	return err
+	return reclaimAll(h.inv, dead)
 }

@@ -1,238 +1,188 @@
 package attach
 
 import (
-	"errors"
-	"fmt"
-	"maps"
 	"slices"
-	"strings"
+	"time"
 
+	"github.com/gangway-cni/gangway/pkg/internal/attach/inventory"
 	"github.com/gangway-cni/gangway/pkg/internal/config"
 	"github.com/gangway-cni/gangway/pkg/internal/drift"
-	"github.com/gangway-cni/gangway/pkg/internal/journal"
-	"github.com/gangway-cni/gangway/pkg/internal/kernel/firewall"
-	"github.com/gangway-cni/gangway/pkg/internal/kernel/link"
 	"github.com/gangway-cni/gangway/pkg/internal/state"
-	"github.com/gangway-cni/gangway/pkg/internal/version"
 )
 
-// walk is one pass over the host that reports faults, or mends them as it goes.
-type walk struct {
-	mend bool
-	// found holds the faults reported or mended, and left those with no mend.
-	found, left []drift.Fault
-	errs        []error
-}
+// A repair has two halves. repairInside mends gangway's own links, tables and state,
+// in the transaction of whichever call finds the plan dirty. That leaves the host's
+// firewalls due, and repairOutside mends those once the host's lock is let go.
 
-func (w *walk) failed(err error) bool {
-	if err != nil {
-		w.errs = append(w.errs, err)
-	}
-	return err != nil
-}
-
-// handle takes what a verify returned, and reports whether all is now well.
-func (w *walk) handle(faults []drift.Fault, err error) bool {
-	if w.failed(err) {
-		return false
-	}
-	if !w.mend {
-		w.found = append(w.found, faults...)
-		return true
-	}
-	var mendable []drift.Fault
-	for _, f := range faults {
-		if f.Mend == nil {
-			w.left = append(w.left, f)
-		} else {
-			mendable = append(mendable, f)
-		}
-	}
-	mended, err := drift.Mend(mendable)
-	w.found = append(w.found, mended...)
-	return !w.failed(err)
-}
-
-func (w *walk) failure() error { return errors.Join(w.errs...) }
-
-// Inspect returns every fault that Repair would meet. It changes nothing, and
-// the faults' Mend only says that there is one: do not call it.
-func (h *Host) Inspect() ([]drift.Fault, error) {
-	run := &walk{}
-	err := h.reading(func() error { h.walkHost(run); return run.failure() })
-	return run.found, err
-}
+// mostRounds bounds how often a half starts over because others wrote meanwhile.
+const mostRounds = 3
 
 // Repair mends the host for every live attachment, and removes what has no
 // owner. It returns what it mended, and an error that names what it could not.
 func (h *Host) Repair() (mended []drift.Fault, err error) {
-	lockErr := h.writing(func() error { mended, err = h.repair(); return nil })
-	if err = errors.Join(lockErr, err); err != nil {
-		journal.Failure("repair: %v", err)
+	w := &walk{ended: true}
+	err = h.inv.Update(func(tx *inventory.Tx) error {
+		w = repairInside(tx).after(w.found)
+		return w.join(failure.isBusy) // so that Update waits for a lease folder, and comes again
+	})
+	if !state.IsBusy(err) {
+		w.fail(step{}, "", err)
 	}
-	return mended, err
+	if !w.ended {
+		w.add(catchUp(h.inv))
+	}
+	w.log()
+	return w.found, w.unmended()
 }
 
-func (h *Host) repair() ([]drift.Fault, error) {
-	run := &walk{mend: true}
-	_ = h.unsettle() // with a full /run, mending is still better than not
-	h.walkHost(run)
-	h.plan.Settled = run.failure() == nil
-	logMended(run.found)
-	_, unmendable := drift.Mend(run.left)
-	return run.found, errors.Join(run.failure(), unmendable)
+// update is Update for a change that may leave the plan dirty. It ends with the repair.
+func update(h *inventory.Host, f func(*inventory.Tx) error) error {
+	repaired := false
+	err := h.Update(func(tx *inventory.Tx) error {
+		err := f(tx)
+		if err == nil && tx.Dirty() {
+			w := repairInside(tx)
+			w.log()
+			repaired = !w.ended
+		}
+		return err
+	})
+	if repaired {
+		catchUp(h).log()
+	}
+	return err
 }
 
-// repairQuietly repairs on behalf of a request that does not depend on the outcome.
-func (h *Host) repairQuietly() bool {
-	_, err := h.repair()
+func repairInside(tx *inventory.Tx) *walk {
+	_ = tx.MarkDirty() // with a full /run, mending is still better than not
+	var mended []drift.Fault
+	for round := 1; ; round++ {
+		mark, markErr := tx.MarkRules()
+		table := tx.Plan.TableHandle
+		w := &walk{steps: steps(), mend: true}
+		w.inside(tx)
+		// A flush in the middle undoes the steps before it, and only some of the later ones notice.
+		raced := markErr == nil && tx.ChangedSince(mark) && (!w.quiet() || table != tx.Plan.TableHandle)
+		mended = w.after(mended).found
+		if raced && round < mostRounds {
+			continue
+		}
+		if markErr == nil && !w.ended {
+			tx.TrustRules(mark)
+		}
+		// A lease folder that is busy has its own stamp, and holds up no other network.
+		if !raced && w.join(func(f failure) bool { return !f.isBusy() }) == nil {
+			tx.MarkClean()
+		}
+		return w
+	}
+}
+
+// catchUp waits for the firewalls' lock, and does the outside half.
+func catchUp(h *inventory.Host) *walk {
+	lock, err := state.LockFirewalls()
 	if err != nil {
-		journal.Failure("repair: %v", err)
+		return &walk{failures: []failure{{err: err}}}
 	}
-	return err == nil
+	defer lock.Unlock()
+	return repairOutside(h, "")
 }
 
-func logMended(mended []drift.Fault) {
-	const shown = 5
-	var texts []string
-	for _, f := range mended[:min(shown, len(mended))] {
-		texts = append(texts, f.Text)
-	}
-	if len(mended) > shown {
-		texts = append(texts, fmt.Sprintf("and %d more", len(mended)-shown))
-	}
-	if len(mended) > 0 {
-		journal.Notice("repaired: %s", strings.Join(texts, "; "))
+// repairOutside runs under the firewalls' lock. It tries again while what it has
+// written may be out of date, or something fails that network depends on.
+func repairOutside(h *inventory.Host, network string) *walk {
+	var mended []drift.Fault
+	for round, start := 1, time.Now(); ; round++ {
+		w, again := &walk{steps: steps(), mend: true}, false
+		plan, err := h.CurrentPlan()
+		if err == nil {
+			w.outside(h, plan)
+			err = h.Update(func(tx *inventory.Tx) error {
+				again = noteFirewalls(tx, plan, w)
+				return nil
+			})
+		}
+		w.fail(step{guards: true}, "", err)
+		mended = w.after(mended).found
+		again = again || err == nil && w.blocking(network) != nil && time.Since(start) < conflictWait
+		if !again || round == mostRounds {
+			return w
+		}
 	}
 }
 
-// walkHost goes through the steps of every live attachment in ADD's order, and
-// through those that a network shares only once.
-func (h *Host) walkHost(run *walk) {
-	live, ok := h.walkState(run)
-	if !ok {
-		return
-	}
-	planned := func(visit func(*state.Record, *state.Network) ([]drift.Fault, error), parts config.Parts) {
-		for _, r := range live {
-			if n := h.plan.Find(r.Network); n != nil && r.Parts.Has(parts) {
-				run.handle(visit(r, n))
-			}
-		}
-	}
-	for _, n := range h.plan.Networks {
-		if n.Parts.Has(config.PartLink) {
-			run.handle(h.verifyBridge(nil, n))
-		}
-	}
-	planned(h.verifyVeth, config.PartLink)
-	if _, err := h.reader.Generation(); err != nil && len(h.plan.Networks) == 0 {
-		return // host-local alone needs no nf_tables
-	}
-	guarded := run.handle(h.verifyTables(nil, nil))
-	run.handle(h.verifyFirewalls(nil, nil))
-	if !guarded {
-		return
-	}
-	run.handle(h.verifyOwners())
-	if len(h.plan.Networks) > 0 {
-		run.handle(h.verifyLeftovers(live...))
-	}
-	h.plan.Sharing = nil
-	planned(h.verifyElements, config.PartLink|config.PartPorts)
-	if run.mend {
-		run.failed(ensure(h.verifyFlows()))
-	}
-	for _, n := range h.plan.Networks {
-		run.handle(link.VerifyRouting(n), nil)
-	}
-	planned(h.verifyLoopback, config.PartPorts)
-}
-
-// walkState brings the records, the leases and the plan into agreement, and
-// returns the live attachments.
-func (h *Host) walkState(run *walk) ([]*state.Record, bool) {
-	c, err := h.takeCensus()
-	if run.failed(err) {
-		return nil, false
-	}
-	for _, r := range c.rebuilt {
-		if c.records[r.Name] == r {
-			run.handle([]drift.Fault{{Piece: drift.Record, Network: r.Network.Name, Minor: true, Text: "the record of " + r.String() + " is lost", Mend: r.Save}}, nil)
-		}
-	}
-	if run.mend {
-		c.rebuilt = nil
-	}
-	for _, name := range c.newer {
-		_, err := state.Load(name)
-		run.handle([]drift.Fault{{Piece: drift.Record, Text: fmt.Sprint(err)}}, nil)
-	}
-
-	dirs := maps.Clone(h.plan.LeaseDirs)
-	for _, r := range c.records {
-		if r.LeaseDir != "" && h.lifeOf(r) == Alive {
-			dirs[r.LeaseDir] = r.Network.Name
-		}
-	}
-	for _, dir := range slices.Sorted(maps.Keys(dirs)) {
-		h.auditLeases(run, dir, dirs[dir])
-	}
-
-	live, err := h.alive()
-	if run.failed(err) {
-		return nil, false
-	}
-	h.replan(live)
-	run.handle(h.verifyWanted(live))
-	if run.mend && len(c.newer) == 0 {
-		run.failed(h.dropExtras(live))
-	}
-	return live, true
-}
-
-// recoverHost repairs the host if a quick look shows any need, and reports
-// whether the bridge and rules of the planned networks are now known to be right.
-func (h *Host) recoverHost(network config.Network) (bool, error) {
-	suspect := !h.plan.Settled
-	if network.Parts.Has(networked) {
-		generation, err := h.reader.Generation()
-		if err != nil {
-			return false, err
-		}
-		suspect = suspect || h.bridgeDrifted(network) || h.rulesDrifted(generation)
-	}
-	return !suspect || h.repairQuietly(), nil
-}
-
-func (h *Host) bridgeDrifted(network config.Network) bool {
-	n := h.plan.Find(network)
-	if n == nil || !network.Parts.Has(config.PartLink) {
+// noteFirewalls records what w made of an earlier plan, and reports whether the
+// networks changed or the ruleset was flushed while it wrote.
+func noteFirewalls(tx *inventory.Tx, earlier *state.Plan, w *walk) bool {
+	tx.Plan.Zoned = earlier.Zoned
+	if w.quiet() {
+		tx.TrustFirewalls(earlier)
 		return false
 	}
-	faults, err := h.links.VerifyBridge(n)
-	return err != nil || len(faults) > 0
-}
-
-// rulesDrifted reads the rules only if someone else has changed nftables, or
-// the legacy tables, since they were last found right.
-func (h *Host) rulesDrifted(generation uint32) bool {
-	legacy := firewall.LegacyShape()
-	if generation == h.plan.Generation && legacy == h.plan.Legacy && h.plan.Writer == version.Version {
-		return false
-	}
-	run := &walk{}
-	h.walkRules(run)
-	if len(run.found)+len(run.errs) > 0 {
+	outdated := tx.Plan.FirewallsDue != earlier.FirewallsDue
+	if flushed, _ := rulesDrifted(tx, nil); flushed {
+		w.add(repairInside(tx))
 		return true
 	}
-	h.plan.Generation, h.plan.Legacy, h.plan.Writer, h.commits = generation, legacy, version.Version, h.tables.Commits
-	return false
+	return outdated
 }
 
-// walkRules covers the rules that the networks share.
-func (h *Host) walkRules(run *walk) {
-	run.handle(h.verifyTables(nil, nil))
-	run.handle(h.verifyFlows())
-	run.handle(h.verifyFirewalls(nil, nil))
+// Inspect returns every fault that Repair would meet, but for those of an attachment
+// whose ADD or DEL is running. It changes nothing, and the faults' Mend only says
+// that there is one: do not call it.
+func (h *Host) Inspect() ([]drift.Fault, error) {
+	w := &walk{steps: steps(), spareBusy: true}
+	err := look(h.inv, w, func(*inventory.Tx) error { return nil })
+	return w.found, err
+}
+
+// look takes both halves of a walk that changes nothing, after begin has readied it.
+func look(h *inventory.Host, w *walk, begin func(*inventory.Tx) error) error {
+	var plan *state.Plan
+	err := h.Read(func(tx *inventory.Tx) error {
+		if err := begin(tx); err != nil {
+			return err
+		}
+		plan = tx.Plan
+		w.inside(tx)
+		return nil
+	})
+	if err != nil {
+		return err
+	}
+	w.outside(h, plan)
+	return w.failure()
+}
+
+// Changes is the pieces of the host that events have named.
+type Changes struct {
+	// Links is the bridges, their addresses and routes, and the sysctls.
+	Links bool
+	// Rules is gangway's tables, less their elements, and the host's firewalls.
+	Rules bool
+	// Attachments holds the names of those whose veth or elements changed.
+	Attachments map[string]bool
+}
+
+// Drifted reports whether the changes call for a repair. It reads nothing else,
+// and changes nothing.
+func (h *Host) Drifted(changes Changes) (drifted bool, err error) {
+	named := map[scope]bool{ofAttachment: true, ofNetwork: changes.Links, ofHost: changes.Rules}
+	w := &walk{steps: slices.DeleteFunc(stepsOf(config.AllParts), func(s step) bool { return !named[s.scope] }), records: []*state.Record{}}
+	err = look(h.inv, w, func(tx *inventory.Tx) error {
+		for name := range changes.Attachments {
+			// One that cannot be read has had its DEL.
+			if r, err := state.Load(name); err == nil && tx.Life(r) == Alive {
+				w.records = append(w.records, r)
+			}
+		}
+		drifted = tx.Dirty()
+		if changes.Rules && !drifted {
+			handle, err := tx.NewTable()
+			drifted = handle != 0 || err != nil
+		}
+		w.ended = drifted
+		return nil
+	})
+	return drifted || len(w.found) > 0, err
 }

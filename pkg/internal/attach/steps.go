@@ -1,25 +1,57 @@
 package attach
 
 import (
+	"slices"
+
+	"github.com/gangway-cni/gangway/pkg/internal/attach/address"
+	"github.com/gangway-cni/gangway/pkg/internal/attach/inventory"
+	"github.com/gangway-cni/gangway/pkg/internal/attach/network"
+	"github.com/gangway-cni/gangway/pkg/internal/attach/ports"
 	"github.com/gangway-cni/gangway/pkg/internal/config"
 	"github.com/gangway-cni/gangway/pkg/internal/drift"
-	"github.com/gangway-cni/gangway/pkg/internal/kernel/firewall"
-	"github.com/gangway-cni/gangway/pkg/internal/kernel/link"
 	"github.com/gangway-cni/gangway/pkg/internal/state"
 )
 
-// A step is one piece of an attachment. ADD, CHECK, DEL and repair are walks
-// over these, under every name that the binary has.
+// A step is one piece of an attachment. Every verb, doctor and the watcher walk
+// these, under every name that the binary has. Any function may be nil.
+//
+// A function that is given a Tx runs under the host's lock. It starts no program
+// and waits for nobody. Whatever does either is given the Host.
 type step struct {
-	// parts are the jobs that need the step.
-	parts config.Parts
+	name  string
 	scope scope
-	// claim decides what the step will take, and may make the dead give way.
-	// It changes nothing else, so a request that cannot be met leaves no trace.
-	claim func(*addition) error
-	apply func(*addition) error
-	// verify compares the host with a live attachment's record.
-	verify func(*Host, *state.Record, *state.Network) ([]drift.Fault, error)
+	// parts are the jobs that need the step. Only a walk of the whole host takes
+	// a step that has none.
+	parts config.Parts
+	// guards says that if the step fails, the later ones would open something
+	// that it is there to close.
+	guards bool
+
+	// drifted is the cheap look that every ADD takes. True sets off a repair.
+	drifted func(*inventory.Tx, *draft) (bool, error)
+	// claim puts into the draft what the step would take, and returns what is in
+	// the way. It changes nothing.
+	claim func(*inventory.Tx, *draft) ([]inventory.Conflict, error)
+	// apply runs once no claim has a conflict. A shared step that has none mends
+	// what its verify finds, if the plan is dirty.
+	apply func(*inventory.Tx, *draft) error
+	// finish runs after every apply.
+	finish func(*inventory.Host, *draft) error
+
+	// verify compares the host with what gangway has promised. CHECK and doctor
+	// report its faults, and repair mends them.
+	verify func(*inventory.Tx, subject) ([]drift.Fault, error)
+	// tidy is a repair's bookkeeping, after verify's mends.
+	tidy func(*inventory.Tx) error
+	// verifyOutside is a verify that runs after all the others. It is mended under
+	// the firewalls' lock.
+	verifyOutside func(*inventory.Host, *state.Plan, subject) ([]drift.Fault, error)
+
+	// undo takes the step away, at DEL and after a failed ADD. It must bear a step
+	// that was never applied.
+	undo func(*inventory.Host, removal) error
+	// forget comes after every undo, in the one transaction that removes the record.
+	forget func(*inventory.Tx, removal) error
 }
 
 // scope says whom a step serves.
@@ -27,143 +59,71 @@ type scope int
 
 const (
 	ofAttachment scope = iota
-	// The steps of a network need no container, and stay when its last one goes.
+	// The shared steps need no container, and stay when the last one goes.
 	ofNetwork
+	ofHost
 )
 
-const networked = config.PartLink | config.PartFirewall | config.PartPorts
+// subject is what one call of a verify is about. A step of the host is given a
+// record only by CHECK.
+type subject struct {
+	network *state.Network
+	record  *state.Record
+}
 
-// steps returns the steps in the order that ADD applies them. Host.undo has the
-// way back.
+const (
+	linkOrPorts     = config.PartLink | config.PartPorts
+	firewallOrPorts = config.PartFirewall | config.PartPorts
+)
+
+// steps returns the steps in the order that they are applied. They are undone in
+// the reverse order.
+//
+// The record comes first, so that it describes whatever a kill leaves. The veth comes
+// after the rules, so that it carries no packet before they hold. On the way back the
+// veth goes first: the kernel's slow work on it overlaps the rest, and an attachment
+// that is killed halfway is a dead one, which others reclaim. The address goes only
+// when nothing is left that leads to it. Forwarding is the last change to the host,
+// being the one that a failed ADD could not safely take back.
 func steps() []step {
 	return []step{
-		{networked, ofNetwork, (*addition).claimNetwork, (*addition).planNetwork, nil},
-		{config.PartAddress, ofAttachment, (*addition).claimAddresses, (*addition).leaseAddresses, (*Host).verifyLeases},
-		{config.PartLink | config.PartPorts, ofAttachment, (*addition).displaceLeftovers, nil, (*Host).verifyUnshadowed},
-		{config.PartLink, ofNetwork, nil, (*addition).makeBridge, (*Host).verifyBridge},
-		{config.PartLink, ofAttachment, (*addition).claimInterface, (*addition).makeVeth, (*Host).verifyVeth},
-		{networked, ofNetwork, nil, (*addition).writeTables, (*Host).verifyTables},
-		{config.PartFirewall | config.PartPorts, ofNetwork, nil, (*addition).openFirewalls, (*Host).verifyFirewalls},
-		{config.PartLink | config.PartPorts, ofAttachment, (*addition).claimPorts, (*addition).addElements, (*Host).verifyElements},
-		{networked, ofNetwork, nil, (*addition).startRouting, (*Host).verifyRouting},
+		{name: "record", scope: ofAttachment, parts: config.AllParts, claim: claimRecord, apply: writeRecord, forget: dropRecord},
+		{name: "lost records", scope: ofHost, verify: everywhere((*inventory.Tx).VerifyRecords)},
+		{name: "network", scope: ofNetwork, parts: state.Networked, claim: claimNetwork, apply: planNetwork, forget: leaveNetwork},
+		{name: "addresses", scope: ofAttachment, parts: config.PartAddress, claim: claimAddresses, apply: leaseAddresses,
+			verify: each(address.Verify), undo: giveAddressesBack, forget: releaseLeases},
+		{name: "lease folders", scope: ofHost, verify: everywhere(address.VerifyFolders), tidy: address.TidyFolders},
+		{name: "unused networks", scope: ofHost, verify: everywhere(network.VerifyNeeded), tidy: network.DropExtras},
+		{name: "bridge", scope: ofNetwork, parts: config.PartLink, drifted: bridgeDrifted, apply: makeBridge, verify: verifyBridge},
+		{name: "tables", scope: ofHost, parts: state.Networked, guards: true, drifted: rulesDrifted, verify: verifyTables},
+		{name: "unowned elements", scope: ofHost, verify: everywhere(ports.VerifyOwners), tidy: ports.ForgetSharing},
+		{name: "ports", scope: ofAttachment, parts: linkOrPorts, claim: claimPorts, apply: publishPorts, verify: each(ports.Verify), undo: withdrawPorts},
+		{name: "flows", scope: ofHost, tidy: ports.ResumeFlows},
+		{name: "veth", scope: ofAttachment, parts: config.PartLink, claim: claimInterface, apply: makeVeth, verify: verifyVeth, undo: deleteVeth},
+		{name: "loopback by the bridge", scope: ofNetwork, parts: state.Networked, verify: verifyLoopback},
+		{name: "loopback", scope: ofAttachment, parts: state.Networked, apply: openLoopback, verify: verifyOwnLoopback},
+		{name: "reference rules", scope: ofHost, parts: linkOrPorts, claim: claimFromReference, verifyOutside: verifyReference},
+		{name: "firewalls", scope: ofHost, parts: firewallOrPorts, guards: true, verifyOutside: verifyFirewalls},
+		{name: "repair outside the lock", scope: ofHost, parts: config.AllParts, finish: finishRepair},
+		{name: "forwarding", scope: ofNetwork, parts: state.Networked, finish: startForwarding, verifyOutside: verifyForwarding},
+		{name: "first packet", scope: ofAttachment, parts: config.PartLink, finish: awaitVeth},
 	}
 }
 
-// undo takes away r's own steps, or those of some parts.
-//
-// The veth goes first: the kernel's slow work on it then overlaps the rest, and
-// an attachment that is killed halfway is a dead one, which others reclaim. The
-// address goes last, and only if nothing is left that leads to it. A lease goes
-// with the record, in forget.
-func (h *Host) undo(r *state.Record, parts config.Parts) error {
-	if parts.Has(config.PartLink) {
-		if err := h.links.Delete(r.Name); err != nil {
-			return err
-		}
-	}
-	if err := h.removeElements(r, parts); err != nil || !parts.Has(config.PartAddress) || r.Delegate == nil {
-		return err
-	}
-	return h.releaseAddresses(r)
+// stepsOf returns the steps that some parts need.
+func stepsOf(parts config.Parts) []step {
+	return slices.DeleteFunc(steps(), func(s step) bool { return !parts.Has(s.parts) })
 }
 
-// ensure mends whatever a verify found.
-func ensure(faults []drift.Fault, err error) error {
-	if err == nil {
-		_, err = drift.Mend(faults)
-	}
-	return err
+// in returns those of some steps that have one of the scopes.
+func in(some []step, scopes ...scope) []step {
+	return slices.DeleteFunc(some, func(s step) bool { return !slices.Contains(scopes, s.scope) })
 }
 
-func (a *addition) makeBridge() error {
-	if !a.changed {
-		return nil
-	}
-	if err := a.takeOverBridge(); err != nil {
-		return err
-	}
-	return ensure(a.links.VerifyBridge(a.network))
+func everywhere(verify func(*inventory.Tx) ([]drift.Fault, error)) func(*inventory.Tx, subject) ([]drift.Fault, error) {
+	return func(tx *inventory.Tx, _ subject) ([]drift.Fault, error) { return verify(tx) }
 }
 
-func (h *Host) verifyBridge(_ *state.Record, n *state.Network) ([]drift.Fault, error) {
-	faults, err := h.links.VerifyBridge(n)
-	if err != nil {
-		return nil, err
-	}
-	routes, err := h.links.VerifySubnetRoutes(n)
-	return append(faults, routes...), err
-}
-
-func (a *addition) makeVeth() (err error) {
-	// An announcement goes to every port of the bridge, so it is saved for the
-	// addresses that may have been there before.
-	for _, addr := range a.record.Addresses {
-		a.unheard = a.network.Use(addr.Prefix.Addr()) && a.unheard
-	}
-	a.pair, err = a.links.Attach(a.record, a.network, a.sandbox, a.request.Interface)
-	return err
-}
-
-func (h *Host) verifyVeth(r *state.Record, n *state.Network) ([]drift.Fault, error) {
-	return h.links.VerifyPort(r, n)
-}
-
-func (a *addition) writeTables() error {
-	if !a.changed {
-		return nil
-	}
-	if err := ensure(a.tables.Verify(a.plan.Networks)); err != nil {
-		return err
-	}
-	return ensure(a.verifyFlows())
-}
-
-func (h *Host) verifyTables(*state.Record, *state.Network) ([]drift.Fault, error) {
-	return h.tables.Verify(h.plan.Networks)
-}
-
-func (a *addition) openFirewalls() error {
-	if !a.changed {
-		return nil
-	}
-	return ensure(firewall.Verify(a.reader, a.plan))
-}
-
-func (h *Host) verifyFirewalls(*state.Record, *state.Network) ([]drift.Fault, error) {
-	return firewall.Verify(h.reader, h.plan)
-}
-
-// startRouting comes last: route_localnet must wait for its guard, and
-// forwarding is the one change that a failed ADD could not safely take back.
-func (a *addition) startRouting() error {
-	a.network.Loopback = a.network.Loopback || needsLoopback(a.record, a.network)
-	return ensure(a.verifyRouting(a.record, a.network))
-}
-
-func (h *Host) verifyRouting(r *state.Record, n *state.Network) ([]drift.Fault, error) {
-	faults, err := h.verifyLoopback(r, n)
-	return append(link.VerifyRouting(n), faults...), err
-}
-
-// verifyLoopback covers a container that has a link of its own in place of a bridge.
-func (h *Host) verifyLoopback(r *state.Record, n *state.Network) ([]drift.Fault, error) {
-	if addr, _ := r.Addr(false); n.Bridge == "" && needsLoopback(r, n) {
-		if by := h.links.LinkTo(addr.Prefix.Addr()); by != nil {
-			return link.VerifyLoopback(n.Name, by.Attrs().Name), nil
-		}
-	}
-	return nil, nil
-}
-
-// needsLoopback reports whether r has a port that answers on the host's loopback.
-func needsLoopback(r *state.Record, n *state.Network) bool {
-	if _, ipv4 := r.Addr(false); !ipv4 || !n.Publish.SNAT {
-		return false
-	}
-	for _, run := range r.Ports {
-		if ip := run.HostIP; !ip.IsValid() || ip.Is4() && (ip.IsUnspecified() || ip.IsLoopback()) {
-			return true
-		}
-	}
-	return false
+func each(verify func(*inventory.Tx, *state.Record) ([]drift.Fault, error)) func(*inventory.Tx, subject) ([]drift.Fault, error) {
+	return func(tx *inventory.Tx, s subject) ([]drift.Fault, error) { return verify(tx, s.record) }
 }

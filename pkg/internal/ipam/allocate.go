@@ -21,7 +21,7 @@ func (l *Leases) Next(index int, set config.RangeSet, reserved ...netip.Addr) (a
 	text, _ := os.ReadFile(l.cursorPath(index))
 	cursor, _ := netip.ParseAddr(string(text))
 	for addr, fresh := range round(set, cursor) {
-		if !slices.Contains(reserved, addr) && !exists(l.path(addr)) {
+		if !slices.Contains(reserved, addr) && !l.Taken(addr) {
 			return addr, fresh
 		}
 	}
@@ -34,7 +34,7 @@ func (l *Leases) Advance(index int, addr netip.Addr) error {
 }
 
 func (l *Leases) cursorPath(index int) string {
-	return filepath.Join(l.dir, cursorPrefix+strconv.Itoa(index))
+	return filepath.Join(string(l.Folder), cursorPrefix+strconv.Itoa(index))
 }
 
 // round yields each address of set but its gateways once, starting after

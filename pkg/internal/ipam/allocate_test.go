@@ -29,7 +29,7 @@ func must(t *testing.T, err error) {
 
 func openLeases(t *testing.T) *Leases {
 	t.Helper()
-	leases, err := OpenLeases(t.TempDir(), true)
+	leases, err := OpenLeases(t.TempDir(), nil)
 	must(t, err)
 	t.Cleanup(leases.Close)
 	return leases
@@ -102,7 +102,7 @@ func TestAllocatesAsHostLocalDoes(t *testing.T) {
 			must(t, errors.Join(ours.Put(got, key), ours.Advance(0, got)))
 			held[key] = got
 		}
-		if diff := cmp.Diff(filesIn(t, filepath.Join(theirDir, "n")), filesIn(t, ours.dir)); diff != "" {
+		if diff := cmp.Diff(filesIn(t, filepath.Join(theirDir, "n")), filesIn(t, string(ours.Folder))); diff != "" {
 			t.Fatalf("%s (-host-local +gangway):\n%s", text, diff)
 		}
 		must(t, store.Close())

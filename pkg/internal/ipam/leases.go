@@ -6,12 +6,12 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"maps"
 	"net/netip"
 	"os"
 	"path/filepath"
 	"strconv"
 	"strings"
-	"unicode"
 
 	"golang.org/x/sys/unix"
 
@@ -24,115 +24,92 @@ const (
 	separator    = "\r\n"
 )
 
-// Leases is one network's folder of leases, locked. Nothing else may be put in
-// that folder, since host-local deletes the files that it does not know.
+// Leases is a Folder that is locked, to be changed. Nothing else may be put in
+// it, since host-local deletes the files that it does not know.
 type Leases struct {
-	dir  string
+	Folder
 	lock *state.Lock
+	// borrowed says that the lock is the caller's to release.
+	borrowed bool
+	// taken is the addresses that had a lease at the opening, with the changes made here.
+	taken state.Listing
 }
 
-// OpenLeases locks dir. Unless create is set, it leaves no trace: a folder with
-// no lock file is used without one.
-func OpenLeases(dir string, create bool) (*Leases, error) {
-	path := filepath.Join(dir, lockFile)
-	if !create && !exists(path) {
-		return &Leases{dir: dir}, nil
+// OpenLeases locks and lists dir. It does not wait: the caller that gets a
+// state.BusyError can await that lock, and pass it as awaited, which Close leaves held.
+// A folder with no lock file gets one only with its first new lease.
+func OpenLeases(dir string, awaited *state.Lock) (*Leases, error) {
+	l := &Leases{Folder: Folder(dir)}
+	var err error
+	if awaited != nil && awaited.Path == l.lockPath() {
+		l.lock, l.borrowed = awaited, true
+	} else if exists(l.lockPath()) {
+		l.lock, err = state.TryLockFile(l.lockPath())
 	}
-	lock, err := state.LockFile(path)
+	if err == nil {
+		l.taken, err = l.list()
+	}
 	if err != nil {
+		l.Close()
 		return nil, fmt.Errorf("open leases: %w", err)
 	}
-	return &Leases{dir: dir, lock: lock}, nil
+	return l, nil
 }
 
-// Locked reports whether l may be added to.
-func (l *Leases) Locked() bool { return l.lock != nil }
+func (l *Leases) lockPath() string { return filepath.Join(string(l.Folder), lockFile) }
+
+func (l *Leases) list() (state.Listing, error) {
+	return state.List(string(l.Folder), func(file string) (string, bool) {
+		return file, file != lockFile && !strings.HasPrefix(file, cursorPrefix)
+	})
+}
+
+// create makes the folder and its lock, unless host-local has got there first.
+func (l *Leases) create() (err error) {
+	if l.lock, err = state.TryLockFile(l.lockPath()); err != nil {
+		return err
+	}
+	now, err := l.list()
+	if err == nil && !maps.Equal(now, l.taken) {
+		return state.ErrChanged
+	}
+	return err
+}
 
 // Close unlocks l.
 func (l *Leases) Close() {
-	if l.lock != nil {
+	if l.lock != nil && !l.borrowed {
 		l.lock.Unlock()
 	}
 }
 
-// Lease is the text of a lease file.
-type Lease string
+// Taken reports whether addr has a lease. One that someone deleted since the
+// opening still counts.
+func (l *Leases) Taken(addr netip.Addr) bool { return l.taken[addr.String()] }
 
-// leaseOf is empty for a holder whose ID is lost, and then only keeps the address taken.
-func leaseOf(key state.Key) Lease {
-	if key.ContainerID == "" {
-		return ""
-	}
-	return Lease(key.ContainerID + separator + key.IfName)
-}
-
-// Key returns the holder. Old releases of host-local wrote no interface name.
-func (l Lease) Key() state.Key {
-	id, ifName, _ := strings.Cut(string(l), separator)
-	return state.Key{ContainerID: id, IfName: ifName}
-}
-
-// Torn reports whether l names nobody, as after a power cut.
-func (l Lease) Torn() bool {
-	id := l.Key().ContainerID
-	return id == "" || strings.ContainsFunc(id, func(r rune) bool { return r > unicode.MaxASCII || !unicode.IsPrint(r) })
-}
-
-// Names reports whether l names key, with or without its interface.
-func (l Lease) Names(key state.Key) bool { return l == leaseOf(key) || l == Lease(key.ContainerID) }
-
-// Remnant reports whether l is key's lease, or what damage could have left of it.
-func (l Lease) Remnant(key state.Key) bool {
-	return l.Torn() || strings.HasPrefix(string(leaseOf(key)), string(l))
-}
-
-func (l *Leases) path(addr netip.Addr) string { return filepath.Join(l.dir, addr.String()) }
-
-// Get returns addr's lease, and whether there is one.
-func (l *Leases) Get(addr netip.Addr) (Lease, bool, error) {
-	text, err := os.ReadFile(l.path(addr))
-	if errors.Is(err, fs.ErrNotExist) {
-		return "", false, nil
-	}
-	return Lease(strings.TrimSpace(string(text))), err == nil, err
-}
-
-// All returns every lease.
-func (l *Leases) All() (map[netip.Addr]Lease, error) {
-	files, err := os.ReadDir(l.dir)
-	if err != nil && !errors.Is(err, fs.ErrNotExist) {
-		return nil, err
-	}
-	all := make(map[netip.Addr]Lease, len(files))
-	for _, file := range files {
-		addr, err := netip.ParseAddr(file.Name())
-		if err != nil || !file.Type().IsRegular() {
-			continue
-		}
-		if all[addr], _, err = l.Get(addr); err != nil {
-			return nil, err
-		}
-	}
-	return all, nil
-}
+// Stamp returns a number that changes when a lease comes or goes.
+func (l *Leases) Stamp() int64 { return l.taken.Stamp() }
 
 // Put leases addr to key, in place of any lease that is there.
 func (l *Leases) Put(addr netip.Addr, key state.Key) error {
-	text := []byte(leaseOf(key))
-	err := l.publish(l.path(addr), text)
-	if err != nil {
-		// The file exists, or the file system has no O_TMPFILE.
+	var err error
+	if l.lock == nil {
+		err = l.create()
+	}
+	// Publishing fails if the file exists, or the file system has no O_TMPFILE.
+	if text := []byte(leaseOf(key)); err == nil && l.publish(l.path(addr), text) != nil {
 		err = overwrite(l.path(addr), text)
 	}
 	if err != nil {
 		return fmt.Errorf("lease %s: %w", addr, err)
 	}
+	l.taken[addr.String()] = true
 	return nil
 }
 
 // publish makes a file appear whole, with no other name on the way.
 func (l *Leases) publish(path string, text []byte) error {
-	fd, err := unix.Open(l.dir, unix.O_TMPFILE|unix.O_WRONLY|unix.O_CLOEXEC, 0o600)
+	fd, err := unix.Open(string(l.Folder), unix.O_TMPFILE|unix.O_WRONLY|unix.O_CLOEXEC, 0o600)
 	if err != nil {
 		return err
 	}
@@ -154,9 +131,10 @@ func (l *Leases) Release(addr netip.Addr, key state.Key) error {
 
 // Remove frees addr, whoever holds it.
 func (l *Leases) Remove(addr netip.Addr) error {
-	if err := os.Remove(l.path(addr)); !errors.Is(err, fs.ErrNotExist) {
+	if err := os.Remove(l.path(addr)); err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return err
 	}
+	delete(l.taken, addr.String())
 	return nil
 }
 
@@ -165,22 +143,24 @@ func (l *Leases) RemoveIfEmpty() error {
 	if all, err := l.All(); err != nil || len(all) > 0 {
 		return err
 	}
-	files, _ := os.ReadDir(l.dir)
+	files, _ := os.ReadDir(string(l.Folder))
 	for _, file := range files {
 		if name := file.Name(); name == lockFile || strings.HasPrefix(name, cursorPrefix) {
-			if err := os.Remove(filepath.Join(l.dir, name)); err != nil {
+			if err := os.Remove(filepath.Join(string(l.Folder), name)); err != nil {
 				return err
 			}
 		}
 	}
-	_ = unix.Rmdir(l.dir) // someone else's files keep it
+	_ = unix.Rmdir(string(l.Folder)) // someone else's files keep it
 	return nil
 }
 
 // overwrite avoids O_TRUNC, which makes ext4 write the file out when it closes.
 func overwrite(path string, text []byte) error {
 	file, err := os.OpenFile(path, os.O_WRONLY|os.O_CREATE, 0o600)
-	if err != nil {
+	if errors.Is(err, fs.ErrNotExist) { // the folder has gone
+		return fmt.Errorf("%w: %w", state.ErrChanged, err)
+	} else if err != nil {
 		return err
 	}
 	if _, err = file.Write(text); err == nil {

@@ -29,7 +29,7 @@ func TestReleaseFreesOnlyItsOwn(t *testing.T) {
 
 func TestReadingLeavesNoTrace(t *testing.T) {
 	dir := filepath.Join(t.TempDir(), "mynet")
-	leases, err := OpenLeases(dir, false)
+	leases, err := OpenLeases(dir, nil)
 	must(t, err)
 	defer leases.Close()
 	if all, err := leases.All(); err != nil || len(all) > 0 || exists(dir) {
@@ -41,11 +41,11 @@ func TestFolderGoesOnlyWhenEmpty(t *testing.T) {
 	leases := openLeases(t)
 	must(t, leases.Put(leased, state.Key{ContainerID: "web", IfName: "eth0"}))
 	must(t, leases.Advance(0, leased))
-	if must(t, leases.RemoveIfEmpty()); len(filesIn(t, leases.dir)) != 3 {
-		t.Errorf("left %q", filesIn(t, leases.dir))
+	if must(t, leases.RemoveIfEmpty()); len(filesIn(t, string(leases.Folder))) != 3 {
+		t.Errorf("left %q", filesIn(t, string(leases.Folder)))
 	}
 	must(t, leases.Remove(leased))
-	if must(t, leases.RemoveIfEmpty()); exists(leases.dir) {
+	if must(t, leases.RemoveIfEmpty()); exists(string(leases.Folder)) {
 		t.Error("the folder stays")
 	}
 }
@@ -56,6 +56,7 @@ func FuzzLease(f *testing.F) {
 	}
 	f.Fuzz(func(t *testing.T, text string) {
 		leases := openLeases(t)
+		must(t, leases.Put(leased, state.Key{}))
 		must(t, os.WriteFile(leases.path(leased), []byte(text), 0o600))
 		all, err := leases.All()
 		must(t, err)

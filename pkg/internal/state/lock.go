@@ -14,10 +14,12 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/cnierr"
 )
 
-// Locks are taken in this order: an attachment's, the host's, a lease folder's.
+// Locks are awaited in this order: an attachment's, the firewalls', a lease
+// folder's, the host's. Whoever holds the host's only tries for another.
 const (
-	hostLock        = RunDir + "/lock"
 	attachmentLocks = RunDir + "/attachments.lock"
+	firewallLock    = RunDir + "/firewall.lock"
+	hostLock        = RunDir + "/lock"
 )
 
 const (
@@ -30,8 +32,20 @@ const (
 // Lock is a held lock. A child process shares it, so that an iptables or an
 // IPAM plugin that outlives a killed gangway finishes before the next call starts.
 type Lock struct {
-	fd  int
-	set lockCall
+	Path string
+	fd   int
+	set  lockCall
+}
+
+// BusyError is the answer to a try for a lock that someone else holds.
+type BusyError struct{ Path string }
+
+func (e *BusyError) Error() string { return "another process holds the lock " + e.Path }
+
+// IsBusy reports whether err is a BusyError.
+func IsBusy(err error) bool {
+	_, busy := errors.AsType[*BusyError](err)
+	return busy
 }
 
 // lockCall takes a lock on fd, with or without waiting, or drops it.
@@ -51,33 +65,64 @@ func (l *Lock) Unlock() {
 	_ = unix.Close(l.fd)
 }
 
-// LockHost guards the plan, and every change to the host but a link's deletion.
+// Intact reports whether l still keeps others out, which ends when its file is deleted.
+func (l *Lock) Intact() bool {
+	var stat unix.Stat_t
+	return unix.Fstat(l.fd, &stat) != nil || stat.Nlink > 0
+}
+
+// LockHost guards the plan, the records, and gangway's own links and tables. It
+// is never held while another program runs.
 func LockHost() (*Lock, error) { return LockFile(hostLock) }
+
+// LockFirewalls guards changes to rules that are in other programs' hands.
+func LockFirewalls() (*Lock, error) { return LockFile(firewallLock) }
+
+// TryLockFirewalls is LockFirewalls, but does not wait.
+func TryLockFirewalls() (*Lock, error) { return TryLockFile(firewallLock) }
 
 // LockFile takes the flock of a file, making it if need be.
 func LockFile(path string) (*Lock, error) { return acquire(path, wholeFile, waitLock) }
+
+// TryLockFile is LockFile, but does not wait.
+func TryLockFile(path string) (*Lock, error) { return acquire(path, wholeFile, tryLock) }
 
 // LockAttachment is held while an ADD, CHECK or DEL of that attachment runs.
 func LockAttachment(name string) (*Lock, error) {
 	return acquire(attachmentLocks, oneByte(name), waitLock)
 }
 
-// TryLockAttachment is LockAttachment, but returns nil instead of waiting.
+// TryLockAttachment is LockAttachment, but does not wait.
 func TryLockAttachment(name string) (*Lock, error) {
 	return acquire(attachmentLocks, oneByte(name), tryLock)
+}
+
+// Busy reports whether anyone holds an attachment's lock. It takes none itself.
+func Busy(name string) bool {
+	fd, err := unix.Open(attachmentLocks, unix.O_RDONLY|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return false
+	}
+	defer unix.Close(fd)
+	region := byteOf(name)
+	return unix.FcntlFlock(uintptr(fd), unix.F_OFD_GETLK, &region) == nil && region.Type != unix.F_UNLCK
 }
 
 func wholeFile(fd int, how lockMode) error {
 	return unix.Flock(fd, [...]int{unix.LOCK_EX | unix.LOCK_NB, unix.LOCK_EX, unix.LOCK_UN}[how])
 }
 
-// oneByte locks the byte that name hashes to. One file serves all attachments,
+// byteOf returns the byte that name hashes to. One file serves all attachments,
 // so that there is no file to leak, and none to create on a full disk.
-func oneByte(name string) lockCall {
+func byteOf(name string) unix.Flock_t {
 	hash := fnv.New64a()
 	_, _ = hash.Write([]byte(name))
+	return unix.Flock_t{Type: unix.F_WRLCK, Start: int64(hash.Sum64() >> 2), Len: 1}
+}
+
+func oneByte(name string) lockCall {
 	return func(fd int, how lockMode) error {
-		command, region := unix.F_OFD_SETLK, unix.Flock_t{Type: unix.F_WRLCK, Start: int64(hash.Sum64() >> 2), Len: 1}
+		command, region := unix.F_OFD_SETLK, byteOf(name)
 		switch how {
 		case waitLock:
 			command = unix.F_OFD_SETLKW
@@ -99,7 +144,7 @@ func acquire(path string, set lockCall, how lockMode) (*Lock, error) {
 	if err != nil {
 		return nil, &fs.PathError{Op: "open", Path: path, Err: err}
 	}
-	lock := &Lock{fd: fd, set: set}
+	lock := &Lock{Path: path, fd: fd, set: set}
 	switch err := set(fd, tryLock); {
 	case err == nil:
 		return lock, nil
@@ -108,17 +153,21 @@ func acquire(path string, set lockCall, how lockMode) (*Lock, error) {
 		return nil, &fs.PathError{Op: "lock", Path: path, Err: err}
 	case how == tryLock:
 		lock.Unlock()
-		return nil, nil
+		return nil, &BusyError{path}
 	}
-	if err := lock.await(path); err != nil {
+	if err := lock.await(); err != nil {
 		return nil, err
+	}
+	if !lock.Intact() { // newcomers are queuing on a new file
+		lock.Unlock()
+		return acquire(path, set, how)
 	}
 	return lock, nil
 }
 
 // await queues for l, and disposes of it on failure. A waiter that gets its
 // turn touches the file, which tells the others a long queue from a stuck holder.
-func (l *Lock) await(path string) error {
+func (l *Lock) await() error {
 	var err error
 	done := make(chan struct{})
 	go func() {
@@ -133,9 +182,9 @@ func (l *Lock) await(path string) error {
 		case <-done:
 			if err != nil {
 				l.Unlock()
-				return &fs.PathError{Op: "lock", Path: path, Err: err}
+				return &fs.PathError{Op: "lock", Path: l.Path, Err: err}
 			}
-			if path != attachmentLocks {
+			if l.Path != attachmentLocks {
 				_ = unix.Futimes(l.fd, nil)
 			}
 			return nil
@@ -145,7 +194,7 @@ func (l *Lock) await(path string) error {
 		if turn = l.lastTurn(); turn == before || time.Since(start) > longestQueue {
 			go func() { <-done; l.Unlock() }()
 			return cnierr.New(types.ErrTryAgainLater, "another process has held the lock %s for %s; try again, or find it with `fuser -v %[1]s`",
-				path, time.Since(start).Round(time.Second))
+				l.Path, time.Since(start).Round(time.Second))
 		}
 	}
 }

@@ -34,7 +34,7 @@ func TestAttachmentsLockApart(t *testing.T) {
 	path := filepath.Join(t.TempDir(), "lock")
 	try := func(name string) *Lock {
 		lock, err := acquire(path, oneByte(name), tryLock)
-		if err != nil {
+		if err != nil && !IsBusy(err) {
 			t.Fatal(err)
 		}
 		return lock

@@ -12,7 +12,6 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
-	"slices"
 	"strings"
 
 	"github.com/containernetworking/cni/pkg/types"
@@ -41,6 +40,10 @@ var (
 	ErrTorn    = errors.New("the record is empty or torn")
 	ErrNewer   = errors.New("a newer gangway wrote it")
 )
+
+// ErrChanged says that someone deleted or replaced state that a call was using.
+// The call may start over.
+var ErrChanged = errors.New("another program changed gangway's state meanwhile")
 
 func recordPath(name string) string { return filepath.Join(RecordDir, name+recordSuffix) }
 
@@ -73,31 +76,12 @@ func Remove(name string) error {
 	return errors.Join(remove(recordPath(name)+draftSuffix), remove(recordPath(name)))
 }
 
-// Names lists the records, readable or not, in order.
-func Names() ([]string, error) {
-	dir, err := os.Open(RecordDir)
-	if errors.Is(err, fs.ErrNotExist) {
-		return nil, nil
-	} else if err != nil {
-		return nil, err
-	}
-	defer dir.Close()
-	files, err := dir.Readdirnames(0)
-	var names []string
-	for _, file := range files {
-		if name, ok := strings.CutSuffix(file, recordSuffix); ok && IsName(name) {
-			names = append(names, name)
-		}
-	}
-	slices.Sort(names)
-	return names, err
-}
-
-// Stamp returns a number that changes when a file comes or goes in dir.
-func Stamp(dir string) int64 {
-	var stat unix.Stat_t
-	_ = unix.Stat(dir, &stat) // a missing folder has the stamp 0
-	return stat.Mtim.Nano()
+// Names lists the records, readable or not.
+func Names() (Listing, error) {
+	return List(RecordDir, func(file string) (string, bool) {
+		name, ok := strings.CutSuffix(file, recordSuffix)
+		return name, ok && IsName(name)
+	})
 }
 
 // Writable fails if records cannot be kept at all. A full disk is no such case:

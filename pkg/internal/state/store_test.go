@@ -6,6 +6,7 @@ import (
 	"errors"
 	"os"
 	"path/filepath"
+	"strconv"
 	"testing"
 
 	"github.com/google/go-cmp/cmp"
@@ -76,8 +77,8 @@ func TestFormats(t *testing.T) {
 func TestWriteMakesAndReplaces(t *testing.T) {
 	dir := filepath.Join(t.TempDir(), "not", "yet")
 	path := filepath.Join(dir, "plan")
-	if err := readJSON(path, &Plan{}, new(int)); !errors.Is(err, ErrMissing) || Stamp(dir) != 0 {
-		t.Errorf("before any write: %v, stamp %d", err, Stamp(dir))
+	if err := readJSON(path, &Plan{}, new(int)); !errors.Is(err, ErrMissing) {
+		t.Errorf("before any write: %v", err)
 	}
 	for _, adds := range []uint64{1000, 1} {
 		var got Plan
@@ -87,6 +88,22 @@ func TestWriteMakesAndReplaces(t *testing.T) {
 	}
 	if files, _ := os.ReadDir(dir); len(files) != 1 {
 		t.Errorf("the folder holds %v", files)
+	}
+}
+
+func TestStampTellsListingsApart(t *testing.T) {
+	seen := map[int64]Listing{}
+	for members := range 1 << 12 {
+		listing := Listing{}
+		for i := range 12 {
+			if members&(1<<i) != 0 {
+				listing["10.0.0."+strconv.Itoa(i)] = true
+			}
+		}
+		if other, taken := seen[listing.Stamp()]; taken {
+			t.Fatalf("%v and %v have one stamp", listing, other)
+		}
+		seen[listing.Stamp()] = listing
 	}
 }
 

@@ -34,7 +34,7 @@ type events struct {
 
 type source struct {
 	fd     int
-	decode func(*doubt, []byte)
+	decode func(*changes, []byte)
 }
 
 func subscribe(ctx context.Context) (*events, error) {
@@ -45,8 +45,8 @@ func subscribe(ctx context.Context) (*events, error) {
 	context.AfterFunc(ctx, func() { end.Close() })
 	e := &events{ended: ended, buf: make([]byte, 64<<10)}
 	err = errors.Join(
-		e.listen(unix.NETLINK_NETFILTER, (*doubt).noteNftables, unix.NFNLGRP_NFTABLES),
-		e.listen(unix.NETLINK_ROUTE, (*doubt).noteRouting, unix.RTNLGRP_LINK,
+		e.listen(unix.NETLINK_NETFILTER, (*changes).noteNftables, unix.NFNLGRP_NFTABLES),
+		e.listen(unix.NETLINK_ROUTE, (*changes).noteRouting, unix.RTNLGRP_LINK,
 			unix.RTNLGRP_IPV4_IFADDR, unix.RTNLGRP_IPV6_IFADDR, unix.RTNLGRP_IPV4_ROUTE, unix.RTNLGRP_IPV6_ROUTE,
 			unix.RTNLGRP_IPV4_NETCONF, unix.RTNLGRP_IPV6_NETCONF),
 		e.listenForLegacy(),
@@ -58,16 +58,16 @@ func subscribe(ctx context.Context) (*events, error) {
 	return e, nil
 }
 
-func (e *events) listen(protocol int, note func(*doubt, uint16, []byte), groups ...int) error {
+func (e *events) listen(protocol int, note func(*changes, uint16, []byte), groups ...int) error {
 	fd, err := unix.Socket(unix.AF_NETLINK, unix.SOCK_RAW|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, protocol)
 	if err != nil {
 		return err
 	}
-	e.sources = append(e.sources, source{fd, func(d *doubt, data []byte) {
+	e.sources = append(e.sources, source{fd, func(c *changes, data []byte) {
 		messages, err := syscall.ParseNetlinkMessage(data)
-		d.everything = d.everything || err != nil
+		c.everything = c.everything || err != nil
 		for _, m := range messages {
-			note(d, m.Header.Type, m.Data)
+			note(c, m.Header.Type, m.Data)
 		}
 	}})
 	// In a user namespace only the unforced option works, up to the host's limit.
@@ -90,9 +90,9 @@ func (e *events) listenForLegacy() error {
 	if err != nil {
 		return os.NewSyscallError("inotify", err)
 	}
-	e.sources = append(e.sources, source{fd, func(d *doubt, _ []byte) {
+	e.sources = append(e.sources, source{fd, func(c *changes, _ []byte) {
 		if shape := firewall.LegacyShape(); shape != e.legacy {
-			e.legacy, d.Rules = shape, true
+			e.legacy, c.Rules = shape, true
 		}
 	}})
 	_, err = unix.InotifyAddWatch(fd, lockDir, unix.IN_CLOSE)
@@ -107,38 +107,38 @@ func (e *events) close() {
 	}
 }
 
-// next sleeps until events cast doubt on something, and returns what they and
+// next sleeps until events point to something, and returns what they and
 // those just after them name. It also returns at deadline, unless that is zero,
 // and when the context ends.
-func (e *events) next(deadline time.Time) (doubt, error) {
+func (e *events) next(deadline time.Time) (changes, error) {
 	waits := []unix.PollFd{{Fd: int32(e.ended.Fd()), Events: unix.POLLIN}}
 	for _, s := range e.sources {
 		waits = append(waits, unix.PollFd{Fd: int32(s.fd), Events: unix.POLLIN})
 	}
-	var d doubt
+	var c changes
 	for {
 		var limit *unix.Timespec
 		if !deadline.IsZero() {
 			left := time.Until(deadline)
 			if left <= 0 {
-				return d, nil
+				return c, nil
 			}
 			limit = new(unix.NsecToTimespec(left.Nanoseconds()))
 		}
 		if _, err := unix.Ppoll(waits, limit, nil); err != nil && !errors.Is(err, unix.EINTR) {
-			return d, os.NewSyscallError("wait for events", err)
+			return c, os.NewSyscallError("wait for events", err)
 		}
-		if err := e.read(&d); err != nil || waits[0].Revents != 0 {
-			return d, err
+		if err := e.read(&c); err != nil || waits[0].Revents != 0 {
+			return c, err
 		}
-		if soon := time.Now().Add(gather); d.any() && (deadline.IsZero() || soon.Before(deadline)) {
+		if soon := time.Now().Add(gather); c.any() && (deadline.IsZero() || soon.Before(deadline)) {
 			deadline = soon
 		}
 	}
 }
 
-// read notes in d the events that are waiting.
-func (e *events) read(d *doubt) error {
+// read notes in c the events that are waiting.
+func (e *events) read(c *changes) error {
 	for _, s := range e.sources {
 		for {
 			size, err := unix.Read(s.fd, e.buf)
@@ -147,9 +147,9 @@ func (e *events) read(d *doubt) error {
 			}
 			switch {
 			case err == nil:
-				s.decode(d, e.buf[:size])
+				s.decode(c, e.buf[:size])
 			case errors.Is(err, unix.ENOBUFS):
-				d.everything = true
+				c.everything = true
 			case !errors.Is(err, unix.EINTR):
 				return os.NewSyscallError("read events", err)
 			}

@@ -38,11 +38,11 @@ func Run(ctx context.Context, report Report, ready func()) error {
 	}
 	ready()
 	for {
-		doubt, err := events.next(w.retry)
+		changed, err := events.next(w.retry)
 		switch {
 		case err != nil || ctx.Err() != nil:
 			return err
-		case doubt.everything || !w.retry.IsZero() && !time.Now().Before(w.retry) || drifted(doubt.Suspects):
+		case changed.everything || !w.retry.IsZero() && !time.Now().Before(w.retry) || drifted(changed.Changes):
 			if err := w.repair(); err != nil {
 				return err
 			}
@@ -59,8 +59,8 @@ type watcher struct {
 }
 
 // drifted counts a look that fails as damage, which repair will then explain.
-func drifted(suspects attach.Suspects) bool {
-	found, err := attach.With(func(h *attach.Host) (bool, error) { return h.Drifted(suspects) })
+func drifted(named attach.Changes) bool {
+	found, err := attach.With(func(h *attach.Host) (bool, error) { return h.Drifted(named) })
 	return found || err != nil
 }
 
@@ -75,7 +75,7 @@ func (w *watcher) repair() error {
 	if mended, err := host.Repair(); len(mended) > 0 || err != nil {
 		w.report(mended, err)
 	}
-	if err := w.events.read(&doubt{}); err != nil {
+	if err := w.events.read(&changes{}); err != nil {
 		return err
 	}
 	left, err := host.Inspect()

@@ -5,21 +5,22 @@ import (
 	"slices"
 
 	"github.com/containernetworking/cni/pkg/types"
-	types100 "github.com/containernetworking/cni/pkg/types/100"
 	"golang.org/x/sys/unix"
 
+	"github.com/gangway-cni/gangway/pkg/internal/attach/inventory"
 	"github.com/gangway-cni/gangway/pkg/internal/cnierr"
 	"github.com/gangway-cni/gangway/pkg/internal/config"
-	"github.com/gangway-cni/gangway/pkg/internal/ipam"
+	"github.com/gangway-cni/gangway/pkg/internal/drift"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/link"
 	"github.com/gangway-cni/gangway/pkg/internal/state"
 )
 
 // claimInterface decides what the container will see.
-func (a *addition) claimInterface() error {
-	r, settings := a.record, a.request.Interface
-	if a.sandbox.Exists(r.IfName) {
-		return cnierr.New(types.ErrInvalidEnvironmentVariables,
+func claimInterface(tx *inventory.Tx, d *draft) ([]inventory.Conflict, error) {
+	r, settings := d.record, d.request.Interface
+	// The link of an earlier ADD of this key is the record's conflict.
+	if d.sandbox.Exists(r.IfName) && !tx.Links.Exists(r.Name) {
+		return nil, cnierr.New(types.ErrInvalidEnvironmentVariables,
 			"CNI_IFNAME %q: the container already has a link of that name; pick another, or DEL the attachment that made it", r.IfName)
 	}
 	r.MAC, r.SpoofCheck, r.LeaveDown = link.NewMAC(settings).String(), settings.SpoofCheck, settings.LeaveDown
@@ -27,19 +28,19 @@ func (a *addition) claimInterface() error {
 	var taken []netip.Prefix
 	if settings.DefaultRoute == config.DefaultRouteIfNone {
 		var err error
-		if taken, err = a.sandbox.DefaultRoutes(); err != nil {
-			return err
+		if taken, err = d.sandbox.DefaultRoutes(); err != nil {
+			return nil, err
 		}
 	}
-	routes := a.request.IPAM.Routes
+	routes := d.request.IPAM.Routes
 	if r.Delegate != nil {
-		routes = a.grant.Routes
+		routes = d.grant.Routes
 		if settings.DefaultRoute == config.DefaultRouteIfNone && len(routes) > 0 {
 			settings.DefaultRoute = config.DefaultRouteNever
 		}
 	}
-	a.routes, r.Routes = chooseRoutes(r, routes, settings.DefaultRoute != config.DefaultRouteNever, taken)
-	return nil
+	d.routes, r.Routes = chooseRoutes(r, routes, settings.DefaultRoute != config.DefaultRouteNever, taken)
+	return nil, nil
 }
 
 // chooseRoutes returns the routes to report, and the same with each gateway
@@ -72,17 +73,29 @@ func chooseRoutes(r *state.Record, given []config.Route, wantDefault bool, taken
 	return reported, installed
 }
 
-// ContainerAddresses returns the addresses that a result gives to the
-// container's interface, or to no interface in particular.
-func ContainerAddresses(result *types100.Result, ifName string) []state.Address {
-	if result == nil {
-		return nil
-	}
-	return ipam.Addresses(slices.DeleteFunc(slices.Clone(result.IPs), func(ip *types100.IPConfig) bool {
-		if ip == nil || ip.Interface == nil || *ip.Interface < 0 || *ip.Interface >= len(result.Interfaces) {
-			return false
+func makeVeth(tx *inventory.Tx, d *draft) (err error) {
+	// An announcement goes to every port of the bridge, so it is saved for the
+	// addresses that may have been there before.
+	d.announce = !d.addresses.Fresh
+	for _, addr := range d.record.Addresses {
+		if !d.change.Network.Use(addr.Prefix.Addr()) {
+			d.announce = true
 		}
-		i := result.Interfaces[*ip.Interface]
-		return i == nil || i.Name != ifName || i.Sandbox == ""
-	}))
+	}
+	d.pair, err = tx.Links.Attach(d.record, d.change.Network, d.sandbox, d.request.Interface)
+	return err
 }
+
+// awaitVeth waits until the first packet will get through, and marks the attachment as finished.
+func awaitVeth(_ *inventory.Host, d *draft) error {
+	if err := d.pair.Settle(d.announce); err != nil {
+		return err
+	}
+	return d.pair.Commit()
+}
+
+func verifyVeth(tx *inventory.Tx, s subject) ([]drift.Fault, error) {
+	return tx.Links.VerifyPort(s.record, s.network)
+}
+
+func deleteVeth(h *inventory.Host, m removal) error { return h.Links.Delete(m.record.Name) }

@@ -1,6 +1,7 @@
-package attach
+package address
 
 import (
+	"maps"
 	"math/big"
 	"net/netip"
 	"slices"
@@ -25,21 +26,12 @@ type Usage struct {
 	Counted bool
 }
 
-// On returns the attachments of a network.
-func (v View) On(n *state.Network) []Attachment {
-	return slices.DeleteFunc(slices.Clone(v.Attachments), func(a Attachment) bool { return !uses(a.Record, n) })
-}
-
-// Usage counts the addresses in each subnet of n, other programs' leases included.
-func (v View) Usage(n *state.Network) ([]Usage, error) {
+// Count counts the addresses in each subnet of n, other programs' leases included.
+// held has those of n's attachments, each with whether its holder is dead.
+func Count(n *state.Network, held map[netip.Addr]bool) ([]Usage, error) {
 	dead := map[netip.Addr]bool{}
 	if n.LeaseDir != "" {
-		leases, err := ipam.OpenLeases(n.LeaseDir, false)
-		if err != nil {
-			return nil, err
-		}
-		defer leases.Close()
-		all, err := leases.All()
+		all, err := ipam.Folder(n.LeaseDir).All()
 		if err != nil {
 			return nil, err
 		}
@@ -47,11 +39,7 @@ func (v View) Usage(n *state.Network) ([]Usage, error) {
 			dead[addr] = false
 		}
 	}
-	for _, a := range v.On(n) {
-		for _, held := range a.Addresses {
-			dead[held.Prefix.Addr()] = a.Life == Dead
-		}
-	}
+	maps.Copy(dead, held)
 	var usages []Usage
 	for _, s := range n.Subnets {
 		ranges := slices.DeleteFunc(slices.Clone(n.Ranges), func(r config.Range) bool { return r.Subnet != s.Prefix || s.Retired })
@@ -68,7 +56,8 @@ func (v View) Usage(n *state.Network) ([]Usage, error) {
 				}
 			}
 		}
-		if u.Free = MaxFree; free.Cmp(big.NewInt(MaxFree)) < 0 {
+		u.Free = MaxFree
+		if free.Cmp(big.NewInt(MaxFree)) < 0 {
 			u.Free = free.Uint64()
 		}
 		usages = append(usages, u)

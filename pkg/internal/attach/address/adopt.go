@@ -1,0 +1,81 @@
+package address
+
+import (
+	"maps"
+	"net/netip"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/gangway-cni/gangway/pkg/internal/attach/inventory"
+	"github.com/gangway-cni/gangway/pkg/internal/config"
+	"github.com/gangway-cni/gangway/pkg/internal/ipam"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel/link"
+	"github.com/gangway-cni/gangway/pkg/internal/state"
+)
+
+// ExtraName names the record of a key's leases in dir, where the key's own record
+// is about another folder.
+func ExtraName(key state.Key, dir string) string {
+	return state.Key{ContainerID: key.ContainerID, IfName: key.IfName + "\x00" + dir}.Name()
+}
+
+// adopt keeps a record for each holder of leases that gangway has no record of
+// writing. Nothing shows whether such a holder lives, so its record counts as
+// alive for the rest of this boot, and as dead in any later one.
+func adopt(tx *inventory.Tx, dir, network string, leases map[netip.Addr]ipam.Lease) error {
+	held := map[state.Key][]state.Address{}
+	for _, addr := range slices.SortedFunc(maps.Keys(leases), netip.Addr.Compare) {
+		if lease := leases[addr]; !lease.Torn() {
+			held[lease.Key()] = append(held[lease.Key()], state.LoneAddress(addr))
+		}
+	}
+	all, err := tx.All()
+	if err != nil {
+		return err
+	}
+	byName := map[string]*state.Record{}
+	for _, r := range all {
+		if r.Adopted && r.LeaseDir == dir && held[r.Key] == nil { // its own plugin has released it
+			r.Adopted, r.LeaseDir = false, ""
+			if err := tx.Drop(r, config.PartAddress); err != nil {
+				return err
+			}
+		}
+		if r.Parts != 0 {
+			byName[r.Name] = r
+		}
+	}
+	peers := sync.OnceValues(tx.Links.Peers)
+	for key, addresses := range held {
+		r := byName[key.Name()]
+		// After a node went back to the reference plugins, they may have attached the same ID again.
+		if r != nil && tx.Life(r) == inventory.Dead {
+			all, err := peers()
+			if err != nil {
+				return err
+			}
+			if slices.ContainsFunc(all, func(p link.Peer) bool { return p.Foreign() && p.Holds(addresses[0].Prefix.Addr()) }) {
+				r = nil
+			}
+		}
+		switch {
+		case slices.Contains(tx.Unreadable(), key.Name()), byName[ExtraName(key, dir)] != nil:
+			continue
+		case r == nil:
+			r = &state.Record{Name: key.Name(), Created: time.Now().UTC(), Origin: tx.Links.Origin, Epoch: tx.Plan.Epoch, Adopted: true}
+			fallthrough
+		case inventory.IsBlank(r): // a torn record shows that gangway wrote the lease
+			r.Key, r.Network.Name, r.Addresses = key, network, addresses
+		case r.Parts.Has(config.PartAddress) || r.Origin != tx.Links.Origin:
+			continue
+		default:
+			r.Adopted = true
+		}
+		r.Parts, r.LeaseDir = r.Parts|config.PartAddress, dir
+		if err := tx.Save(r); err != nil {
+			return err
+		}
+	}
+	return nil
+}

@@ -1,0 +1,174 @@
+package address
+
+import (
+	"errors"
+	"fmt"
+	"maps"
+	"net/netip"
+	"slices"
+
+	"github.com/gangway-cni/gangway/pkg/internal/attach/inventory"
+	"github.com/gangway-cni/gangway/pkg/internal/drift"
+	"github.com/gangway-cni/gangway/pkg/internal/ipam"
+	"github.com/gangway-cni/gangway/pkg/internal/state"
+)
+
+// Verify checks that r's addresses are leased to it.
+func Verify(tx *inventory.Tx, r *state.Record) ([]drift.Fault, error) {
+	if r.LeaseDir == "" || r.Adopted { // an adopted lease is its own plugin's to release
+		return nil, nil
+	}
+	var faults []drift.Fault
+	for _, a := range r.Addresses {
+		addr := a.Prefix.Addr()
+		lease, found, err := ipam.Folder(r.LeaseDir).Get(addr)
+		if err != nil {
+			return nil, err
+		}
+		if found && lease.Names(r.Key) {
+			continue
+		}
+		fault := drift.Fault{
+			Piece: drift.Lease, Network: r.Network.Name, Text: fmt.Sprintf("the lease of %s to %s is missing from %s", addr, r, r.LeaseDir),
+			Mend: func() error {
+				return rewrite(tx, r.LeaseDir, addr, lease, func(l *ipam.Leases) error { return l.Put(addr, r.Key) })
+			},
+		}
+		if found && !lease.Remnant(r.Key) {
+			fault.Text = fmt.Sprintf("the lease of %s names container %s, though %s has that address", addr, lease.Key().ContainerID, r)
+			if named, err := state.Load(lease.Key().Name()); err != nil || tx.Life(named) != inventory.Dead {
+				fault.Mend = nil
+			}
+		}
+		faults = append(faults, fault)
+	}
+	return faults, nil
+}
+
+// rewrite locks a folder and changes addr's lease, unless host-local has written
+// that since it was read as was.
+func rewrite(tx *inventory.Tx, dir string, addr netip.Addr, was ipam.Lease, change func(*ipam.Leases) error) error {
+	leases, err := tx.Leases(dir)
+	if err != nil {
+		return err
+	}
+	if now, found, err := leases.Get(addr); err != nil || found && now != was {
+		return err
+	}
+	return change(leases)
+}
+
+// Audit makes one folder of leases agree with the records, and gives each lease
+// that another program wrote a record, so that it can be freed after the next reboot.
+func Audit(tx *inventory.Tx, dir, network string) error {
+	live, err := tx.Live()
+	if err != nil {
+		return err
+	}
+	faults, err := verifyWhole(tx, dir, network)
+	for _, r := range live {
+		if r.LeaseDir == dir && err == nil {
+			var more []drift.Fault
+			more, err = Verify(tx, r)
+			faults = append(faults, more...)
+		}
+	}
+	if err != nil {
+		return err
+	}
+	mended, err := drift.Mend(slices.DeleteFunc(faults, func(f drift.Fault) bool { return f.Mend == nil }))
+	drift.Log(mended)
+	return errors.Join(err, tidy(tx, dir, network))
+}
+
+// eachFolder visits the folders that have been audited or hold a live lease.
+func eachFolder(tx *inventory.Tx, visit func(dir, network string) error) error {
+	live, err := tx.Live()
+	dirs := maps.Clone(tx.Plan.LeaseDirs)
+	for _, r := range live {
+		if r.LeaseDir != "" {
+			dirs[r.LeaseDir] = r.Network.Name
+		}
+	}
+	for _, dir := range slices.Sorted(maps.Keys(dirs)) {
+		err = errors.Join(err, visit(dir, dirs[dir]))
+	}
+	return err
+}
+
+// VerifyFolders finds the torn leases that no record can restore.
+func VerifyFolders(tx *inventory.Tx) (faults []drift.Fault, err error) {
+	err = eachFolder(tx, func(dir, network string) error {
+		more, err := verifyWhole(tx, dir, network)
+		faults = append(faults, more...)
+		return err
+	})
+	return faults, err
+}
+
+// TidyFolders is the rest of an audit, for every folder.
+func TidyFolders(tx *inventory.Tx) error {
+	return eachFolder(tx, func(dir, network string) error { return tidy(tx, dir, network) })
+}
+
+func verifyWhole(tx *inventory.Tx, dir, network string) ([]drift.Fault, error) {
+	records, err := tx.All()
+	if err != nil {
+		return nil, err
+	}
+	leases, err := ipam.Folder(dir).All()
+	var faults []drift.Fault
+	for _, addr := range torn(dir, leases, records) {
+		faults = append(faults, drift.Fault{
+			Piece: drift.Lease, Network: network, Minor: true, Text: fmt.Sprintf("the lease of %s in %s is empty or torn", addr, dir),
+			Mend: func() error {
+				return rewrite(tx, dir, addr, leases[addr], func(l *ipam.Leases) error { return l.Remove(addr) })
+			},
+		})
+	}
+	return faults, err
+}
+
+// torn returns the addresses whose leases in dir name nobody, and that no record holds.
+// A lease with no interface name may be an old host-local's. Beside a torn record,
+// it was cut short along with that.
+func torn(dir string, leases map[netip.Addr]ipam.Lease, records []*state.Record) []netip.Addr {
+	powerCut := slices.ContainsFunc(records, inventory.IsBlank)
+	return slices.DeleteFunc(slices.SortedFunc(maps.Keys(leases), netip.Addr.Compare), func(addr netip.Addr) bool {
+		key := leases[addr].Key()
+		cutShort := powerCut && key.IfName == "" && !slices.ContainsFunc(records, func(r *state.Record) bool { return r.Name == key.Name() })
+		return !leases[addr].Torn() && !cutShort ||
+			slices.ContainsFunc(records, func(r *state.Record) bool { return r.LeaseDir == dir && !r.Adopted && r.Holds(addr) })
+	})
+}
+
+// tidy gives the dead their leases back, so that they can return, and adopts the others.
+func tidy(tx *inventory.Tx, dir, network string) error {
+	records, err := tx.All()
+	if err != nil {
+		return err
+	}
+	leases, err := ipam.Folder(dir).All()
+	if err != nil {
+		return err
+	}
+	for _, r := range records {
+		if r.LeaseDir != dir || r.Adopted {
+			continue
+		}
+		for _, a := range r.Addresses {
+			addr := a.Prefix.Addr()
+			if lease := leases[addr]; !lease.Names(r.Key) && lease.Remnant(r.Key) {
+				delete(leases, addr)
+				if err := rewrite(tx, dir, addr, lease, func(l *ipam.Leases) error { return l.Put(addr, r.Key) }); err != nil {
+					return err
+				}
+			}
+		}
+	}
+	if err := adopt(tx, dir, network, leases); err != nil {
+		return err
+	}
+	tx.Plan.LeaseDirs[dir] = network
+	return nil
+}

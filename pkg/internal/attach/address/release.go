@@ -1,0 +1,61 @@
+package address
+
+import (
+	"errors"
+	"maps"
+
+	"github.com/gangway-cni/gangway/pkg/internal/attach/inventory"
+	"github.com/gangway-cni/gangway/pkg/internal/ipam"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel/link"
+	"github.com/gangway-cni/gangway/pkg/internal/state"
+)
+
+// Release frees those of addresses in dir that are still leased to key.
+func Release(tx *inventory.Tx, dir string, key state.Key, addresses []state.Address) error {
+	if dir == "" || len(addresses) == 0 {
+		return nil
+	}
+	leases, err := tx.Leases(dir)
+	if err != nil {
+		return err
+	}
+	for _, a := range addresses {
+		if err := leases.Release(a.Prefix.Addr(), key); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// GiveBack sends DEL to the IPAM plugin that served r, if one did. The plugin may
+// take its time, so no transaction may be open.
+func GiveBack(h *inventory.Host, r *state.Record) error {
+	if r.Delegate == nil {
+		return nil
+	}
+	netns := ""
+	if r.Origin == h.Links.Origin && link.Mounted(r.Sandbox) {
+		netns = r.Sandbox.Path
+	}
+	_, err := ipam.Call(r.Delegate, "DEL", r.Key, netns)
+	return err
+}
+
+// LeasedTo returns the addresses leased to key in dir, and in each folder that the plan knows.
+func LeasedTo(plan *state.Plan, key state.Key, dir string) (map[string][]state.Address, error) {
+	dirs := maps.Clone(plan.LeaseDirs)
+	dirs[dir] = ""
+	delete(dirs, "")
+	var errs error
+	leased := map[string][]state.Address{}
+	for dir := range dirs {
+		all, err := ipam.Folder(dir).All()
+		errs = errors.Join(errs, err)
+		for addr, lease := range all {
+			if lease.Names(key) {
+				leased[dir] = append(leased[dir], state.LoneAddress(addr))
+			}
+		}
+	}
+	return leased, errs
+}

@@ -1,0 +1,146 @@
+package compat
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+
+	"github.com/gangway-cni/gangway/pkg/internal/attach/address"
+	"github.com/gangway-cni/gangway/pkg/internal/attach/compat/reference"
+	"github.com/gangway-cni/gangway/pkg/internal/attach/inventory"
+	"github.com/gangway-cni/gangway/pkg/internal/config"
+	"github.com/gangway-cni/gangway/pkg/internal/drift"
+	"github.com/gangway-cni/gangway/pkg/internal/state"
+)
+
+// Addition is the part of an ADD that concerns the reference plugins.
+type Addition struct {
+	// Name is that of the record to write.
+	Name string
+	// IsolationChain keeps an accept at the head of FORWARD from opening the networks
+	// that the reference's ingressPolicy still closes.
+	IsolationChain string
+
+	host    *inventory.Host
+	request *config.Request
+	// rules are the reference's port rules, if the ADD has ports.
+	rules []reference.Leftover
+}
+
+// Add reads what an ADD must know of the reference's rules. That can take another
+// program, so it comes before the host's lock. name is from Lock.
+func Add(h *inventory.Host, call inventory.Call, name string, request *config.Request) (a *Addition, err error) {
+	a = &Addition{Name: name, host: h, request: request}
+	if dir := request.IPAM.LeaseDir; call.Role == config.RoleHostLocal {
+		// The key's own record can be replaced only if its attachment has ended.
+		if r, err := state.Load(name); err == nil && isExtra(call, r, dir) && (r.Delegate != nil || h.Life(r) == inventory.Alive) {
+			a.Name = address.ExtraName(call.Key, dir)
+		}
+	}
+	a.readPortRules()
+	if n := request.Network; n.Firewall.AcceptFirst && n.Closed() {
+		a.IsolationChain, err = reference.IsolationChain(h.Ruleset)
+	}
+	return a, err
+}
+
+func (a *Addition) readPortRules() {
+	if len(a.request.Ports) > 0 {
+		a.rules = findRules(a.host, config.PartPorts)
+	}
+}
+
+// Follow returns the record of firewall or portmap, which make no link and come
+// after a plugin that did. r is a new record, and live is the key's, if it is alive.
+func (a *Addition) Follow(r, live *state.Record) (*state.Record, []inventory.Conflict) {
+	if live != nil && a.hasOnlyExtraLeases(live) {
+		return r, []inventory.Conflict{{
+			Standing: inventory.Ended, Refusal: fmt.Errorf("host-local keeps being called for %s; try again", live),
+			Evict: func() error { return a.host.Update(func(tx *inventory.Tx) error { return moveAside(tx, live.Name) }) },
+		}}
+	}
+	if live != nil { // each plugin of the chain adds its part to the same record
+		r = new(*live)
+		r.Network = live.Network.Merge(a.request.Network)
+	}
+	if r.OwnsLink() {
+		return r, nil
+	}
+	r.Addresses = address.InResult(a.request.Prev, r.IfName)
+	if len(r.Addresses) > 0 {
+		if by := a.host.Links.LinkTo(r.Addresses[0].Prefix.Addr()); by != nil && by.Type() == "bridge" {
+			r.Network.Bridge = by.Attrs().Name
+		}
+	}
+	return r, nil
+}
+
+// hasOnlyExtraLeases reports whether r has only leases, which the chain's result shows
+// not to be the interface's. A host-local that comes first cannot tell.
+func (a *Addition) hasOnlyExtraLeases(r *state.Record) bool {
+	if r.Parts != config.PartAddress || r.LeaseDir == "" {
+		return false
+	}
+	result := state.Record{Addresses: address.InResult(a.request.Prev, r.IfName)}
+	return slices.ContainsFunc(r.Addresses, func(addr state.Address) bool { return !result.Holds(addr.Prefix.Addr()) })
+}
+
+// moveAside gives a record of leases its extra name. A kill halfway leaves leases
+// with no record, which DEL finds.
+func moveAside(tx *inventory.Tx, name string) error {
+	r, err := tx.Find(name)
+	if r == nil || r.Parts != config.PartAddress {
+		return err
+	}
+	extra := *r
+	extra.Name = address.ExtraName(r.Key, r.LeaseDir)
+	if err := tx.Drop(r, config.AllParts); err != nil {
+		return err
+	}
+	return tx.Save(&extra)
+}
+
+// Claim returns a conflict for each container of the reference's whose rules would
+// take the traffic of one of r's ports, or lead into a network. n is r's.
+func (a *Addition) Claim(tx *inventory.Tx, r *state.Record, n *state.Network) ([]inventory.Conflict, error) {
+	found, err := judge(tx.Host, a.rules, append(slices.Clone(tx.Plan.Networks), n), []*state.Record{r})
+	if err != nil {
+		return nil, err
+	}
+	var conflicts []inventory.Conflict
+	if dead := found.dead(); len(dead) > 0 {
+		conflicts = append(conflicts, inventory.Conflict{
+			Standing: inventory.Ended, Refusal: errors.New(dead[0].text() + "; run `gangway repair`"),
+			Evict: func() error {
+				drift.Log(dead.faults(nil))
+				return a.remove(dead)
+			},
+		})
+	}
+	for _, f := range found {
+		if f.life == inventory.Dead {
+			continue
+		}
+		// gangway knows no path to its namespace, which may be on its way out.
+		c := inventory.Conflict{Standing: inventory.Ending, Refusal: refusal(tx, f)}
+		if f.veth != nil {
+			c.Holder, c.Veth, c.Evict = holderOf(f.Leftover), f.veth, func() error { return a.remove(findings{f}) }
+		}
+		conflicts = append(conflicts, c)
+	}
+	return conflicts, nil
+}
+
+func (a *Addition) remove(found findings) error {
+	defer a.readPortRules()
+	return removeRules(a.host, config.PartPorts, found.pick)
+}
+
+func refusal(tx *inventory.Tx, f finding) error {
+	text := fmt.Sprintf("host port %s is published by %s; pick another port", f.port, describeHolder(f.Leftover))
+	all, _ := tx.All() // only the advice depends on it
+	if slices.ContainsFunc(all, func(r *state.Record) bool { return r.Adopted && r.ContainerID == f.ContainerID }) {
+		text += fmt.Sprintf(", or run `gangway detach %s` if it has ended", holderOf(f.Leftover).ShortID())
+	}
+	return errors.New(text)
+}

@@ -1,0 +1,151 @@
+package compat
+
+import (
+	"errors"
+	"net/netip"
+	"slices"
+
+	"github.com/containernetworking/cni/pkg/types"
+
+	"github.com/gangway-cni/gangway/pkg/internal/attach/address"
+	"github.com/gangway-cni/gangway/pkg/internal/attach/compat/reference"
+	"github.com/gangway-cni/gangway/pkg/internal/attach/inventory"
+	"github.com/gangway-cni/gangway/pkg/internal/config"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel/firewall"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel/link"
+	"github.com/gangway-cni/gangway/pkg/internal/state"
+)
+
+// Del removes the parts of an attachment that the reference plugins made. r is its
+// record, or nil. Its leases stay for the caller to free last.
+//
+// It reports true if the call was only about extra leases, and so is over.
+func Del(h *inventory.Host, call inventory.Call, hints config.Hints, r *state.Record) (done bool, err error) {
+	if r != nil && isExtra(call, r, hints.LeaseDir) {
+		return releaseExtra(h, call.Key, hints.LeaseDir, r)
+	}
+	parts := call.Role.Parts() & state.Networked
+	if r != nil {
+		parts &^= r.Parts
+	}
+	if parts == 0 || r == nil && h.Links.Exists(call.Key.Name()) {
+		return false, nil
+	}
+	if parts.Has(config.PartLink) {
+		parts = state.Networked // as with gangway's own, the link takes the rest with it
+	}
+	return false, detach(h, call, hints, parts)
+}
+
+// releaseExtra is DEL for extra leases that have no record. It reports false if the
+// call is about r after all, whose network has been renamed.
+func releaseExtra(h *inventory.Host, key state.Key, dir string, r *state.Record) (done bool, err error) {
+	err = h.Update(func(tx *inventory.Tx) error {
+		leased, err := address.LeasedTo(tx.Plan, key, dir)
+		done = len(leased[dir]) > 0 || r.OwnsLink()
+		return errors.Join(err, address.Release(tx, dir, key, leased[dir]))
+	})
+	return done, err
+}
+
+func detach(h *inventory.Host, call inventory.Call, hints config.Hints, parts config.Parts) error {
+	plan, err := h.CurrentPlan()
+	if err != nil {
+		return err
+	}
+	if at := slices.IndexFunc(plan.Networks, func(n *state.Network) bool { return n.Name == hints.Network }); at >= 0 && hints.Bridge == "" {
+		hints.Bridge = plan.Networks[at].Bridge
+	}
+	c, err := findContainer(h, plan, call, hints)
+	if err != nil {
+		return err
+	}
+	if c.veth != nil && parts.Has(config.PartLink) {
+		if err := h.Links.Delete(c.veth.Attrs().Name); err != nil {
+			return err
+		}
+	}
+	if parts.Has(config.PartFirewall) {
+		err = firewall.ReleaseAddresses(h.Ruleset, plan, c.addresses)
+	}
+	return errors.Join(err, removeAny(h, parts, func(all []reference.Leftover, peers []link.Peer) []reference.Leftover {
+		return c.rules(h, all, peers, call.Key, hints.Network)
+	}))
+}
+
+// removeAny is removeRules, but takes no lock unless there is something to remove.
+func removeAny(h *inventory.Host, parts config.Parts, choose func([]reference.Leftover, []link.Peer) []reference.Leftover) error {
+	pick := func(all []reference.Leftover) ([]reference.Leftover, error) {
+		if len(all) == 0 {
+			return nil, nil
+		}
+		peers, err := h.Links.Peers()
+		if err != nil {
+			return nil, err
+		}
+		return choose(all, peers), nil
+	}
+	if picked, err := pick(findRules(h, parts)); len(picked) == 0 {
+		return err
+	}
+	return removeRules(h, parts, pick)
+}
+
+// rules picks out c's own. Some name no container, and some no network, so those go
+// by address: one of its own, or one that nobody has.
+func (c container) rules(h *inventory.Host, all []reference.Leftover, peers []link.Peer, key state.Key, network string) []reference.Leftover {
+	vacant := func(addr netip.Addr) bool {
+		life, _ := lifeOf(h, reference.Leftover{Addr: addr}, peers, nil)
+		return life == inventory.Dead
+	}
+	var own, accepts []reference.Leftover
+	addresses := slices.Clone(c.addresses)
+	for _, l := range all {
+		switch {
+		case l.Part == config.PartFirewall:
+			accepts = append(accepts, l)
+		case l.Link != "" && h.Links.Exists(l.Link):
+		case l.Of(network, key), l.ContainerID == key.ContainerID && (slices.Contains(c.addresses, l.Addr) || vacant(l.Addr)):
+			own = append(own, l)
+			if l.Addr.IsValid() && vacant(l.Addr) {
+				addresses = append(addresses, l.Addr)
+			}
+		}
+	}
+	return append(own, slices.DeleteFunc(accepts, func(l reference.Leftover) bool { return !slices.Contains(addresses, l.Addr) })...)
+}
+
+// GC removes the rules of a network's containers that hold no lease, as when
+// another IPAM plugin served them. With no list it takes the dead.
+func GC(h *inventory.Host, role config.Role, hints config.Hints) error {
+	if !role.Parts().Has(state.Networked) {
+		return nil
+	}
+	plan, err := h.CurrentPlan()
+	if err != nil {
+		return err
+	}
+	return removeAny(h, state.Networked, func(all []reference.Leftover, peers []link.Peer) []reference.Leftover {
+		dead := func(l reference.Leftover) bool {
+			life, _ := lifeOf(h, l, peers, plan.Networks)
+			return life == inventory.Dead
+		}
+		var named, unnamed []reference.Leftover
+		for _, l := range all {
+			listed := slices.ContainsFunc(hints.Valid, func(v types.GCAttachment) bool {
+				return l.ContainerID == v.ContainerID || l.Of(hints.Network, state.Key(v))
+			})
+			if l.Network == hints.Network && !listed && (hints.Valid != nil || dead(l)) {
+				named = append(named, l)
+			} else if l.Network == "" && !listed {
+				unnamed = append(unnamed, l)
+			}
+		}
+		return append(named, slices.DeleteFunc(unnamed, func(l reference.Leftover) bool {
+			if l.Link != "" {
+				return h.Links.Exists(l.Link)
+			}
+			return !slices.ContainsFunc(named, func(n reference.Leftover) bool { return n.Addr == l.Addr }) || !dead(l)
+		})...)
+	})
+}

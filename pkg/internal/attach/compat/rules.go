@@ -1,0 +1,235 @@
+package compat
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+	"sync"
+
+	"github.com/gangway-cni/gangway/pkg/internal/attach/compat/reference"
+	"github.com/gangway-cni/gangway/pkg/internal/attach/inventory"
+	"github.com/gangway-cni/gangway/pkg/internal/config"
+	"github.com/gangway-cni/gangway/pkg/internal/drift"
+	"github.com/gangway-cni/gangway/pkg/internal/ipam"
+	"github.com/gangway-cni/gangway/pkg/internal/journal"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel/link"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel/nat"
+	"github.com/gangway-cni/gangway/pkg/internal/state"
+)
+
+// The reference plugins' port rules come before gangway's, and outlive a
+// container whose DEL was lost. This file keeps them from taking gangway's traffic.
+
+// findRules returns the reference's rules for some parts. A table that cannot
+// be read is no reason to fail a request.
+func findRules(h *inventory.Host, parts config.Parts) []reference.Leftover {
+	found, err := reference.Find(h.Ruleset, parts)
+	if err != nil {
+		journal.Failure("look for the reference plugins' rules: %v", err)
+	}
+	return found
+}
+
+// removeRules reads the rules of some parts under the firewalls' lock, and deletes
+// those that pick returns.
+func removeRules(h *inventory.Host, parts config.Parts, pick func([]reference.Leftover) ([]reference.Leftover, error)) error {
+	lock, err := state.LockFirewalls()
+	if err != nil {
+		return err
+	}
+	defer lock.Unlock()
+	picked, err := pick(findRules(h, parts))
+	if err != nil {
+		return err
+	}
+	return deleteRules(h, picked)
+}
+
+// deleteRules deletes rules, and then the flows that they set up.
+func deleteRules(h *inventory.Host, rules []reference.Leftover) error {
+	if err := reference.Remove(rules...); err != nil {
+		return fmt.Errorf("remove the reference plugins' rules: %w", err)
+	}
+	var published []nat.Element
+	for _, l := range rules {
+		published = append(published, nat.PortElements(holderOf(l))...)
+	}
+	return h.Tables.Forget(published)
+}
+
+// holderOf stands in for the record that a container of the reference's lacks.
+func holderOf(l reference.Leftover) *state.Record {
+	r := &state.Record{Key: state.Key{ContainerID: l.ContainerID}, Network: config.Network{Name: l.Network}, Ports: state.FoldPorts(l.Ports)}
+	if l.Addr.IsValid() {
+		r.Addresses = []state.Address{state.LoneAddress(l.Addr)}
+	}
+	return r
+}
+
+func describeHolder(l reference.Leftover) string {
+	return fmt.Sprintf("container %s at %s, which the reference plugins attached", cmp.Or(holderOf(l).ShortID(), "unknown"), l.Addr)
+}
+
+// within returns those of networks that l's container may be on.
+func within(l reference.Leftover, networks []*state.Network) []*state.Network {
+	return slices.DeleteFunc(slices.Clone(networks), func(n *state.Network) bool {
+		return !slices.ContainsFunc(n.Subnets, func(s state.Subnet) bool { return s.Prefix.Contains(l.Addr) })
+	})
+}
+
+// lifeOf goes by whether any container has l's address, and no other has been
+// given it. It returns the link that shows so. Where nothing shows either way, it
+// answers Alive with no link.
+func lifeOf(h *inventory.Host, l reference.Leftover, peers []link.Peer, networks []*state.Network) (inventory.Life, *link.Peer) {
+	other := func(id string) bool { return id != "" && l.ContainerID != "" && id != l.ContainerID }
+	for _, n := range within(l, networks) {
+		if n.LeaseDir == "" || l.Network != "" && l.Network != n.Name {
+			continue
+		}
+		if lease, _, _ := ipam.Folder(n.LeaseDir).Get(l.Addr); !lease.Torn() && other(lease.Key().ContainerID) {
+			return inventory.Dead, nil
+		}
+	}
+	if at := slices.IndexFunc(peers, func(p link.Peer) bool { return p.Holds(l.Addr) && !other(link.Owner(p).ContainerID) }); at >= 0 {
+		return inventory.Alive, &peers[at]
+	}
+	by := h.Links.LinkTo(l.Addr)
+	if by == nil {
+		return inventory.Dead, nil
+	}
+	silent := slices.ContainsFunc(peers, func(p link.Peer) bool {
+		return p.Foreign() && len(p.Addresses) == 0 && (p.Attrs().MasterIndex == by.Attrs().Index || p.Attrs().Index == by.Attrs().Index)
+	})
+	if silent || by.Type() != "bridge" && by.Type() != "veth" {
+		return inventory.Alive, nil
+	}
+	return inventory.Dead, nil
+}
+
+// binding is a published port and its attachment.
+type binding struct {
+	nat.Binding
+	of *state.Record
+}
+
+func bindingsByPort(records []*state.Record) map[config.Port][]binding {
+	published := map[config.Port][]binding{}
+	for _, r := range records {
+		for _, e := range nat.PortElements(r) {
+			b, _ := e.Binding()
+			key := config.Port{Protocol: b.Protocol, HostPort: b.Host.Port()}
+			published[key] = append(published[key], binding{b, r})
+		}
+	}
+	return published
+}
+
+// shadowed returns a published port that l's rules take traffic from.
+func shadowed(l reference.Leftover, published map[config.Port][]binding) (config.Port, *state.Record) {
+	for _, p := range l.Ports {
+		for _, b := range published[config.Port{Protocol: p.Protocol, HostPort: p.HostPort}] {
+			host := b.Host.Addr()
+			if host.Is6() == l.Addr.Is6() && (!p.HostIP.IsValid() || p.HostIP == host || host.IsUnspecified() && nat.Covers(p.HostIP)) {
+				return b.Port(), b.of
+			}
+		}
+	}
+	return config.Port{}, nil
+}
+
+// finding is port rules of the reference's that are in gangway's way.
+type finding struct {
+	reference.Leftover
+	life inventory.Life
+	// veth is nil where no link is seen to lead to their container.
+	veth *link.Peer
+	// victim is the attachment whose port they take, if there is one.
+	victim *state.Record
+	port   config.Port
+}
+
+type findings []finding
+
+// judge returns the rules that take a port of records, and the dead containers' that
+// lead into one of networks, whose addresses will be given again.
+func judge(h *inventory.Host, rules []reference.Leftover, networks []*state.Network, records []*state.Record) (found findings, err error) {
+	if len(rules) == 0 {
+		return nil, nil
+	}
+	peers, err := h.Links.Peers()
+	if err != nil {
+		return nil, err
+	}
+	published := bindingsByPort(records)
+	for _, l := range rules {
+		f := finding{Leftover: l}
+		f.port, f.victim = shadowed(l, published)
+		if f.victim == nil && len(within(l, networks)) == 0 {
+			continue
+		}
+		f.life, f.veth = lifeOf(h, l, peers, networks)
+		if f.life == inventory.Dead || f.victim != nil && f.victim.ContainerID != l.ContainerID {
+			found = append(found, f)
+		}
+	}
+	return found, nil
+}
+
+func (fs findings) dead() findings {
+	return slices.DeleteFunc(slices.Clone(fs), func(f finding) bool { return f.life != inventory.Dead })
+}
+
+// pick returns those of rules that are among fs, which came from an earlier reading.
+func (fs findings) pick(rules []reference.Leftover) ([]reference.Leftover, error) {
+	return slices.DeleteFunc(rules, func(l reference.Leftover) bool {
+		return !slices.ContainsFunc(fs, func(f finding) bool {
+			return f.ContainerID == l.ContainerID && f.Network == l.Network && f.Addr == l.Addr
+		})
+	}), nil
+}
+
+func (f finding) text() string {
+	switch {
+	case f.life != inventory.Dead:
+		return fmt.Sprintf("host port %s of %s is taken by %s", f.port, f.victim, describeHolder(f.Leftover))
+	case f.victim != nil:
+		return fmt.Sprintf("%s, has ended and left port rules, which take host port %s of %s", describeHolder(f.Leftover), f.port, f.victim)
+	default:
+		return describeHolder(f.Leftover) + ", has ended and left port rules"
+	}
+}
+
+// faults gives the dead containers' rules one mend. The others have none.
+func (fs findings) faults(mend func() error) []drift.Fault {
+	var faults []drift.Fault
+	for _, f := range fs {
+		fault := drift.Fault{Piece: drift.Port, Text: f.text(), Minor: f.victim == nil}
+		if f.victim != nil {
+			fault.Network = f.victim.Network.Name
+		}
+		if f.life == inventory.Dead {
+			fault.Mend = mend
+		}
+		faults = append(faults, fault)
+	}
+	return faults
+}
+
+// Verify checks that the reference's rules leave r its ports or, if r is nil, every
+// live attachment. Whoever mends the faults holds the firewalls' lock.
+func Verify(h *inventory.Host, plan *state.Plan, r *state.Record) ([]drift.Fault, error) {
+	if len(plan.Networks) == 0 || r != nil && len(r.Ports) == 0 {
+		return nil, nil
+	}
+	rules, records := findRules(h, config.PartPorts), []*state.Record{r}
+	if r == nil && len(rules) > 0 {
+		if err := h.Read(func(tx *inventory.Tx) (err error) { records, err = tx.Live(); return err }); err != nil {
+			return nil, err
+		}
+	}
+	found, err := judge(h, rules, plan.Networks, records)
+	return found.faults(sync.OnceValue(func() error {
+		dead, _ := found.dead().pick(rules)
+		return deleteRules(h, dead)
+	})), err
+}

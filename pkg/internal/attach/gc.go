@@ -1,0 +1,62 @@
+package attach
+
+import (
+	"errors"
+	"slices"
+
+	"github.com/containernetworking/cni/pkg/types"
+
+	"github.com/gangway-cni/gangway/pkg/internal/attach/compat"
+	"github.com/gangway-cni/gangway/pkg/internal/config"
+	"github.com/gangway-cni/gangway/pkg/internal/ipam"
+	"github.com/gangway-cni/gangway/pkg/internal/journal"
+	"github.com/gangway-cni/gangway/pkg/internal/state"
+)
+
+// GC removes the attachments of one network that are not in hints.Valid, or
+// with no list, the dead ones.
+func (h *Host) GC(call Call, hints config.Hints) error {
+	var errs []error
+	if hints.LeaseDir != "" {
+		errs = append(errs, h.NoteLeases(hints.Network, hints.LeaseDir))
+	}
+	if hints.Valid == nil {
+		_, err := h.Reclaim(hints.Network, false)
+		errs = append(errs, err)
+	}
+	view, err := h.View()
+	if err != nil {
+		return errors.Join(append(errs, err)...)
+	}
+	kept := slices.Clone(hints.Valid)
+	for _, a := range view.Attachments {
+		listed := slices.ContainsFunc(hints.Valid, func(v types.GCAttachment) bool {
+			return state.Key(v) == a.Key || state.Key(v).Name() == a.Name || v.ContainerID == a.ContainerID && a.IfName == ""
+		})
+		switch {
+		case a.Network.Name != hints.Network || listed:
+		case hints.Valid == nil || h.inv.RefuseElsewhere(a.Record) != nil:
+			kept = append(kept, types.GCAttachment{ContainerID: a.ContainerID, IfName: a.IfName})
+		case a.Parts.Has(call.Role.Parts()):
+			done, err := removeListed(h.inv, a.Record, call.Role, hints.Bridge)
+			errs = append(errs, err)
+			if done {
+				journal.Notice("reclaimed %s, which the runtime no longer lists", a.Record)
+			}
+		}
+	}
+	errs = append(errs, compat.GC(h.inv, call.Role, hints))
+	if d := call.Delegate(hints.Delegate); d != nil {
+		errs = append(errs, delegateGC(d, kept))
+	}
+	return errors.Join(errs...)
+}
+
+// delegateGC always sends a list, since a plugin that gets none frees everything.
+func delegateGC(d *state.Delegate, keep []types.GCAttachment) error {
+	d, err := ipam.With(d, append([]types.GCAttachment{}, keep...), "cni.dev/valid-attachments", "cni.dev/attachments")
+	if err == nil {
+		_, err = ipam.Call(d, "GC", state.Key{}, "")
+	}
+	return err
+}

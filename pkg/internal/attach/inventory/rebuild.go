@@ -1,0 +1,179 @@
+package inventory
+
+import (
+	"net/netip"
+	"slices"
+	"time"
+
+	"github.com/vishvananda/netlink"
+
+	"github.com/gangway-cni/gangway/pkg/internal/config"
+	"github.com/gangway-cni/gangway/pkg/internal/ipam"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel/link"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel/nat"
+	"github.com/gangway-cni/gangway/pkg/internal/state"
+)
+
+// rebuild makes records for the live attachments that lost picks, from what the
+// kernel still has: the veth's alias, and the elements that name it.
+func (tx *Tx) rebuild(links []netlink.Link, lost func(name string) bool) ([]*state.Record, error) {
+	elements, err := tx.Elements()
+	if err != nil {
+		return nil, err
+	}
+	owned := map[string][]nat.Element{}
+	for _, e := range elements {
+		if state.IsName(e.Owner) && lost(e.Owner) {
+			owned[e.Owner] = append(owned[e.Owner], e)
+		}
+	}
+
+	var rebuilt []*state.Record
+	for _, veth := range slices.Backward(links) { // the newest has its network's current subnets
+		if name := veth.Attrs().Name; state.IsName(name) && veth.Type() == "veth" && lost(name) {
+			r := link.Owner(veth)
+			if err := tx.rebuildNetwork(r, veth, links); err != nil {
+				return nil, err
+			}
+			if err := rebuildKey(r); err != nil {
+				return nil, err
+			}
+			rebuilt = append(rebuilt, tx.complete(r, owned[name]))
+			delete(owned, name)
+		}
+	}
+	if len(owned) == 0 {
+		return rebuilt, nil
+	}
+	// Ports that lead to another plugin's link have no veth to vouch for them.
+	// They are kept if gangway published them in this boot, and not a saved ruleset.
+	if handle, err := tx.NewTable(); err != nil || handle != 0 {
+		return rebuilt, err
+	}
+	for name, elements := range owned {
+		if r := tx.rebuildFromPorts(name, elements); r != nil {
+			rebuilt = append(rebuilt, tx.complete(r, elements))
+		}
+	}
+	return rebuilt, nil
+}
+
+func (tx *Tx) rebuildNetwork(r *state.Record, veth netlink.Link, links []netlink.Link) error {
+	bridge := veth.Attrs().MasterIndex
+	if at := slices.IndexFunc(links, func(l netlink.Link) bool { return l.Attrs().Index == bridge }); at >= 0 {
+		r.Network.Bridge = links[at].Attrs().Name
+	}
+	gateways, err := tx.gatewaysOn(bridge)
+	if err != nil {
+		return err
+	}
+	n := tx.likeliest(r.Network)
+	if n != nil {
+		gateways = slices.Concat(n.Subnets, gateways)
+	}
+	for i, a := range r.Addresses {
+		if at := slices.IndexFunc(gateways, func(s state.Subnet) bool { return s.Prefix == a.Prefix.Masked() }); at >= 0 {
+			r.Addresses[i].Gateway = gateways[at].Gateway
+		}
+	}
+	if n == nil {
+		n = &state.Network{}
+		n.Network, n.LeaseDir = config.Defaults(r.Network.Name, r.Network.Bridge)
+		addSubnets(n, r, false)
+		if r.Network.Name == "" || r.Network.Bridge == "" {
+			n.Parts, n.LeaseDir = 0, ""
+		} else if err := tx.restore(n, links); err != nil {
+			return err
+		}
+	}
+	r.Parts, r.Network, r.LeaseDir = config.AllParts, n.Network, n.LeaseDir
+	return nil
+}
+
+// likeliest returns the planned network with want's name and bridge, or failing
+// that with either: the alias may have lost the one, and the veth the other.
+func (tx *Tx) likeliest(want config.Network) *state.Network {
+	if n := tx.Plan.Find(want); n != nil && n.OwnsLinks() {
+		return n
+	}
+	for _, n := range tx.Plan.Networks {
+		if n.OwnsLinks() && (want.Bridge == "" && n.Name == want.Name || want.Name == "" && n.Bridge == want.Bridge) {
+			return n
+		}
+	}
+	return nil
+}
+
+// gatewaysOn returns the subnets that a bridge has an address in.
+func (tx *Tx) gatewaysOn(bridge int) ([]state.Subnet, error) {
+	if bridge == 0 {
+		return nil, nil
+	}
+	addresses, err := tx.Links.Addresses(bridge)
+	var subnets []state.Subnet
+	for _, a := range addresses {
+		if a.Prefix.Addr().IsGlobalUnicast() {
+			subnets = append(subnets, state.Subnet{Prefix: a.Prefix.Masked(), Gateway: a.Prefix.Addr()})
+		}
+	}
+	return subnets, err
+}
+
+// rebuildKey takes from a lease an ID that the alias had no room for.
+func rebuildKey(r *state.Record) error {
+	if r.ContainerID != "" || r.LeaseDir == "" || len(r.Addresses) == 0 {
+		return nil
+	}
+	lease, _, err := ipam.Folder(r.LeaseDir).Get(r.Addresses[0].Prefix.Addr())
+	if lease.Key().Name() == r.Name {
+		r.Key = lease.Key()
+	}
+	return err
+}
+
+func (tx *Tx) rebuildFromPorts(name string, elements []nat.Element) *state.Record {
+	r := &state.Record{Name: name}
+	for _, e := range elements {
+		b, _ := e.Binding()
+		for _, n := range tx.Plan.Networks {
+			for _, s := range n.Subnets {
+				if addr := b.Target.Addr(); !n.OwnsLinks() && s.Prefix.Contains(addr) && !r.Holds(addr) {
+					r.Parts, r.Network = n.Parts, n.Network
+					r.Addresses = append(r.Addresses, state.Address{Prefix: netip.PrefixFrom(addr, s.Prefix.Bits()), Gateway: s.Gateway})
+				}
+			}
+		}
+	}
+	if r.Parts == 0 {
+		return nil
+	}
+	return r
+}
+
+// complete fills in what r's elements say, and dates it now.
+func (tx *Tx) complete(r *state.Record, elements []nat.Element) *state.Record {
+	r.Created, r.Origin, r.Epoch = time.Now().UTC(), tx.Links.Origin, tx.Plan.Epoch
+	_, ipv4 := r.Addr(false)
+	_, ipv6 := r.Addr(true)
+	var ports []config.Port
+	wildcards := map[config.Port][]netip.Addr{}
+	for _, e := range elements {
+		if mac, ok := e.SpoofedMAC(); ok {
+			r.MAC, r.SpoofCheck = mac.String(), true
+		} else if b, ok := e.Binding(); ok && !b.Host.Addr().IsUnspecified() {
+			ports = append(ports, b.Port())
+		} else if ok {
+			port := b.Port()
+			port.HostIP = netip.Addr{}
+			wildcards[port] = append(wildcards[port], b.Host.Addr())
+		}
+	}
+	for port, families := range wildcards {
+		if ipv4 && ipv6 && len(families) == 1 {
+			port.HostIP = families[0]
+		}
+		ports = append(ports, port)
+	}
+	r.Ports = state.FoldPorts(ports)
+	return r
+}

@@ -1,0 +1,203 @@
+package inventory
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"iter"
+	"maps"
+	"slices"
+	"strings"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/gangway-cni/gangway/pkg/internal/config"
+	"github.com/gangway-cni/gangway/pkg/internal/drift"
+	"github.com/gangway-cni/gangway/pkg/internal/state"
+)
+
+// records is every record, read once in a transaction that needs them all.
+type records struct {
+	// byName includes those rebuilt from the kernel, and a blank one for each torn file.
+	byName map[string]*state.Record
+	// rebuilt names the live ones that are not yet on disk.
+	rebuilt map[string]bool
+	// newer names the records that this release cannot read, and must not touch.
+	newer []string
+}
+
+func (rs *records) sorted() []*state.Record { return OldestFirst(maps.Values(rs.byName)) }
+
+// OldestFirst sorts records by age.
+func OldestFirst(all iter.Seq[*state.Record]) []*state.Record {
+	return slices.SortedFunc(all, func(a, b *state.Record) int {
+		return cmp.Or(a.Created.Compare(b.Created), strings.Compare(a.Name, b.Name))
+	})
+}
+
+// load reads every record, rebuilds the live ones that are lost, and puts back
+// into the plan whatever they need.
+func (tx *Tx) load() (*records, error) {
+	if tx.records != nil {
+		return tx.records, nil
+	}
+	rs := &records{byName: map[string]*state.Record{}, rebuilt: map[string]bool{}}
+	var torn []string
+	for _, name := range slices.Sorted(maps.Keys(tx.names)) {
+		switch r, err := state.Load(name); {
+		case err == nil:
+			rs.byName[name] = r
+		case errors.Is(err, state.ErrNewer):
+			rs.newer = append(rs.newer, name)
+		case errors.Is(err, state.ErrTorn):
+			torn = append(torn, name)
+		case !errors.Is(err, state.ErrMissing):
+			return nil, err
+		}
+	}
+	links, err := tx.Links.Links()
+	if err != nil {
+		return nil, err
+	}
+	if err := tx.replan(tx.keepAlive(rs.sorted()), links); err != nil {
+		return nil, err
+	}
+	rebuilt, err := tx.rebuild(links, func(name string) bool { return rs.byName[name] == nil && !slices.Contains(rs.newer, name) })
+	if err != nil {
+		return nil, err
+	}
+	for _, name := range torn {
+		rs.byName[name] = Blank(name)
+	}
+	for _, r := range rebuilt {
+		rs.byName[r.Name], rs.rebuilt[r.Name] = r, true
+	}
+	if err := tx.replan(rebuilt, links); err != nil {
+		return nil, err
+	}
+	tx.records = rs
+	return rs, nil
+}
+
+// Blank is the record of a dead attachment of which only the name is known.
+func Blank(name string) *state.Record { return &state.Record{Name: name, Parts: config.AllParts} }
+
+// IsBlank reports whether r stands for a torn file.
+func IsBlank(r *state.Record) bool { return r.Created.IsZero() && r.ContainerID == "" }
+
+// CompletePlan makes sure that the plan has the network of every live attachment.
+func (tx *Tx) CompletePlan() (err error) {
+	if tx.Dirty() {
+		_, err = tx.load()
+	}
+	return err
+}
+
+// All returns every record, oldest first. The usual ADD never calls it.
+func (tx *Tx) All() ([]*state.Record, error) {
+	rs, err := tx.load()
+	if err != nil {
+		return nil, err
+	}
+	return rs.sorted(), nil
+}
+
+// Live returns the records of the live attachments, oldest first.
+func (tx *Tx) Live() ([]*state.Record, error) {
+	all, err := tx.All()
+	return tx.keepAlive(all), err
+}
+
+func (tx *Tx) keepAlive(all []*state.Record) []*state.Record {
+	return slices.DeleteFunc(all, func(r *state.Record) bool { return tx.Life(r) != Alive })
+}
+
+// Unreadable names the records that a newer release wrote, once All or Live has been called.
+func (tx *Tx) Unreadable() []string { return tx.records.newer }
+
+// Rebuilt reports whether r was rebuilt from the kernel, and is not yet on disk.
+func (tx *Tx) Rebuilt(r *state.Record) bool { return tx.records != nil && tx.records.rebuilt[r.Name] }
+
+// Find returns the record called name, rebuilt if it was lost, or nil if there
+// is no such attachment. It reads no other unless something shows damage.
+func (tx *Tx) Find(name string) (*state.Record, error) {
+	if tx.records == nil && !tx.names[name] && !tx.Dirty() && !tx.Links.Exists(name) {
+		return nil, nil
+	}
+	return tx.Search(name)
+}
+
+// Search is Find for a name that the kernel has shown to be in use.
+func (tx *Tx) Search(name string) (*state.Record, error) {
+	if !state.IsName(name) {
+		return nil, nil
+	}
+	if tx.records == nil || slices.Contains(tx.records.newer, name) {
+		if r, err := state.Load(name); !state.Lost(err) {
+			return r, err
+		}
+	}
+	rs, err := tx.load()
+	if err != nil {
+		return nil, err
+	}
+	return rs.byName[name], nil
+}
+
+// Save writes r.
+func (tx *Tx) Save(r *state.Record) error {
+	if err := r.Save(); err != nil {
+		return err
+	}
+	tx.names[r.Name] = true
+	if tx.records != nil {
+		tx.records.byName[r.Name] = r
+		delete(tx.records.rebuilt, r.Name)
+	}
+	return nil
+}
+
+// Drop takes parts out of r, and deletes it when none is left.
+func (tx *Tx) Drop(r *state.Record, parts config.Parts) error {
+	r.Parts &^= parts
+	if parts.Has(config.PartPorts) {
+		r.Ports = nil
+	}
+	if r.Parts != 0 {
+		// The rest of the chain's DEL will remove a record that a full disk keeps from shrinking.
+		if err := tx.Save(r); !errors.Is(err, unix.ENOSPC) && !errors.Is(err, unix.EDQUOT) {
+			return err
+		}
+		return nil
+	}
+	if err := state.Remove(r.Name); err != nil {
+		return err
+	}
+	delete(tx.names, r.Name)
+	if tx.records != nil {
+		delete(tx.records.byName, r.Name)
+	}
+	return nil
+}
+
+// VerifyRecords finds the records that are lost, and those that cannot be read.
+func (tx *Tx) VerifyRecords() ([]drift.Fault, error) {
+	all, err := tx.All()
+	if err != nil {
+		return nil, err
+	}
+	var faults []drift.Fault
+	for _, r := range all {
+		if tx.Rebuilt(r) {
+			faults = append(faults, drift.Fault{
+				Piece: drift.Record, Network: r.Network.Name, Minor: true, Text: "the record of " + r.String() + " is lost",
+				Mend: func() error { return tx.Save(r) },
+			})
+		}
+	}
+	for _, name := range tx.Unreadable() {
+		_, err := state.Load(name)
+		faults = append(faults, drift.Fault{Piece: drift.Record, Text: fmt.Sprint(err)})
+	}
+	return faults, nil
+}

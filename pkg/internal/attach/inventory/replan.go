@@ -1,0 +1,77 @@
+package inventory
+
+import (
+	"cmp"
+	"slices"
+
+	"github.com/vishvananda/netlink"
+
+	"github.com/gangway-cni/gangway/pkg/internal/config"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel/firewall"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel/link"
+	"github.com/gangway-cni/gangway/pkg/internal/state"
+)
+
+// replan puts back into the plan whatever live attachments need and it lacks, as
+// after /run was emptied. The newest record of a network has its settings.
+func (tx *Tx) replan(live []*state.Record, links []netlink.Link) error {
+	for _, r := range slices.Backward(live) {
+		settings := r.Network
+		settings.Parts &= r.Parts // a plugin of the chain that failed, or had its DEL, needs nothing
+		if !settings.Parts.Has(state.Networked) {
+			continue
+		}
+		n := tx.Plan.Find(settings)
+		if n == nil {
+			n = &state.Network{Network: config.Network{Name: settings.Name, Bridge: settings.Bridge}.Merge(settings), LeaseDir: r.LeaseDir}
+			addSubnets(n, r, false)
+			if err := tx.restore(n, links); err != nil {
+				return err
+			}
+		}
+		n.Network = n.Merge(settings).Merge(n.Network)
+		n.SpoofCheck = n.SpoofCheck || r.SpoofCheck
+		n.Loopback = n.Loopback || r.NeedsLoopback(n)
+		addSubnets(n, r, true)
+	}
+	return nil
+}
+
+func addSubnets(n *state.Network, r *state.Record, retired bool) {
+	borrowed := slices.ContainsFunc(n.Subnets, func(s state.Subnet) bool { return s.Borrowed })
+	for _, s := range state.SubnetsOf(r.Addresses) {
+		if !slices.ContainsFunc(n.Subnets, s.Is) {
+			s.Retired, s.Borrowed = retired, borrowed
+			n.Subnets = append(n.Subnets, s)
+		}
+	}
+}
+
+// restore puts a network back into a plan that lost it. The kernel's copy of its
+// settings overrides n's, which are the defaults or those of some earlier ADD, so
+// that no restriction lapses.
+func (tx *Tx) restore(n *state.Network, links []netlink.Link) error {
+	if at := slices.IndexFunc(links, func(l netlink.Link) bool { return l.Attrs().Name == n.Bridge }); at >= 0 && !link.Own(links[at]) {
+		uplink, err := tx.Uplink(links[at])
+		if err != nil {
+			return err
+		}
+		n.LAN = uplink != nil
+		for i := range n.Subnets {
+			n.Subnets[i].Borrowed = true // when unsure, never remove
+		}
+	}
+	if n.Parts.Has(config.PartFirewall) {
+		n.Firewall.AdminChain = cmp.Or(firewall.StandingAdminChain(tx.Ruleset, n.Network), n.Firewall.AdminChain)
+	}
+	if tx.HasNftables() {
+		if err := tx.Tables.Recall(n); err != nil {
+			return err
+		}
+	}
+	if err := tx.Links.RecallPorts(n, links); err != nil {
+		return err
+	}
+	tx.Plan.Put(n)
+	return nil
+}

@@ -1,0 +1,56 @@
+package network
+
+import (
+	"slices"
+
+	"github.com/gangway-cni/gangway/pkg/internal/attach/compat/reference"
+	"github.com/gangway-cni/gangway/pkg/internal/attach/inventory"
+	"github.com/gangway-cni/gangway/pkg/internal/config"
+	"github.com/gangway-cni/gangway/pkg/internal/drift"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel/link"
+	"github.com/gangway-cni/gangway/pkg/internal/state"
+)
+
+// VerifyLoopback checks that 127.0.0.1 can reach n's bridge, if a port needs that.
+// Mend it only once n's rules, with their guard, are in place.
+func VerifyLoopback(n *state.Network) []drift.Fault {
+	if !n.Loopback || n.Bridge == "" {
+		return nil
+	}
+	return link.VerifyLoopback(n.Name, n.Bridge)
+}
+
+// VerifyOwnLoopback is VerifyLoopback for a container that has a link of its own
+// in place of a bridge.
+func VerifyOwnLoopback(tx *inventory.Tx, r *state.Record, n *state.Network) []drift.Fault {
+	if addr, _ := r.Addr(false); n.Bridge == "" && r.NeedsLoopback(n) {
+		if by := tx.Links.LinkTo(addr.Prefix.Addr()); by != nil {
+			return link.VerifyLoopback(n.Name, by.Attrs().Name)
+		}
+	}
+	return nil
+}
+
+// closeLoopback turns route_localnet off, unless someone else on the bridge may need it.
+func closeLoopback(tx *inventory.Tx, n *state.Network) error {
+	if !n.Loopback {
+		return nil
+	}
+	n.Loopback = false
+	if n.Bridge == "" || slices.ContainsFunc(tx.Plan.Networks, func(other *state.Network) bool { return other.Bridge == n.Bridge && other.Loopback }) {
+		return nil
+	}
+	others, err := tx.OthersPorts(n.Bridge)
+	if err != nil {
+		return err
+	}
+	if len(others) > 0 && (!n.LAN && n.OwnsLinks() || referencePublishes(tx)) {
+		return nil
+	}
+	return link.CloseLoopback(n.Bridge)
+}
+
+func referencePublishes(tx *inventory.Tx) bool {
+	found, _ := reference.Find(tx.Ruleset, config.PartPorts) // the step that removes them reports a failure
+	return len(found) > 0
+}

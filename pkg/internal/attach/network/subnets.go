@@ -1,0 +1,145 @@
+package network
+
+import (
+	"fmt"
+	"net/netip"
+	"slices"
+
+	"github.com/containernetworking/cni/pkg/types"
+
+	"github.com/gangway-cni/gangway/pkg/internal/attach/inventory"
+	"github.com/gangway-cni/gangway/pkg/internal/cnierr"
+	"github.com/gangway-cni/gangway/pkg/internal/config"
+	"github.com/gangway-cni/gangway/pkg/internal/state"
+)
+
+// contested returns the subnets of other that n cannot have beside it. Networks may
+// share a subnet only on one bridge, with ranges that keep apart.
+func contested(n, other *state.Network) []state.Subnet {
+	if !other.OwnsLinks() || other.Name == n.Name && other.Bridge == n.Bridge {
+		return nil
+	}
+	return slices.DeleteFunc(slices.Clone(other.Subnets), func(theirs state.Subnet) bool {
+		if !slices.ContainsFunc(n.Subnets, func(ours state.Subnet) bool { return !ours.Retired && ours.Prefix.Overlaps(theirs.Prefix) }) {
+			return true
+		}
+		if n.Bridge != other.Bridge {
+			return !n.Link.Gateway || !other.Link.Gateway
+		}
+		return n.LeaseDir == other.LeaseDir ||
+			!slices.ContainsFunc(n.Ranges, func(r config.Range) bool { return theirs.Retired || slices.ContainsFunc(other.Ranges, r.Overlaps) })
+	})
+}
+
+// hostAddress is an address on one of the host's links.
+type hostAddress struct {
+	link   string
+	prefix netip.Prefix
+}
+
+// claimSubnets returns a conflict for each subnet that another network has, as when
+// this one or its bridge was renamed. It also returns the gateways that would go
+// with those subnets.
+func claimSubnets(tx *inventory.Tx, n *state.Network) (conflicts []inventory.Conflict, freed []hostAddress, err error) {
+	for _, other := range tx.Plan.Networks {
+		for _, s := range contested(n, other) {
+			users, err := usersOf(tx, other, s)
+			if err != nil {
+				return nil, nil, err
+			}
+			conflicts = append(conflicts, subnetConflict(tx, other, s, users))
+			if ownsGateway(tx, other, s) {
+				freed = append(freed, hostAddress{other.Bridge, s.GatewayAddress()})
+			}
+		}
+	}
+	return conflicts, freed, nil
+}
+
+func usersOf(tx *inventory.Tx, n *state.Network, s state.Subnet) ([]*state.Record, error) {
+	live, err := tx.Live()
+	return slices.DeleteFunc(live, func(r *state.Record) bool { return !r.InPrefix(n, s.Prefix) }), err
+}
+
+func subnetConflict(tx *inventory.Tx, other *state.Network, s state.Subnet, users []*state.Record) inventory.Conflict {
+	refusal := func(why string) error {
+		return cnierr.New(types.ErrInvalidNetworkConfig, "subnet %s belongs to network %s on bridge %s, %s, or pick another subnet", s.Prefix, other.Name, other.Bridge, why)
+	}
+	if unreadable := tx.Unreadable(); len(users) == 0 && len(unreadable) > 0 {
+		return inventory.Conflict{Standing: inventory.Firm, Refusal: refusal("which a newer gangway's " + unreadable[0] + " may use; stop that")}
+	}
+	if len(users) == 0 {
+		return inventory.Conflict{Standing: inventory.Ended, Refusal: refusal("which keeps coming back; stop its workloads"), Evict: func() error {
+			return tx.Host.Update(func(tx *inventory.Tx) error { return surrender(tx, other.Network, s) })
+		}}
+	}
+	c := inventory.Conflict{Standing: inventory.Ending, Refusal: refusal(fmt.Sprintf("which still has %d attached, such as %s; stop those", len(users), users[0]))}
+	if slices.ContainsFunc(users, func(r *state.Record) bool { return !tx.MayBeEnding(r) }) {
+		c.Standing = inventory.Firm
+	}
+	return c
+}
+
+// surrender takes a subnet from a network that still does not use it. The rest of
+// the network goes with its last container.
+func surrender(tx *inventory.Tx, from config.Network, s state.Subnet) error {
+	n := tx.Plan.Find(from)
+	if n == nil {
+		return nil
+	}
+	users, err := usersOf(tx, n, s)
+	if err != nil || len(users) > 0 {
+		return err
+	}
+	n.Retired = true
+	if err = tx.MarkDirty(); err == nil {
+		err = removeSubnet(tx, n, s)
+	}
+	if err != nil {
+		return fmt.Errorf("take subnet %s over from network %s: %w", s.Prefix, n.Name, err)
+	}
+	return nil
+}
+
+// refuseHeldGateway fails if the bridge would take a live container's address.
+func (c *Change) refuseHeldGateway(tx *inventory.Tx) error {
+	if c.before == nil || !c.Network.Link.Gateway {
+		return nil
+	}
+	live, err := tx.Live()
+	for _, s := range c.Network.Subnets {
+		for _, r := range live {
+			if !s.Retired && r.On(c.Network) && r.Holds(s.Gateway) {
+				return cnierr.New(types.ErrInvalidNetworkConfig, "ipam gateway %s is the address of %s; stop it, or pick another gateway", s.Gateway, r)
+			}
+		}
+	}
+	return err
+}
+
+// refuseOverlap fails if the host reaches one of n's subnets by another link, and
+// would still do so without the addresses in freed.
+func refuseOverlap(tx *inventory.Tx, n *state.Network, freed []hostAddress) error {
+	if !n.Link.Gateway {
+		return nil
+	}
+	addresses, err := tx.Links.Addresses(0)
+	if err != nil {
+		return err
+	}
+	for _, s := range n.Subnets {
+		for _, have := range addresses {
+			if s.Retired || have.Prefix.IsSingleIP() || !have.Prefix.Overlaps(s.Prefix) {
+				continue
+			}
+			if name := tx.Links.Name(have.Index); name != n.Bridge && !slices.Contains(freed, hostAddress{name, have.Prefix}) {
+				remedy := "pick another subnet"
+				if other, _ := tx.Links.Link(name); other != nil && other.Type() == "bridge" {
+					remedy += fmt.Sprintf(", or set bridge to %q if that is this network's bridge", name)
+				}
+				return cnierr.New(types.ErrInvalidNetworkConfig, "ipam subnet %s overlaps %s on the host's link %s; %s", s.Prefix, have.Prefix, name, remedy)
+			}
+		}
+	}
+	return nil
+}

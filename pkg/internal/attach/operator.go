@@ -1,0 +1,134 @@
+package attach
+
+import (
+	"cmp"
+	"fmt"
+	"slices"
+	"strings"
+
+	"github.com/gangway-cni/gangway/pkg/internal/attach/address"
+	"github.com/gangway-cni/gangway/pkg/internal/attach/inventory"
+	"github.com/gangway-cni/gangway/pkg/internal/attach/network"
+	"github.com/gangway-cni/gangway/pkg/internal/config"
+	"github.com/gangway-cni/gangway/pkg/internal/state"
+)
+
+// Detach removes the attachments of a container, alive or not, and returns
+// them. id may be a prefix that fits one container, or an attachment's name.
+func (h *Host) Detach(id string) (removed []*state.Record, err error) {
+	view, err := h.View()
+	if err != nil {
+		return nil, err
+	}
+	found, err := view.match(id)
+	for _, a := range found {
+		err = cmp.Or(err, h.inv.RefuseElsewhere(a.Record))
+	}
+	if err != nil {
+		return nil, err
+	}
+	for _, a := range found {
+		done, err := removeListed(h.inv, a.Record, config.RoleGangway, "")
+		if err != nil {
+			return removed, err
+		}
+		if !done {
+			return removed, fmt.Errorf("%s was removed or attached again meanwhile, and is left as it is; see `gangway ls`", a.Record)
+		}
+		removed = append(removed, a.Record)
+	}
+	return removed, nil
+}
+
+// match returns the attachments of the one container that id names.
+func (v View) match(id string) ([]Attachment, error) {
+	matching := func(match func(*state.Record) bool) []Attachment {
+		return slices.DeleteFunc(slices.Clone(v.Attachments), func(a Attachment) bool { return id == "" || !match(a.Record) })
+	}
+	found := matching(func(r *state.Record) bool { return r.ContainerID == id || r.Name == id })
+	if len(found) == 0 {
+		found = matching(func(r *state.Record) bool { return strings.HasPrefix(r.ContainerID, id) })
+	}
+	if len(found) == 0 {
+		return nil, fmt.Errorf("no attachment has the container ID %q; see `gangway ls`", id)
+	}
+	for _, a := range found {
+		if a.ContainerID != found[0].ContainerID {
+			return nil, fmt.Errorf("%q begins both %s and %s; give more of the ID", id, found[0].ContainerID, a.ContainerID)
+		}
+	}
+	return found, nil
+}
+
+// NoteLeases notes the leases that other programs have written in a network's
+// folder, so that they can be freed after the next reboot.
+func (h *Host) NoteLeases(network, dir string) error {
+	return h.inv.Update(func(tx *inventory.Tx) error { return address.Audit(tx, dir, network) })
+}
+
+// Purge removes the rules, bridges and state that gangway made. It refuses
+// while a container that gangway attached is alive.
+func (h *Host) Purge() error {
+	var dirs map[string]string
+	err := h.inv.Read(func(tx *inventory.Tx) error {
+		_, err := onlyOthers(tx)
+		all, _ := tx.All() // onlyOthers has read them
+		dirs = tx.Plan.LeaseDirs
+		for _, r := range all {
+			if r.LeaseDir != "" {
+				dirs[r.LeaseDir] = r.Network.Name
+			}
+			err = cmp.Or(err, tx.RefuseElsewhere(r))
+		}
+		return err
+	})
+	if err != nil {
+		return err
+	}
+	if _, err := h.Reclaim("", false); err != nil {
+		return err
+	}
+	err = h.inv.Update(func(tx *inventory.Tx) error {
+		live, err := onlyOthers(tx)
+		if err != nil {
+			return err
+		}
+		return network.RemoveAll(tx, live)
+	})
+	if err != nil {
+		return err
+	}
+	if _, err := h.Repair(); err != nil {
+		return err
+	}
+	return h.inv.Update(func(tx *inventory.Tx) error { return purgeState(tx, dirs) })
+}
+
+// onlyOthers returns the live records, and fails unless all are other plugins' leases.
+func onlyOthers(tx *inventory.Tx) ([]*state.Record, error) {
+	live, err := tx.Live()
+	attached := slices.DeleteFunc(slices.Clone(live), func(r *state.Record) bool { return r.Adopted && !r.IsNetworked() })
+	if len(attached) > 0 {
+		return nil, fmt.Errorf("%d still attached, such as %s; stop them first, or see `gangway ls`", len(attached), attached[0])
+	}
+	return live, err
+}
+
+func purgeState(tx *inventory.Tx, leaseDirs map[string]string) error {
+	if _, err := onlyOthers(tx); err != nil {
+		return err
+	}
+	if len(tx.Plan.Networks) > 0 {
+		return fmt.Errorf("network %s was set up again meanwhile; stop the runtime first", tx.Plan.Networks[0].Name)
+	}
+	for dir := range leaseDirs {
+		leases, err := tx.Leases(dir)
+		if err == nil {
+			err = leases.RemoveIfEmpty()
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return tx.Purge()
+}

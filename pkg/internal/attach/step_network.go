@@ -1,0 +1,73 @@
+package attach
+
+import (
+	"github.com/gangway-cni/gangway/pkg/internal/attach/inventory"
+	"github.com/gangway-cni/gangway/pkg/internal/attach/network"
+	"github.com/gangway-cni/gangway/pkg/internal/drift"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel/link"
+	"github.com/gangway-cni/gangway/pkg/internal/state"
+)
+
+func claimNetwork(tx *inventory.Tx, d *draft) (conflicts []inventory.Conflict, err error) {
+	d.change, conflicts, err = network.Claim(tx, network.Want{
+		Request: d.request, Record: d.record, Granted: d.grant.Addresses, IsolationChain: d.compat.IsolationChain,
+	})
+	return conflicts, err
+}
+
+func planNetwork(tx *inventory.Tx, d *draft) error { return d.change.Apply(tx) }
+
+// leaveNetwork leaves the network set up, unless a failed ADD has changed it.
+func leaveNetwork(tx *inventory.Tx, m removal) error {
+	network.Leave(tx, m.record)
+	m.change.Revert(tx)
+	return nil
+}
+
+func bridgeDrifted(tx *inventory.Tx, d *draft) (bool, error) {
+	n := tx.Plan.Find(d.request.Network)
+	if n == nil {
+		return false, nil
+	}
+	faults, err := tx.Links.VerifyBridge(n)
+	return err != nil || len(faults) > 0, nil
+}
+
+func makeBridge(tx *inventory.Tx, d *draft) error {
+	if !tx.Dirty() {
+		return nil
+	}
+	if err := network.TakeOverBridge(tx, d.change.Network); err != nil {
+		return err
+	}
+	return drift.Ensure(tx.Links.VerifyBridge(d.change.Network))
+}
+
+func verifyBridge(tx *inventory.Tx, s subject) ([]drift.Fault, error) {
+	return network.VerifyBridge(tx, s.network)
+}
+
+// openLoopback comes after the tables, since route_localnet must wait for its guard.
+func openLoopback(tx *inventory.Tx, d *draft) error {
+	n := d.change.Network
+	n.Loopback = n.Loopback || d.record.NeedsLoopback(n)
+	return drift.Ensure(append(network.VerifyLoopback(n), network.VerifyOwnLoopback(tx, d.record, n)...), nil)
+}
+
+func verifyLoopback(_ *inventory.Tx, s subject) ([]drift.Fault, error) {
+	return network.VerifyLoopback(s.network), nil
+}
+
+func verifyOwnLoopback(tx *inventory.Tx, s subject) ([]drift.Fault, error) {
+	return network.VerifyOwnLoopback(tx, s.record, s.network), nil
+}
+
+func startForwarding(h *inventory.Host, d *draft) error {
+	return drift.Ensure(verifyForwarding(h, d.plan, subject{network: d.change.Network}))
+}
+
+func verifyForwarding(_ *inventory.Host, _ *state.Plan, s subject) ([]drift.Fault, error) {
+	n := s.network.Clone()
+	n.Loopback = false // which is set under the lock
+	return link.VerifyRouting(n), nil
+}

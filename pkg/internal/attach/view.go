@@ -1,0 +1,59 @@
+package attach
+
+import (
+	"net/netip"
+	"slices"
+
+	"github.com/gangway-cni/gangway/pkg/internal/attach/address"
+	"github.com/gangway-cni/gangway/pkg/internal/attach/inventory"
+	"github.com/gangway-cni/gangway/pkg/internal/state"
+)
+
+// Attachment is a record, and whether its container is still there.
+type Attachment struct {
+	*state.Record
+	Life Life
+	// Busy says that its ADD, CHECK or DEL is running.
+	Busy bool
+}
+
+// View is what gangway knows of the host at one moment.
+type View struct {
+	// Attachments are oldest first. One whose record is torn has only its Name.
+	Attachments []Attachment
+	Networks    []*state.Network
+	// Unreadable names the records that a newer release wrote.
+	Unreadable []string
+}
+
+// View reads the attachments and the networks. It changes nothing.
+func (h *Host) View() (view View, err error) {
+	err = h.inv.Read(func(tx *inventory.Tx) error {
+		all, err := tx.All()
+		if err != nil {
+			return err
+		}
+		view.Networks, view.Unreadable = tx.Plan.Networks, tx.Unreadable()
+		for _, r := range all {
+			view.Attachments = append(view.Attachments, Attachment{r, tx.Life(r), state.Busy(r.Name)})
+		}
+		return nil
+	})
+	return view, err
+}
+
+// On returns the attachments of a network.
+func (v View) On(n *state.Network) []Attachment {
+	return slices.DeleteFunc(slices.Clone(v.Attachments), func(a Attachment) bool { return !a.On(n) })
+}
+
+// Usage counts the addresses in each subnet of n, other programs' leases included.
+func (v View) Usage(n *state.Network) ([]Usage, error) {
+	held := map[netip.Addr]bool{}
+	for _, a := range v.On(n) {
+		for _, own := range a.Addresses {
+			held[own.Prefix.Addr()] = a.Life == Dead
+		}
+	}
+	return address.Count(n, held)
+}
