@@ -74,6 +74,7 @@ func TestModel(t *testing.T) {
 			steps := []func(){
 				m.add, m.add, m.add, m.add, m.add, m.add, m.killedAdd, m.killedAdd, m.killedAdd, m.del, m.del, m.killedDel, m.killedDel,
 				m.loseNamespace, m.loseNamespace, m.reboot, m.flush, m.flush, m.wipe, m.reconfigure, m.reconfigure, m.collect,
+				m.disturbedAdd, m.disturbedAdd, m.disturbedAdd, m.disturbedDel,
 			}
 			for range *modelSteps {
 				steps[m.dice.IntN(len(steps))]()
@@ -225,6 +226,50 @@ func (m *model) flush() {
 func (m *model) wipe() {
 	m.note("%s", wipeState)
 	m.host.Sh(wipeState)
+	m.mend()
+}
+
+// disturb flushes the ruleset or wipes the state in the middle of a call, which must still succeed.
+func (m *model) disturb(call rig.Call) {
+	n := int(math.Pow(200, m.dice.Float64()))
+	script := []string{"nft flush ruleset", "iptables -F; ip6tables -F", wipeState}[m.dice.IntN(3)]
+	m.note("%s %s, with %q before its netlink request %d", call.Command, call.ContainerID, script, n)
+	paused := m.host.StartPaused(m.host.Command(call), rig.NetlinkRequest, n)
+	m.host.Sh("%s", script)
+	m.host.DropForward()
+	if out := paused.Finish(); out.ExitCode != 0 {
+		m.t.Fatalf("%s %s: %v", call.Command, call.ContainerID, out)
+	}
+}
+
+func (m *model) disturbedAdd() {
+	a, refusal := m.applicant()
+	if refusal != "" {
+		m.admit(a, refusal)
+		return
+	}
+	m.note("%s is for %v with port %d", a.Name, a.network, a.port)
+	m.awaitLost()
+	m.disturb(a.Call("ADD", a.network.conflist(), rig.Publish(a.port, 80)))
+	a.IPv4, a.IPv6 = addressesInside(a.Container)
+	m.live[a.ID] = a
+	m.mend()
+}
+
+// awaitLost waits for the veths of lost namespaces to go, as a paused ADD cannot be sent again.
+func (m *model) awaitLost() {
+	rig.Eventually(m.t, kernelPatience, func() error {
+		if veths := m.host.Node.Snapshot().Matching("link vethg"); len(veths) > len(m.live) {
+			return fmt.Errorf("%d containers live, and the host has %v", len(m.live), veths)
+		}
+		return nil
+	})
+}
+
+func (m *model) disturbedDel() {
+	id := m.pickID()
+	m.disturb(bareDel(id))
+	m.forget(id)
 	m.mend()
 }
 
