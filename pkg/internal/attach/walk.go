@@ -126,7 +126,7 @@ func (w *walk) mendEach(s step, faults []drift.Fault) {
 		switch {
 		case f.Mend != nil:
 			if err := f.Mend(); err != nil {
-				w.fail(s, f.Network, &mendError{f.Text, err})
+				w.fail(step{guards: s.guards && !f.Minor}, f.Network, &mendError{f.Text, err})
 			} else {
 				w.found = append(w.found, f)
 			}

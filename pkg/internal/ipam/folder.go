@@ -82,4 +82,3 @@ func (f Folder) All() (map[netip.Addr]Lease, error) {
 	}
 	return all, nil
 }
-

@@ -3,7 +3,7 @@ package inventory
 import (
 	"time"
 
-	"github.com/gangway-cni/gangway/pkg/internal/kernel/firewall"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel/iptables"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nat"
 	"github.com/gangway-cni/gangway/pkg/internal/state"
 	"github.com/gangway-cni/gangway/pkg/internal/version"
@@ -24,7 +24,7 @@ type Mark struct {
 // MarkRules returns the present moment. Take it before reading the rules.
 func (tx *Tx) MarkRules() (Mark, error) {
 	generation, err := tx.Ruleset.Generation()
-	return Mark{generation, tx.Tables.Commits, firewall.LegacyShape()}, err
+	return Mark{generation, tx.Tables.Commits, iptables.LegacyDigest()}, err
 }
 
 func (m Mark) plus(commits uint32) uint32 { return m.generation + commits - m.commits }
