@@ -61,12 +61,9 @@ type exam struct {
 	errs []error
 }
 
-func begin(h *attach.Host) (*exam, error) {
-	e := &exam{host: h}
+func begin(h *attach.Host, view attach.View) (*exam, error) {
+	e := &exam{host: h, view: view}
 	var err error
-	if e.view, err = h.View(); err != nil {
-		return nil, err
-	}
 	if e.layout, err = readLayout(h.Links()); err != nil {
 		return nil, err
 	}
@@ -111,10 +108,10 @@ type Report struct {
 
 // Examine runs every check. Faults come before notes.
 func Examine(h *attach.Host) (Report, error) {
-	e, err := begin(h)
-	if err != nil {
-		return Report{}, err
-	}
+	return steadily(h, (*exam).report, func(r Report) bool { return len(r.Findings) == 0 })
+}
+
+func (e *exam) report() Report {
 	found := drifted(e.drift)
 	for _, n := range e.view.Networks {
 		live := slices.DeleteFunc(e.view.On(n), func(a attach.Attachment) bool { return a.Life != attach.Alive })
@@ -133,7 +130,7 @@ func Examine(h *attach.Host) (Report, error) {
 	found = slices.Concat(e.missingModules(), found, e.departed(), e.nodeRoutes(), e.transit())
 	found = complete(append(found, e.unread()...))
 	slices.SortStableFunc(found, func(a, b Finding) int { return cmp.Compare(a.Severity, b.Severity) })
-	return Report{len(e.view.Networks), len(e.view.Attachments), found}, nil
+	return Report{len(e.view.Networks), len(e.view.Attachments), found}
 }
 
 // complete replaces nil lists, which JSON would show as null.

@@ -52,10 +52,10 @@ func (p Path) Findings() []Finding {
 // it follows those that the container listens in, or else the first that is
 // published, since Nomad publishes every port in both TCP and UDP.
 func Follow(h *attach.Host, port uint16, protocol config.Protocol) ([]Path, error) {
-	e, err := begin(h)
-	if err != nil {
-		return nil, err
-	}
+	return steadily(h, func(e *exam) []Path { return e.paths(port, protocol) }, func([]Path) bool { return false })
+}
+
+func (e *exam) paths(port uint16, protocol config.Protocol) []Path {
 	var paths, departed []Path
 	for _, a := range e.view.Attachments {
 		var wanted []config.Port
@@ -86,7 +86,7 @@ func Follow(h *attach.Host, port uint16, protocol config.Protocol) ([]Path, erro
 	if unread := e.unread(); unread != nil {
 		paths[len(paths)-1].step("unread", "some of the host could not be read", unread...)
 	}
-	return paths, nil
+	return paths
 }
 
 func (e *exam) followAll(a attach.Attachment, ports []config.Port) []Path {

@@ -1,0 +1,81 @@
+package doctor
+
+import (
+	"reflect"
+	"slices"
+	"time"
+
+	"github.com/gangway-cni/gangway/pkg/internal/attach"
+	"github.com/gangway-cni/gangway/pkg/internal/state"
+)
+
+// An exam takes no lock, so that it holds up no runtime. An attachment that is being
+// added or removed meanwhile looks broken, so such an exam is repeated without it.
+
+const (
+	mostExams = 10
+	// callWait is how long the calls that are running get to end. One that takes
+	// longer, as when it waits for DHCP, is left out of the exam.
+	callWait = 500 * time.Millisecond
+)
+
+// steadily returns the result of examine on attachments that did not change while it
+// ran. healthy says that a result needs no second look.
+func steadily[T any](h *attach.Host, examine func(*exam) T, healthy func(T) bool) (result T, err error) {
+	first, err := h.View()
+	if err != nil {
+		return result, err
+	}
+	for view, round := first, 1; ; round++ {
+		if awaitCalls(view) {
+			if view, err = h.View(); err != nil {
+				return result, err
+			}
+		}
+		// Leaving newcomers out lets the exams come to an end on a host that never rests.
+		view.Attachments = resting(view, first)
+		e, err := begin(h, view)
+		if err != nil {
+			return result, err
+		}
+		if result = examine(e); healthy(result) || round == mostExams {
+			return result, nil
+		}
+		after, err := h.View()
+		if err != nil || len(resting(after, view)) == len(view.Attachments) && sameNetworks(after, view) {
+			return result, err
+		}
+		view = after
+	}
+}
+
+// awaitCalls reports whether view had any to wait for.
+func awaitCalls(view attach.View) (waited bool) {
+	deadline := time.Now().Add(callWait)
+	for _, a := range view.Attachments {
+		waited = waited || a.Busy
+		for a.Busy && state.Busy(a.Name) && time.Now().Before(deadline) {
+			time.Sleep(5 * time.Millisecond)
+		}
+	}
+	return waited
+}
+
+// resting returns the attachments of now that earlier had too, and that no call is working on.
+func resting(now, earlier attach.View) []attach.Attachment {
+	had := map[string]attach.Attachment{}
+	for _, a := range earlier.Attachments {
+		had[a.Name] = a
+	}
+	return slices.DeleteFunc(slices.Clone(now.Attachments), func(a attach.Attachment) bool {
+		was, known := had[a.Name]
+		// A record that was rebuilt has no path, and a new date each time.
+		return a.Busy || !known || a.Sandbox.Path != "" && !a.Created.Equal(was.Created)
+	})
+}
+
+func sameNetworks(x, y attach.View) bool {
+	return slices.EqualFunc(x.Networks, y.Networks, func(m, n *state.Network) bool {
+		return reflect.DeepEqual(m.Network, n.Network) && slices.EqualFunc(m.Subnets, n.Subnets, state.Subnet.Is)
+	})
+}
