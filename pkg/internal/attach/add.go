@@ -11,6 +11,7 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/attach/compat"
 	"github.com/gangway-cni/gangway/pkg/internal/attach/inventory"
 	"github.com/gangway-cni/gangway/pkg/internal/attach/network"
+	"github.com/gangway-cni/gangway/pkg/internal/attach/policies"
 	"github.com/gangway-cni/gangway/pkg/internal/attach/ports"
 	"github.com/gangway-cni/gangway/pkg/internal/cnierr"
 	"github.com/gangway-cni/gangway/pkg/internal/config"
@@ -53,6 +54,9 @@ type draft struct {
 	change    network.Change
 	addresses address.Claimed
 	ports     ports.Claimed
+	// policy is what the claim made of policyFiles.
+	policyFiles policies.Reading
+	policy      policies.Claimed
 	// routes are those to report.
 	routes []config.Route
 

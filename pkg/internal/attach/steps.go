@@ -6,6 +6,7 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/attach/address"
 	"github.com/gangway-cni/gangway/pkg/internal/attach/inventory"
 	"github.com/gangway-cni/gangway/pkg/internal/attach/network"
+	"github.com/gangway-cni/gangway/pkg/internal/attach/policies"
 	"github.com/gangway-cni/gangway/pkg/internal/attach/ports"
 	"github.com/gangway-cni/gangway/pkg/internal/config"
 	"github.com/gangway-cni/gangway/pkg/internal/drift"
@@ -93,13 +94,19 @@ func steps() []step {
 		{name: "addresses", scope: ofAttachment, parts: config.PartAddress, claim: claimAddresses, apply: leaseAddresses,
 			verify: each(address.Verify), undo: giveAddressesBack, forget: releaseLeases},
 		{name: "lease folders", scope: ofHost, verify: everywhere(address.VerifyFolders), tidy: address.TidyFolders},
+		{name: "policy files", scope: ofHost, verify: everywhere(policies.VerifyFiles)},
 		{name: "unused networks", scope: ofHost, verify: everywhere(network.VerifyNeeded), tidy: network.DropExtras},
 		{name: "bridge", scope: ofNetwork, parts: config.PartLink, drifted: bridgeDrifted, apply: makeBridge, verify: verifyBridge},
 		{name: "tables", scope: ofHost, parts: state.Networked, guards: true, drifted: rulesDrifted, verify: verifyTables},
+		{name: "bridge netfilter", scope: ofNetwork, parts: config.PartLink, apply: ensureNetfilter, verify: verifyNetfilter},
+		{name: "policy tables", scope: ofHost, parts: state.Networked, guards: true, verify: everywhere(policies.VerifyTables)},
+		{name: "policy", scope: ofAttachment, parts: state.Networked, apply: applyPolicy, forget: leavePolicy},
 		{name: "unowned elements", scope: ofHost, verify: everywhere(ports.VerifyOwners), tidy: ports.ForgetSharing},
 		{name: "ports", scope: ofAttachment, parts: linkOrPorts, claim: claimPorts, apply: publishPorts, verify: each(ports.Verify), undo: withdrawPorts},
 		{name: "flows", scope: ofHost, tidy: ports.ResumeFlows},
 		{name: "veth", scope: ofAttachment, parts: config.PartLink, claim: claimInterface, apply: makeVeth, verify: verifyVeth, undo: deleteVeth},
+		{name: "policy allows it", scope: ofAttachment, parts: config.AllParts, drifted: policyDrifted, claim: claimPolicy},
+		{name: "policy covers all", scope: ofHost, verify: everywhere(policies.VerifyCoverage)},
 		{name: "loopback by the bridge", scope: ofNetwork, parts: state.Networked, verify: verifyLoopback},
 		{name: "loopback", scope: ofAttachment, parts: state.Networked, apply: openLoopback, verify: verifyOwnLoopback},
 		{name: "reference rules", scope: ofHost, parts: linkOrPorts, claim: claimFromReference, verifyOutside: verifyReference},

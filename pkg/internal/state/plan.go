@@ -29,6 +29,7 @@ type Plan struct {
 	// Sharing names the attachments whose ports another attachment of the same
 	// container is to get when they go.
 	Sharing []string `json:"sharing,omitempty"`
+	Policy  Policy   `json:"policy,omitzero"`
 
 	// Settled is false from before a change to the networks until after it, so
 	// that the next call finishes what a killed one began.

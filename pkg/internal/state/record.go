@@ -53,8 +53,10 @@ type Record struct {
 	Parts    config.Parts    `json:"parts"`
 	Network  config.Network  `json:"network"`
 	Workload config.Workload `json:"workload,omitzero"`
-	Created  time.Time       `json:"created"`
-	Origin   Origin          `json:"origin"`
+	// WorkloadLost marks a rebuilt record whose container may have had a Workload.
+	WorkloadLost bool      `json:"workloadLost,omitzero"`
+	Created      time.Time `json:"created"`
+	Origin       Origin    `json:"origin"`
 	// Epoch is that of the plan under which the record was written.
 	Epoch   int64   `json:"epoch,omitzero"`
 	Sandbox Sandbox `json:"sandbox,omitzero"`

@@ -66,7 +66,7 @@ func DropExtras(tx *inventory.Tx) error {
 		return err
 	}
 	for _, n := range tx.Plan.Networks {
-		n.SpoofCheck = slices.ContainsFunc(live, func(r *state.Record) bool { return r.On(n) && r.SpoofCheck })
+		n.SpoofCheck = tx.Plan.Policy.Active && n.OwnsLinks() || slices.ContainsFunc(live, func(r *state.Record) bool { return r.On(n) && r.SpoofCheck })
 		if !slices.ContainsFunc(live, func(r *state.Record) bool { return r.On(n) && r.NeedsLoopback(n) }) {
 			err = errors.Join(err, closeLoopback(tx, n))
 		}

@@ -31,16 +31,16 @@ func (c Claimed) Publish(tx *inventory.Tx, r *state.Record, parts config.Parts) 
 	if c.vacant {
 		unknown &^= config.PartPorts
 	}
-	held, err := tx.Tables.Holders(elementsOf(r, unknown))
+	held, err := tx.Tables.Holders(elementsOf(tx.Plan.UnderPolicy(r), unknown))
 	if err != nil {
 		return err
 	}
-	return drift.Ensure(compare(tx, r, elementsOf(r, parts), held))
+	return drift.Ensure(compare(tx, r, elementsOf(tx.Plan.UnderPolicy(r), parts), held))
 }
 
 // Verify checks that r has its elements.
 func Verify(tx *inventory.Tx, r *state.Record) ([]drift.Fault, error) {
-	want := elementsOf(r, r.Parts)
+	want := elementsOf(tx.Plan.UnderPolicy(r), r.Parts)
 	held, err := tx.Tables.Holders(want)
 	if err != nil {
 		return nil, err
@@ -159,7 +159,7 @@ func VerifyOwners(tx *inventory.Tx) ([]drift.Fault, error) {
 		return nil, err
 	}
 	for _, r := range live {
-		for _, e := range elementsOf(r, r.Parts) {
+		for _, e := range elementsOf(tx.Plan.UnderPolicy(r), r.Parts) {
 			if held[e.Slot].Owner == r.Name {
 				delete(held, e.Slot)
 			}

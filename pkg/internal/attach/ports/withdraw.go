@@ -33,7 +33,7 @@ func Withdraw(h *inventory.Host, r *state.Record, parts config.Parts) error {
 
 // WithdrawIn is Withdraw within a transaction.
 func WithdrawIn(tx *inventory.Tx, r *state.Record, parts config.Parts) error {
-	want := elementsOf(r, parts)
+	want := elementsOf(tx.Plan.UnderPolicy(r), parts)
 	if err := deleteOwn(tx, r, want); err != nil {
 		return err
 	}

@@ -2,22 +2,26 @@ package link
 
 import (
 	"cmp"
+	"errors"
 	"net"
 	"net/netip"
+	"net/url"
 	"strings"
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
+	"github.com/gangway-cni/gangway/pkg/internal/config"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nlquery"
 	"github.com/gangway-cni/gangway/pkg/internal/state"
 )
 
 // A host veth's alias names its owner, so that a lost record can be rebuilt:
 //
-//	gangway eth0 172.22.0.2/16,fd00::2/64 <container ID> <network>
+//	gangway eth0 172.22.0.2/16,fd00::2/64 <container ID> <network> job:default:web
 //
-// The first word is aliasPending until the ADD has done everything.
+// The first word is aliasPending until the ADD has done everything. The last is
+// the workload, which is "::" for none.
 const (
 	aliasDone    = "gangway"
 	aliasPending = "gangway-pending"
@@ -29,7 +33,8 @@ func alias(first string, r *state.Record) nlquery.Attrs {
 	for _, a := range r.Addresses {
 		addresses = append(addresses, a.Prefix.String())
 	}
-	text := strings.Join([]string{first, r.IfName, cmp.Or(strings.Join(addresses, ","), "-"), r.ContainerID, r.Network.Name}, " ")
+	workload := url.QueryEscape(r.Workload.Kind) + ":" + url.QueryEscape(r.Workload.Namespace) + ":" + url.QueryEscape(r.Workload.Name)
+	text := strings.Join([]string{first, r.IfName, cmp.Or(strings.Join(addresses, ","), "-"), r.ContainerID, r.Network.Name, workload}, " ")
 	if len(text) > longestAlias { // part of an ID or an address would pass for another
 		text = text[:strings.LastIndexAny(text[:longestAlias+1], " ,")]
 	}
@@ -39,12 +44,20 @@ func alias(first string, r *state.Record) nlquery.Attrs {
 // Owner returns as much of a record as a host veth's alias holds. Whatever was
 // cut off, or is no alias of gangway's, is left zero.
 func Owner(veth netlink.Link) *state.Record {
-	r := &state.Record{Name: veth.Attrs().Name}
-	words := append(strings.Fields(veth.Attrs().Alias), "", "", "", "", "")
+	r := &state.Record{Name: veth.Attrs().Name, WorkloadLost: true}
+	words := append(strings.Fields(veth.Attrs().Alias), "", "", "", "", "", "")
 	if words[0] != aliasDone && words[0] != aliasPending {
 		return r
 	}
 	r.IfName, r.ContainerID, r.Network.Name = words[1], words[3], words[4]
+	if parts := strings.Split(words[5], ":"); len(parts) == 3 {
+		kind, kindErr := url.QueryUnescape(parts[0])
+		namespace, namespaceErr := url.QueryUnescape(parts[1])
+		name, nameErr := url.QueryUnescape(parts[2])
+		if errors.Join(kindErr, namespaceErr, nameErr) == nil {
+			r.Workload, r.WorkloadLost = config.Workload{Kind: kind, Namespace: namespace, Name: name}, false
+		}
+	}
 	for text := range strings.SplitSeq(words[2], ",") {
 		if prefix, err := netip.ParsePrefix(text); err == nil {
 			r.Addresses = append(r.Addresses, state.Address{Prefix: prefix})

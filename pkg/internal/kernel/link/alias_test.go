@@ -11,6 +11,7 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
+	"github.com/gangway-cni/gangway/pkg/internal/config"
 	"github.com/gangway-cni/gangway/pkg/internal/state"
 )
 
@@ -27,6 +28,9 @@ func TestOwnerIsWholeOrAbsent(t *testing.T) {
 	for range 2000 {
 		r := &state.Record{Key: state.Key{ContainerID: strings.Repeat("c", 1+dice.IntN(200)), IfName: "eth0"}}
 		r.Network.Name = strings.Repeat("n", 1+dice.IntN(60))
+		if dice.IntN(2) == 0 {
+			r.Workload = config.Workload{Kind: "job", Namespace: "a:b", Name: "é, /%"}
+		}
 		for i := range dice.IntN(4) * dice.IntN(6) {
 			addr := netip.AddrFrom16([16]byte{0xfd, 1, 2, 3, 4, 5, 14: byte(i), 15: byte(dice.Uint32())})
 			r.Addresses = append(r.Addresses, state.Address{Prefix: netip.PrefixFrom(addr, 120)})
@@ -42,6 +46,8 @@ func TestOwnerIsWholeOrAbsent(t *testing.T) {
 			t.Fatalf("the kernel would refuse %q", text)
 		case !whole && len(text)+1+max(len(r.ContainerID), len(r.Network.Name), 30) <= longestAlias:
 			t.Fatalf("%q had room for more", text)
+		case got.WorkloadLost && (got.Workload != config.Workload{} || len(text) < longestAlias/2 && whole), !got.WorkloadLost && got.Workload != r.Workload:
+			t.Fatalf("%q has the workload %+v, lost: %t", text, got.Workload, got.WorkloadLost)
 		case got.ContainerID != "" && got.ContainerID != r.ContainerID, got.Network.Name != "" && got.Network.Name != r.Network.Name,
 			!slices.Equal(got.Addresses, r.Addresses[:len(got.Addresses)]):
 			t.Fatalf("%q reads as %+v", text, got)

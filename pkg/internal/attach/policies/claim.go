@@ -1,0 +1,107 @@
+package policies
+
+import (
+	"fmt"
+	"slices"
+
+	"github.com/containernetworking/cni/pkg/types"
+
+	"github.com/gangway-cni/gangway/pkg/internal/attach/inventory"
+	"github.com/gangway-cni/gangway/pkg/internal/cnierr"
+	"github.com/gangway-cni/gangway/pkg/internal/config"
+	"github.com/gangway-cni/gangway/pkg/internal/drift"
+	"github.com/gangway-cni/gangway/pkg/internal/journal"
+	"github.com/gangway-cni/gangway/pkg/internal/policy"
+	"github.com/gangway-cni/gangway/pkg/internal/policy/files"
+	"github.com/gangway-cni/gangway/pkg/internal/state"
+)
+
+func invalid(fault error) error {
+	return cnierr.New(types.ErrInvalidNetworkConfig, "invalid policy file: %w", fault)
+}
+
+// Claimed is the policies that an ADD goes by.
+type Claimed struct {
+	// set is nil on a host with no policy.
+	set *files.Set
+}
+
+// Claim refuses r while a file is invalid, or if its policies could not be
+// enforced. n is its network as the ADD would leave it, or nil.
+func Claim(tx *inventory.Tx, reading Reading, r *state.Record, n *state.Network) (Claimed, error) {
+	set, err := files.Parse(reading.sources)
+	switch {
+	case err != nil:
+		return Claimed{}, invalid(err)
+	case !reading.InForce(tx.Plan):
+		return Claimed{}, fmt.Errorf("a policy file is being changed: %w", state.ErrChanged)
+	case len(set.Policies) == 0:
+		return Claimed{}, nil
+	case len(limiting(set, r)) == 0:
+		return Claimed{set}, nil
+	}
+	if err := requireCoverage(set, r); err != nil {
+		return Claimed{}, err
+	}
+	obstacle, err := netfilterObstacle(tx, n)
+	if obstacle != "" {
+		err = cnierr.New(types.ErrPluginNotAvailable, "%s is under a policy, and %s", r, obstacle)
+	}
+	return Claimed{set}, err
+}
+
+func requireCoverage(set *files.Set, r *state.Record) error {
+	names, reason := limiting(set, r), uncovered(r)
+	if len(names) == 0 || reason == "" {
+		return nil
+	}
+	return cnierr.New(types.ErrInvalidNetworkConfig,
+		"policy %q selects %s, and cannot be enforced because %s; narrow the policy's select, or use a network with a plain bridge of gangway's",
+		names[0], r, reason)
+}
+
+// EnsureNetfilter has the traffic within n's bridge meet the policies, where gangway may.
+func EnsureNetfilter(tx *inventory.Tx, n *state.Network) error {
+	faults, err := netfilterFaults(tx, n)
+	return drift.Ensure(slices.DeleteFunc(faults, func(f drift.Fault) bool { return f.Mend == nil }), err)
+}
+
+// Apply puts r under its policies, in place of previous, which may be nil. used
+// says that one of its addresses may have had another owner.
+func (c Claimed) Apply(tx *inventory.Tx, r, previous *state.Record, used bool) error {
+	if c.set == nil {
+		return nil
+	}
+	program, w := policy.Compile(model(c.set)), workload(c.set, r)
+	var before []policy.Workload
+	if previous != nil {
+		before = append(before, workload(c.set, previous))
+	}
+	if err := enforcer(tx).Update(program, before, []policy.Workload{w}); err != nil {
+		_ = tx.MarkDirty() // the repair that ends the rollback lets the next try succeed
+		return fmt.Errorf("put %s under policy: %w", r, err)
+	}
+	// Policy judges only new flows. Even an address that nobody has had may have
+	// some, laid there so that what its first owner sends will pass for replies.
+	if used || len(program.Limiting(w.Policies, policy.Egress)) > 0 {
+		return tx.Tables.ForgetAddresses(w.Addrs)
+	}
+	return nil
+}
+
+// Remove takes r out of the rules, if it is nothing to them without some parts.
+// It never fails a DEL: what it cannot do is left to the repair that follows.
+func Remove(tx *inventory.Tx, r *state.Record, parts config.Parts) {
+	if !tx.Plan.Policy.Active || tx.Dirty() || !r.IsNetworked() || (r.Parts &^ parts).Has(state.Networked) {
+		return
+	}
+	set := InForce(tx)
+	if set == nil || tx.Plan.Policy.Unfiltered {
+		_ = tx.MarkDirty()
+		return
+	}
+	if err := enforcer(tx).Update(policy.Compile(model(set)), []policy.Workload{workload(set, r)}, nil); err != nil {
+		journal.Notice("take %s out of policy: %v; repairing", r, err)
+		_ = tx.MarkDirty()
+	}
+}

@@ -1,0 +1,104 @@
+// Package policies puts a host's containers under its policy files.
+//
+// The files on disk and the policies in force are two things. A repair takes the
+// files into force if they are valid, and everything else goes by what is in force.
+// So an edit fails no CHECK, and after a flush a typo does not leave the host open.
+package policies
+
+import (
+	"golang.org/x/sys/unix"
+
+	"github.com/gangway-cni/gangway/pkg/internal/attach/inventory"
+	"github.com/gangway-cni/gangway/pkg/internal/drift"
+	"github.com/gangway-cni/gangway/pkg/internal/journal"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel/ruleset"
+	"github.com/gangway-cni/gangway/pkg/internal/policy"
+	"github.com/gangway-cni/gangway/pkg/internal/policy/files"
+	"github.com/gangway-cni/gangway/pkg/internal/state"
+)
+
+// Table names the inet table and the bridge table of the policy files.
+const Table = "gangway_policy"
+
+func enforcer(tx *inventory.Tx) *policy.Enforcer { return policy.NewEnforcer(Table, tx.Tables.Conn) }
+
+// Reading is the files at one moment.
+type Reading struct {
+	sources []files.Source
+	digest  string
+}
+
+// Read reads the files. On a host that has no folder for them, that is one system call.
+func Read() Reading { return newReading(files.Read(files.Dir)) }
+
+func newReading(sources []files.Source) Reading { return Reading{sources, files.Digest(sources)} }
+
+// InForce reports whether the files are the ones that the plan goes by.
+func (r Reading) InForce(plan *state.Plan) bool { return r.digest == plan.Policy.Digest }
+
+// Valid reports whether a repair could take the files into force.
+func (r Reading) Valid() bool {
+	_, err := files.Parse(r.sources)
+	return err == nil
+}
+
+// InForce returns the policies in force. It returns nil if they are not known,
+// as when the files have changed and /run was emptied.
+func InForce(tx *inventory.Tx) *files.Set {
+	reading := Read()
+	if !reading.InForce(tx.Plan) && tx.Plan.Policy.Digest != "" {
+		saved, _ := state.LoadPolicyCopy(tx.Plan.Origin) // the digest tells whether it is whole
+		var sources []files.Source
+		for _, f := range saved.Files {
+			sources = append(sources, files.Source{Path: f.Path, Data: []byte(f.Text)})
+		}
+		reading = newReading(sources)
+	}
+	if !reading.InForce(tx.Plan) {
+		return nil
+	}
+	set, _ := files.Parse(reading.sources) // only another release can have taken invalid files into force
+	return set
+}
+
+// VerifyFiles finds files that are invalid, or are not yet in force.
+func VerifyFiles(tx *inventory.Tx) ([]drift.Fault, error) {
+	reading := Read()
+	set, err := files.Parse(reading.sources)
+	switch {
+	case err != nil:
+		return []drift.Fault{{Piece: policy.Piece, Text: invalid(err).Error()}}, keepSpoofChecks(tx)
+	case reading.InForce(tx.Plan):
+		return nil, nil
+	}
+	return []drift.Fault{{Piece: policy.Piece, Text: "the files in " + files.Dir + " are not the policies in force", Mend: func() error {
+		var saved state.PolicyCopy
+		for _, s := range reading.sources {
+			saved.Files = append(saved.Files, state.PolicyFile{Path: s.Path, Text: string(s.Data)})
+		}
+		if err := saved.Save(tx.Plan.Origin); err != nil {
+			journal.Failure("%v", err) // a full /run is no reason to leave containers open
+		}
+		tx.Plan.Policy.Digest = reading.digest
+		activate(tx.Plan, len(set.Policies) > 0)
+		return nil
+	}}}, nil
+}
+
+// keepSpoofChecks serves a plan that was lost while a file is invalid. The kernel's
+// policies stay, and they rest on ipspoofchk.
+func keepSpoofChecks(tx *inventory.Tx) error {
+	if tx.Plan.Policy.Digest != "" || !tx.HasNftables() {
+		return nil
+	}
+	table, err := tx.Ruleset.Table(ruleset.Table{Family: unix.NFPROTO_INET, Name: Table})
+	activate(tx.Plan, table.Exists)
+	return err
+}
+
+func activate(plan *state.Plan, active bool) {
+	plan.Policy.Active = active
+	for _, n := range plan.Networks {
+		n.SpoofCheck = n.SpoofCheck || active && n.OwnsLinks()
+	}
+}
