@@ -3,6 +3,7 @@ package attach
 import (
 	"errors"
 	"slices"
+	"sync"
 
 	"github.com/containernetworking/cni/pkg/types"
 
@@ -14,7 +15,7 @@ import (
 )
 
 // GC removes the attachments of one network that are not in hints.Valid, or
-// with no list, the dead ones.
+// with no list, the dead ones and those that compat.FreesUnlisted names.
 func (h *Host) GC(call Call, hints config.Hints) error {
 	var errs []error
 	if hints.LeaseDir != "" {
@@ -28,14 +29,14 @@ func (h *Host) GC(call Call, hints config.Hints) error {
 	if err != nil {
 		return errors.Join(append(errs, err)...)
 	}
-	kept := slices.Clone(hints.Valid)
+	kept, peers := slices.Clone(hints.Valid), sync.OnceValues(h.inv.Links.Peers)
 	for _, a := range view.Attachments {
 		listed := slices.ContainsFunc(hints.Valid, func(v types.GCAttachment) bool {
 			return state.Key(v) == a.Key || state.Key(v).Name() == a.Name || v.ContainerID == a.ContainerID && a.IfName == ""
 		})
 		switch {
 		case a.Network.Name != hints.Network || listed:
-		case hints.Valid == nil || h.inv.RefuseElsewhere(a.Record) != nil:
+		case hints.Valid == nil && !compat.FreesUnlisted(h.inv, call.Role, a.Record, peers) || h.inv.RefuseElsewhere(a.Record) != nil:
 			kept = append(kept, types.GCAttachment{ContainerID: a.ContainerID, IfName: a.IfName})
 		case a.Parts.Has(call.Role.Parts()):
 			done, err := removeListed(h.inv, a.Record, call.Role, hints.Bridge)

@@ -35,6 +35,8 @@ func adopt(tx *inventory.Tx, dir, network string, leases map[netip.Addr]ipam.Lea
 		return err
 	}
 	byName := map[string]*state.Record{}
+	// renamed has the keys whose leases here are in a record of another name.
+	renamed := map[state.Key]bool{}
 	for _, r := range all {
 		if r.Adopted && r.LeaseDir == dir && held[r.Key] == nil { // its own plugin has released it
 			r.Adopted, r.LeaseDir = false, ""
@@ -44,6 +46,7 @@ func adopt(tx *inventory.Tx, dir, network string, leases map[netip.Addr]ipam.Lea
 		}
 		if r.Parts != 0 {
 			byName[r.Name] = r
+			renamed[r.Key] = renamed[r.Key] || r.LeaseDir == dir && r.Name != r.Key.Name()
 		}
 	}
 	peers := sync.OnceValues(tx.Links.Peers)
@@ -60,7 +63,7 @@ func adopt(tx *inventory.Tx, dir, network string, leases map[netip.Addr]ipam.Lea
 			}
 		}
 		switch {
-		case slices.Contains(tx.Unreadable(), key.Name()), byName[ExtraName(key, dir)] != nil:
+		case slices.Contains(tx.Unreadable(), key.Name()), renamed[key]:
 			continue
 		case r == nil:
 			r = &state.Record{Name: key.Name(), Created: time.Now().UTC(), Origin: tx.Links.Origin, Epoch: tx.Plan.Epoch, Adopted: true}

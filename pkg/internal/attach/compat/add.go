@@ -33,8 +33,12 @@ func Add(h *inventory.Host, call inventory.Call, name string, request *config.Re
 	a = &Addition{Name: name, host: h, request: request}
 	if dir := request.IPAM.LeaseDir; call.Role == config.RoleHostLocal {
 		// The key's own record can be replaced only if its attachment has ended.
-		if r, err := state.Load(name); err == nil && isExtra(call, r, dir) && (r.Delegate != nil || h.Life(r) == inventory.Alive) {
+		switch r, err := state.Load(name); {
+		case err != nil:
+		case isExtra(call, r, dir) && (r.Delegate != nil || h.Life(r) == inventory.Alive):
 			a.Name = address.ExtraName(call.Key, dir)
+		case h.Life(r) == inventory.Alive:
+			a.Name = nameForRanges(r, request.IPAM.Ranges)
 		}
 	}
 	a.readPortRules()

@@ -24,6 +24,11 @@ func Del(h *inventory.Host, call inventory.Call, hints config.Hints, r *state.Re
 	if r != nil && isExtra(call, r, hints.LeaseDir) {
 		return releaseExtra(h, call.Key, hints.LeaseDir, r)
 	}
+	if r != nil && call.Role.Parts().Has(config.PartAddress) {
+		if err := releaseLater(h, r); err != nil {
+			return false, err
+		}
+	}
 	parts := call.Role.Parts() & state.Networked
 	if r != nil {
 		parts &^= r.Parts

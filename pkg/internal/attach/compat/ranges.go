@@ -1,0 +1,64 @@
+package compat
+
+import (
+	"slices"
+	"strconv"
+
+	"github.com/gangway-cni/gangway/pkg/internal/attach/address"
+	"github.com/gangway-cni/gangway/pkg/internal/attach/inventory"
+	"github.com/gangway-cni/gangway/pkg/internal/config"
+	"github.com/gangway-cni/gangway/pkg/internal/state"
+)
+
+// host-local serves one interface again if a later call names other ranges, and one
+// DEL frees all of its leases. Each later call has a record of its own, and these
+// are numbered from the first's name.
+
+func laterName(first string, n int) string {
+	return state.Key{ContainerID: first, IfName: strconv.Itoa(n)}.Name()
+}
+
+// laterRecords returns the records of the calls that followed the one named first.
+func laterRecords(first string) (later []*state.Record) {
+	for {
+		r, err := state.Load(laterName(first, len(later)+1))
+		if err != nil {
+			return later
+		}
+		later = append(later, r)
+	}
+}
+
+// nameForRanges names the record of a call for some ranges, where first is the key's
+// live record. One that has an address in them already is the call's to meet.
+func nameForRanges(first *state.Record, sets []config.RangeSet) string {
+	later := laterRecords(first.Name)
+	for _, r := range append([]*state.Record{first}, later...) {
+		for _, in := range slices.Concat(sets...) {
+			if slices.ContainsFunc(r.Addresses, func(a state.Address) bool { return in.Subnet.Contains(a.Prefix.Addr()) }) {
+				return r.Name
+			}
+		}
+	}
+	return laterName(first.Name, len(later)+1)
+}
+
+// releaseLater frees the leases of the later calls. It starts with the last, so
+// that a kill leaves no gap in the numbers.
+func releaseLater(h *inventory.Host, first *state.Record) error {
+	later := laterRecords(first.Name)
+	if len(later) == 0 {
+		return nil
+	}
+	return h.Update(func(tx *inventory.Tx) error {
+		for _, r := range slices.Backward(later) {
+			if err := address.Release(tx, r.LeaseDir, r.Key, r.Addresses); err != nil {
+				return err
+			}
+			if err := tx.Drop(r, config.AllParts); err != nil {
+				return err
+			}
+		}
+		return nil
+	})
+}
