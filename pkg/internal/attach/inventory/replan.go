@@ -56,7 +56,7 @@ func (tx *Tx) restore(n *state.Network, links []netlink.Link) error {
 		if err != nil {
 			return err
 		}
-		n.LAN = uplink != nil
+		n.LAN, n.Shared = uplink != nil, true
 		for i := range n.Subnets {
 			n.Subnets[i].Borrowed = true // when unsure, never remove
 		}

@@ -16,7 +16,13 @@ import (
 // inspectBridge learns what an existing bridge already is.
 func (c *Change) inspectBridge(tx *inventory.Tx) error {
 	n := c.Network
+	if err := c.refuseAbsentSNAT(tx); err != nil {
+		return err
+	}
 	bridge, err := tx.Links.Link(n.Bridge)
+	if c.before == nil { // verifyShared sees to a network that may have containers
+		n.Shared = bridge != nil && !link.Own(bridge)
+	}
 	if bridge == nil {
 		n.LAN = false
 		for i, s := range n.Subnets {
@@ -53,8 +59,12 @@ func VerifyBridge(tx *inventory.Tx, n *state.Network) ([]drift.Fault, error) {
 	if err != nil {
 		return nil, err
 	}
+	shared, err := verifyShared(tx, n)
+	if err != nil {
+		return nil, err
+	}
 	routes, err := tx.Links.VerifySubnetRoutes(n)
-	return append(faults, routes...), err
+	return slices.Concat(faults, shared, routes), err
 }
 
 // TakeOverBridge readies a bridge that another program made, such as the

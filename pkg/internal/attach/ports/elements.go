@@ -25,22 +25,31 @@ func elementsOf(r *state.Record, parts config.Parts) []nat.Element {
 	return elements
 }
 
+// plannedElements is elementsOf, with those that the plan adds to what r asks for.
+func plannedElements(plan *state.Plan, r *state.Record, parts config.Parts) []nat.Element {
+	elements := elementsOf(plan.UnderPolicy(r), parts)
+	if n := plan.Find(r.Network); n != nil && n.Shared && parts.Has(config.PartLink) {
+		elements = append(elements, nat.MemberElements(r)...)
+	}
+	return elements
+}
+
 // Publish adds the elements of some parts of r.
 func (c Claimed) Publish(tx *inventory.Tx, r *state.Record, parts config.Parts) error {
 	unknown := parts
 	if c.vacant {
 		unknown &^= config.PartPorts
 	}
-	held, err := tx.Tables.Holders(elementsOf(tx.Plan.UnderPolicy(r), unknown))
+	held, err := tx.Tables.Holders(plannedElements(tx.Plan, r, unknown))
 	if err != nil {
 		return err
 	}
-	return drift.Ensure(compare(tx, r, elementsOf(tx.Plan.UnderPolicy(r), parts), held))
+	return drift.Ensure(compare(tx, r, plannedElements(tx.Plan, r, parts), held))
 }
 
 // Verify checks that r has its elements.
 func Verify(tx *inventory.Tx, r *state.Record) ([]drift.Fault, error) {
-	want := elementsOf(tx.Plan.UnderPolicy(r), r.Parts)
+	want := plannedElements(tx.Plan, r, r.Parts)
 	held, err := tx.Tables.Holders(want)
 	if err != nil {
 		return nil, err
@@ -138,6 +147,9 @@ func describe(e nat.Element) string {
 	if b, ok := e.Binding(); ok {
 		return "host port " + b.Port().String()
 	}
+	if addr, ok := e.Member(); ok {
+		return "the entry for address " + addr.String()
+	}
 	return "macspoofchk"
 }
 
@@ -159,7 +171,7 @@ func VerifyOwners(tx *inventory.Tx) ([]drift.Fault, error) {
 		return nil, err
 	}
 	for _, r := range live {
-		for _, e := range elementsOf(tx.Plan.UnderPolicy(r), r.Parts) {
+		for _, e := range plannedElements(tx.Plan, r, r.Parts) {
 			if held[e.Slot].Owner == r.Name {
 				delete(held, e.Slot)
 			}

@@ -2,6 +2,7 @@ package ports
 
 import (
 	"errors"
+	"maps"
 	"slices"
 
 	"github.com/gangway-cni/gangway/pkg/internal/attach/inventory"
@@ -13,6 +14,14 @@ import (
 // Withdraw deletes the elements of some parts of r, and then their flows.
 func Withdraw(h *inventory.Host, r *state.Record, parts config.Parts) error {
 	want := elementsOf(r, parts)
+	if parts.Has(config.PartLink) {
+		// The plan would say whether the bridge is shared, but reading it takes the lock.
+		members, err := h.Tables.Holders(nat.MemberElements(r))
+		if err != nil {
+			return err
+		}
+		want = slices.AppendSeq(want, maps.Values(members))
+	}
 	if len(want) == 0 {
 		return nil
 	}
@@ -33,7 +42,7 @@ func Withdraw(h *inventory.Host, r *state.Record, parts config.Parts) error {
 
 // WithdrawIn is Withdraw within a transaction.
 func WithdrawIn(tx *inventory.Tx, r *state.Record, parts config.Parts) error {
-	want := elementsOf(tx.Plan.UnderPolicy(r), parts)
+	want := plannedElements(tx.Plan, r, parts)
 	if err := deleteOwn(tx, r, want); err != nil {
 		return err
 	}

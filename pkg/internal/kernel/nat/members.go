@@ -51,3 +51,22 @@ func (e Element) Member() (netip.Addr, bool) {
 	}
 	return netip.AddrFromSlice([]byte(e.key))
 }
+
+// PrepareMembers fills the sets of a network that has become Shared before its
+// rules turn to them, so that its running containers are never left out.
+func (t *Tables) PrepareMembers(n *state.Network, live []*state.Record) error {
+	if table, err := t.reader.Table(Inet); !table.Exists {
+		return err
+	}
+	sets := memberSets(n)
+	for i, set := range sets {
+		for _, r := range live {
+			for _, e := range MemberElements(r) {
+				if e.set == set.Name {
+					sets[i].Elements = append(sets[i].Elements, e.described())
+				}
+			}
+		}
+	}
+	return t.Amend(nft.Amendment{After: nft.Table{ID: Inet, Sets: sets}})
+}
