@@ -1,0 +1,95 @@
+//go:build e2e
+
+package e2e
+
+import (
+	"fmt"
+	"strings"
+	"testing"
+
+	"github.com/containernetworking/cni/pkg/types"
+
+	"github.com/gangway-cni/gangway/test/rig"
+)
+
+func secondNetwork(keys string) string {
+	return rig.Conflist("second", keys+`, "ipam": {"subnet": "172.23.0.0/24"}`)
+}
+
+func wantFailure(t *testing.T, err error, code uint, text string) {
+	t.Helper()
+	if rig.Code(err) != code || !strings.Contains(err.Error(), text) {
+		t.Errorf("got code %d and %v, want code %d and %q", rig.Code(err), err, code, text)
+	}
+}
+
+func TestFirewalldZoneThatWentFailsAlone(t *testing.T) {
+	s := newWalledSite(t)
+	s.host.StartFirewalld("nftables")
+	s.host.Sh("firewall-cmd --permanent --new-zone brief; firewall-cmd --reload")
+	zoned := secondNetwork(`"firewalldZone": "brief"`)
+	s.attach("db", zoned)
+	s.host.Sh("firewall-cmd --permanent --delete-zone brief; firewall-cmd --reload")
+
+	web := s.attach("web", walledNetwork(), rig.Publish(8080, 80))
+	s.wantThrough(web)
+	web.MustCheck(walledNetwork())
+	_, err := s.host.Container("db2").Add(zoned)
+	wantFailure(t, err, types.ErrInvalidNetworkConfig, "no such zone")
+}
+
+func TestFirewalldThatHangs(t *testing.T) {
+	s := newWalledSite(t)
+	s.host.StartFirewalld("nftables")
+	s.attach("web", walledNetwork())
+	s.host.Sh("kill -STOP $(cat /run/firewalld.pid); nft add table inet other")
+
+	s.attach("db", secondNetwork(`"backend": "iptables"`))
+	next := s.host.Container("next")
+	_, err := next.Add(walledNetwork())
+	wantFailure(t, err, types.ErrTryAgainLater, "firewalld did not answer")
+
+	s.host.Sh("kill -CONT $(cat /run/firewalld.pid)")
+	next.MustAdd(walledNetwork())
+}
+
+// So it is for a runtime in a container, which has only the folders that it was given.
+func TestFirewalldPartlyOutOfSight(t *testing.T) {
+	s := newWalledSite(t)
+	s.host.StartFirewalld("iptables")
+	s.host.Sh("mv /run/firewalld /run/hidden")
+	web := s.attach("web", walledNetwork(`"backend": "firewalld"`), rig.Publish(8080, 80))
+	s.wantSources("trusted", walledSubnets)
+	s.wantThrough(web)
+
+	s.host.Sh("mv /run/dbus /run/hidden-bus")
+	_, err := s.host.Container("db").Add(secondNetwork(`"ipMasq": true`))
+	wantFailure(t, err, types.ErrPluginNotAvailable, "/run/dbus")
+	if out := s.host.Gangway("repair"); out.ExitCode != 1 {
+		t.Errorf("repair with no bus in reach: %v", out)
+	}
+}
+
+func TestFirewalldAndALongListOfClusterCIDRs(t *testing.T) {
+	s := newWalledSite(t)
+	s.host.StartFirewalld("nftables")
+	ranges := []string{s.client.IPv4.String() + "/32"}
+	for i := range 999 {
+		ranges = append(ranges, fmt.Sprintf("10.%d.%d.0/25", i/256, i%256))
+	}
+	conflist := walledNetwork(`"clusterCIDRs": ["` + strings.Join(ranges, `", "`) + `"]`)
+	_, err := s.host.Container("refused").Add(conflist)
+	wantFailure(t, err, types.ErrInvalidNetworkConfig, "ipset:gangway-cluster4")
+
+	// The recipe in docs/firewall.md.
+	s.host.WriteFile("/run/ranges.txt", strings.Join(ranges, "\n"))
+	s.host.Sh(`firewall-cmd --permanent --new-ipset gangway-cluster4 --type hash:net --family inet
+		firewall-cmd --permanent --ipset gangway-cluster4 --add-entries-from-file /run/ranges.txt
+		firewall-cmd --permanent --zone trusted --add-source ipset:gangway-cluster4
+		firewall-cmd --reload`)
+	web, other := s.attach("web", conflist), s.lan.Client("other")
+	s.routeTo(s.client, web)
+	s.routeTo(other, web)
+	s.client.Reaches(rig.TCP(web.IPv4, 80), "web")
+	other.Blocked(rig.TCP(web.IPv4, 80))
+}
