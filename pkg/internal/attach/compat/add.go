@@ -24,7 +24,7 @@ type Addition struct {
 	host    *inventory.Host
 	request *config.Request
 	// rules are the reference's port rules, if the ADD has ports.
-	rules []reference.Leftover
+	rules []reference.Group
 }
 
 // Add reads what an ADD must know of the reference's rules. That can take another
@@ -128,7 +128,7 @@ func (a *Addition) Claim(tx *inventory.Tx, r *state.Record, n *state.Network) ([
 		// gangway knows no path to its namespace, which may be on its way out.
 		c := inventory.Conflict{Standing: inventory.Ending, Refusal: refusal(tx, f)}
 		if f.veth != nil {
-			c.Holder, c.Veth, c.Evict = holderOf(f.Leftover), f.veth, func() error { return a.remove(findings{f}) }
+			c.Holder, c.Veth, c.Evict = holderOf(f.Group), f.veth, func() error { return a.remove(findings{f}) }
 		}
 		conflicts = append(conflicts, c)
 	}
@@ -141,10 +141,10 @@ func (a *Addition) remove(found findings) error {
 }
 
 func refusal(tx *inventory.Tx, f finding) error {
-	text := fmt.Sprintf("host port %s is published by %s; pick another port", f.port, describeHolder(f.Leftover))
+	text := fmt.Sprintf("host port %s is published by %s; pick another port", f.port, describeHolder(f.Group))
 	all, _ := tx.All() // only the advice depends on it
 	if slices.ContainsFunc(all, func(r *state.Record) bool { return r.Adopted && r.ContainerID == f.ContainerID }) {
-		text += fmt.Sprintf(", or run `gangway detach %s` if it has ended", holderOf(f.Leftover).ShortID())
+		text += fmt.Sprintf(", or run `gangway detach %s` if it has ended", holderOf(f.Group).ShortID())
 	}
 	return errors.New(text)
 }

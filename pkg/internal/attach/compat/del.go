@@ -73,14 +73,14 @@ func detach(h *inventory.Host, call inventory.Call, hints config.Hints, parts co
 	if parts.Has(config.PartFirewall) {
 		err = firewall.ReleaseAddresses(h.Ruleset, plan, c.addresses)
 	}
-	return errors.Join(err, removeAny(h, parts, func(all []reference.Leftover, peers []link.Peer) []reference.Leftover {
+	return errors.Join(err, removeAny(h, parts, func(all []reference.Group, peers []link.Peer) []reference.Group {
 		return c.rules(h, all, peers, call.Key, hints.Network)
 	}))
 }
 
 // removeAny is removeRules, but takes no lock unless there is something to remove.
-func removeAny(h *inventory.Host, parts config.Parts, choose func([]reference.Leftover, []link.Peer) []reference.Leftover) error {
-	pick := func(all []reference.Leftover) ([]reference.Leftover, error) {
+func removeAny(h *inventory.Host, parts config.Parts, choose func([]reference.Group, []link.Peer) []reference.Group) error {
+	pick := func(all []reference.Group) ([]reference.Group, error) {
 		if len(all) == 0 {
 			return nil, nil
 		}
@@ -98,12 +98,12 @@ func removeAny(h *inventory.Host, parts config.Parts, choose func([]reference.Le
 
 // rules picks out c's own. Some name no container, and some no network, so those go
 // by address: one of its own, or one that nobody has.
-func (c container) rules(h *inventory.Host, all []reference.Leftover, peers []link.Peer, key state.Key, network string) []reference.Leftover {
+func (c container) rules(h *inventory.Host, all []reference.Group, peers []link.Peer, key state.Key, network string) []reference.Group {
 	vacant := func(addr netip.Addr) bool {
-		life, _ := lifeOf(h, reference.Leftover{Addr: addr}, peers, nil)
+		life, _ := lifeOf(h, reference.Group{Addr: addr}, peers, nil)
 		return life == inventory.Dead
 	}
-	var own, accepts []reference.Leftover
+	var own, accepts []reference.Group
 	addresses := slices.Clone(c.addresses)
 	for _, l := range all {
 		switch {
@@ -117,7 +117,7 @@ func (c container) rules(h *inventory.Host, all []reference.Leftover, peers []li
 			}
 		}
 	}
-	return append(own, slices.DeleteFunc(accepts, func(l reference.Leftover) bool { return !slices.Contains(addresses, l.Addr) })...)
+	return append(own, slices.DeleteFunc(accepts, func(l reference.Group) bool { return !slices.Contains(addresses, l.Addr) })...)
 }
 
 // GC removes the rules of a network's containers that hold no lease, as when
@@ -130,12 +130,12 @@ func GC(h *inventory.Host, role config.Role, hints config.Hints) error {
 	if err != nil {
 		return err
 	}
-	return removeAny(h, state.Networked, func(all []reference.Leftover, peers []link.Peer) []reference.Leftover {
-		dead := func(l reference.Leftover) bool {
+	return removeAny(h, state.Networked, func(all []reference.Group, peers []link.Peer) []reference.Group {
+		dead := func(l reference.Group) bool {
 			life, _ := lifeOf(h, l, peers, plan.Networks)
 			return life == inventory.Dead
 		}
-		var named, unnamed []reference.Leftover
+		var named, unnamed []reference.Group
 		for _, l := range all {
 			listed := slices.ContainsFunc(hints.Valid, func(v types.GCAttachment) bool {
 				return l.ContainerID == v.ContainerID || l.Of(hints.Network, state.Key(v))
@@ -146,11 +146,11 @@ func GC(h *inventory.Host, role config.Role, hints config.Hints) error {
 				unnamed = append(unnamed, l)
 			}
 		}
-		return append(named, slices.DeleteFunc(unnamed, func(l reference.Leftover) bool {
+		return append(named, slices.DeleteFunc(unnamed, func(l reference.Group) bool {
 			if l.Link != "" {
 				return h.Links.Exists(l.Link)
 			}
-			return !slices.ContainsFunc(named, func(n reference.Leftover) bool { return n.Addr == l.Addr }) || !dead(l)
+			return !slices.ContainsFunc(named, func(n reference.Group) bool { return n.Addr == l.Addr }) || !dead(l)
 		})...)
 	})
 }

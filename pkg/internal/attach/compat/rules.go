@@ -22,7 +22,7 @@ import (
 
 // findRules returns the reference's rules for some parts. A table that cannot
 // be read is no reason to fail a request.
-func findRules(h *inventory.Host, parts config.Parts) []reference.Leftover {
+func findRules(h *inventory.Host, parts config.Parts) []reference.Group {
 	found, err := reference.Find(h.Ruleset, parts)
 	if err != nil {
 		journal.Failure("look for the reference plugins' rules: %v", err)
@@ -32,7 +32,7 @@ func findRules(h *inventory.Host, parts config.Parts) []reference.Leftover {
 
 // removeRules reads the rules of some parts under the firewalls' lock, and deletes
 // those that pick returns.
-func removeRules(h *inventory.Host, parts config.Parts, pick func([]reference.Leftover) ([]reference.Leftover, error)) error {
+func removeRules(h *inventory.Host, parts config.Parts, pick func([]reference.Group) ([]reference.Group, error)) error {
 	lock, err := state.LockFirewalls()
 	if err != nil {
 		return err
@@ -46,7 +46,7 @@ func removeRules(h *inventory.Host, parts config.Parts, pick func([]reference.Le
 }
 
 // deleteRules deletes rules, and then the flows that they set up.
-func deleteRules(h *inventory.Host, rules []reference.Leftover) error {
+func deleteRules(h *inventory.Host, rules []reference.Group) error {
 	if err := reference.Remove(rules...); err != nil {
 		return fmt.Errorf("remove the reference plugins' rules: %w", err)
 	}
@@ -58,7 +58,7 @@ func deleteRules(h *inventory.Host, rules []reference.Leftover) error {
 }
 
 // holderOf stands in for the record that a container of the reference's lacks.
-func holderOf(l reference.Leftover) *state.Record {
+func holderOf(l reference.Group) *state.Record {
 	r := &state.Record{Key: state.Key{ContainerID: l.ContainerID}, Network: config.Network{Name: l.Network}, Ports: state.FoldPorts(l.Ports)}
 	if l.Addr.IsValid() {
 		r.Addresses = []state.Address{state.LoneAddress(l.Addr)}
@@ -66,12 +66,12 @@ func holderOf(l reference.Leftover) *state.Record {
 	return r
 }
 
-func describeHolder(l reference.Leftover) string {
+func describeHolder(l reference.Group) string {
 	return fmt.Sprintf("container %s at %s, which the reference plugins attached", cmp.Or(holderOf(l).ShortID(), "unknown"), l.Addr)
 }
 
 // within returns those of networks that l's container may be on.
-func within(l reference.Leftover, networks []*state.Network) []*state.Network {
+func within(l reference.Group, networks []*state.Network) []*state.Network {
 	return slices.DeleteFunc(slices.Clone(networks), func(n *state.Network) bool {
 		return !slices.ContainsFunc(n.Subnets, func(s state.Subnet) bool { return s.Prefix.Contains(l.Addr) })
 	})
@@ -80,7 +80,7 @@ func within(l reference.Leftover, networks []*state.Network) []*state.Network {
 // lifeOf goes by whether any container has l's address, and no other has been
 // given it. It returns the link that shows so. Where nothing shows either way, it
 // answers Alive with no link.
-func lifeOf(h *inventory.Host, l reference.Leftover, peers []link.Peer, networks []*state.Network) (inventory.Life, *link.Peer) {
+func lifeOf(h *inventory.Host, l reference.Group, peers []link.Peer, networks []*state.Network) (inventory.Life, *link.Peer) {
 	other := func(id string) bool { return id != "" && l.ContainerID != "" && id != l.ContainerID }
 	for _, n := range within(l, networks) {
 		if n.LeaseDir == "" || l.Network != "" && l.Network != n.Name {
@@ -125,7 +125,7 @@ func bindingsByPort(records []*state.Record) map[config.Port][]binding {
 }
 
 // shadowed returns a published port that l's rules take traffic from.
-func shadowed(l reference.Leftover, published map[config.Port][]binding) (config.Port, *state.Record) {
+func shadowed(l reference.Group, published map[config.Port][]binding) (config.Port, *state.Record) {
 	for _, p := range l.Ports {
 		for _, b := range published[config.Port{Protocol: p.Protocol, HostPort: p.HostPort}] {
 			host := b.Host.Addr()
@@ -139,7 +139,7 @@ func shadowed(l reference.Leftover, published map[config.Port][]binding) (config
 
 // finding is port rules of the reference's that are in gangway's way.
 type finding struct {
-	reference.Leftover
+	reference.Group
 	life inventory.Life
 	// veth is nil where no link is seen to lead to their container.
 	veth *link.Peer
@@ -152,7 +152,7 @@ type findings []finding
 
 // judge returns the rules that take a port of records, and the dead containers' that
 // lead into one of networks, whose addresses will be given again.
-func judge(h *inventory.Host, rules []reference.Leftover, networks []*state.Network, records []*state.Record) (found findings, err error) {
+func judge(h *inventory.Host, rules []reference.Group, networks []*state.Network, records []*state.Record) (found findings, err error) {
 	if len(rules) == 0 {
 		return nil, nil
 	}
@@ -162,7 +162,7 @@ func judge(h *inventory.Host, rules []reference.Leftover, networks []*state.Netw
 	}
 	published := bindingsByPort(records)
 	for _, l := range rules {
-		f := finding{Leftover: l}
+		f := finding{Group: l}
 		f.port, f.victim = shadowed(l, published)
 		if f.victim == nil && len(within(l, networks)) == 0 {
 			continue
@@ -180,8 +180,8 @@ func (fs findings) dead() findings {
 }
 
 // pick returns those of rules that are among fs, which came from an earlier reading.
-func (fs findings) pick(rules []reference.Leftover) ([]reference.Leftover, error) {
-	return slices.DeleteFunc(rules, func(l reference.Leftover) bool {
+func (fs findings) pick(rules []reference.Group) ([]reference.Group, error) {
+	return slices.DeleteFunc(rules, func(l reference.Group) bool {
 		return !slices.ContainsFunc(fs, func(f finding) bool {
 			return f.ContainerID == l.ContainerID && f.Network == l.Network && f.Addr == l.Addr
 		})
@@ -191,11 +191,11 @@ func (fs findings) pick(rules []reference.Leftover) ([]reference.Leftover, error
 func (f finding) text() string {
 	switch {
 	case f.life != inventory.Dead:
-		return fmt.Sprintf("host port %s of %s is taken by %s", f.port, f.victim, describeHolder(f.Leftover))
+		return fmt.Sprintf("host port %s of %s is taken by %s", f.port, f.victim, describeHolder(f.Group))
 	case f.victim != nil:
-		return fmt.Sprintf("%s, has ended and left port rules, which take host port %s of %s", describeHolder(f.Leftover), f.port, f.victim)
+		return fmt.Sprintf("%s, has ended and left port rules, which take host port %s of %s", describeHolder(f.Group), f.port, f.victim)
 	default:
-		return describeHolder(f.Leftover) + ", has ended and left port rules"
+		return describeHolder(f.Group) + ", has ended and left port rules"
 	}
 }
 

@@ -6,11 +6,11 @@ import (
 	"net/netip"
 	"slices"
 
-	"github.com/containernetworking/plugins/pkg/netlinksafe"
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
 	"github.com/gangway-cni/gangway/pkg/internal/ipconv"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel/nlquery"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/ruleset"
 )
 
@@ -19,13 +19,13 @@ const Protocol = 103
 
 // host is one visit to the kernel.
 type host struct {
-	nl netlinksafe.Handle
+	nl *netlink.Handle
 	// changes counts the routes that were written or removed.
 	changes int
 }
 
 func open() (*host, error) {
-	handle, err := netlinksafe.NewHandle(unix.NETLINK_ROUTE)
+	handle, err := netlink.NewHandle(unix.NETLINK_ROUTE)
 	if err != nil {
 		return nil, fmt.Errorf("open netlink: %w", err)
 	}
@@ -82,7 +82,7 @@ func Remove(reader ruleset.Reader) error {
 }
 
 func (h *host) uplinks(c Cluster) (uplinks, error) {
-	have, err := h.nl.AddrList(nil, netlink.FAMILY_ALL)
+	have, err := nlquery.Whole(func() ([]netlink.Addr, error) { return h.nl.AddrList(nil, netlink.FAMILY_ALL) })
 	if err != nil {
 		return uplinks{}, fmt.Errorf("list addresses: %w", err)
 	}
@@ -120,7 +120,9 @@ func hopOf(r netlink.Route) hop {
 }
 
 func (h *host) syncRoutes(want map[netip.Prefix]hop, tunnel int) error {
-	have, err := h.nl.RouteListFiltered(netlink.FAMILY_ALL, &netlink.Route{Protocol: Protocol}, netlink.RT_FILTER_PROTOCOL)
+	have, err := nlquery.Whole(func() ([]netlink.Route, error) {
+		return h.nl.RouteListFiltered(netlink.FAMILY_ALL, &netlink.Route{Protocol: Protocol}, netlink.RT_FILTER_PROTOCOL)
+	})
 	if err != nil {
 		return fmt.Errorf("list routes: %w", err)
 	}

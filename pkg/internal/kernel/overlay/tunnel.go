@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/gangway-cni/gangway/pkg/internal/ipconv"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel/nlquery"
 )
 
 const (
@@ -119,7 +120,7 @@ func (h *host) ensureDevice(want *netlink.Vxlan) (netlink.Link, error) {
 // syncAddresses gives the tunnel the pods' gateway addresses. What the node
 // sends or masquerades into it then has its replies come back the same way.
 func (h *host) syncAddresses(device netlink.Link, subnets []netip.Prefix) error {
-	have, err := h.nl.AddrList(device, netlink.FAMILY_ALL)
+	have, err := nlquery.Whole(func() ([]netlink.Addr, error) { return h.nl.AddrList(device, netlink.FAMILY_ALL) })
 	if err != nil {
 		return fmt.Errorf("list the addresses of %s: %w", Device, err)
 	}
@@ -153,7 +154,7 @@ type entry struct {
 
 // syncEntries makes want the permanent entries of the table that kind is from.
 func (h *host) syncEntries(kind netlink.Neigh, want map[entry]bool) error {
-	have, err := h.nl.NeighList(kind.LinkIndex, kind.Family)
+	have, err := nlquery.Whole(func() ([]netlink.Neigh, error) { return h.nl.NeighList(kind.LinkIndex, kind.Family) })
 	if err != nil {
 		return fmt.Errorf("list the neighbours of %s: %w", Device, err)
 	}

@@ -67,7 +67,7 @@ func IsolationChain(reader ruleset.Reader) (string, error) {
 }
 
 // findIn starts iptables only if the outline of a table shows a container's rules.
-func findIn(t *iptables.Table, parts config.Parts) ([]Leftover, error) {
+func findIn(t *iptables.Table, parts config.Parts) ([]Group, error) {
 	var present []entry
 	for _, e := range entries() {
 		if e.table != t.Name || !parts.Has(e.part) {
@@ -91,7 +91,7 @@ func findIn(t *iptables.Table, parts config.Parts) ([]Leftover, error) {
 	if err != nil {
 		return nil, err
 	}
-	var found []Leftover
+	var found []Group
 	for _, e := range present {
 		found = append(found, e.find(t, listing.Chains)...)
 	}
@@ -107,36 +107,36 @@ func onlyAddress(r iptables.Rule, option string) netip.Addr {
 }
 
 // find returns the containers' rules at e, among the chains of t.
-func (e entry) find(t *iptables.Table, chains map[string][]iptables.Rule) []Leftover {
-	var found []Leftover
+func (e entry) find(t *iptables.Table, chains map[string][]iptables.Rule) []Group {
+	var found []Group
 	for _, r := range chains[e.chain] {
 		target, comment := r.Target, r.Value("--comment")
 		if !e.has(target, comment) {
 			continue
 		}
-		l := Leftover{Part: e.part, Addr: onlyAddress(r, "-s"), removal: removal{iptables: t, commands: []string{"-D " + r.Text}}}
+		g := Group{Part: e.part, Addr: onlyAddress(r, "-s"), removal: removal{iptables: t, commands: []string{"-D " + r.Text}}}
 		if e.part == config.PartFirewall {
-			if !l.Addr.IsValid() {
-				l.Addr = onlyAddress(r, "-d")
+			if !g.Addr.IsValid() {
+				g.Addr = onlyAddress(r, "-d")
 			}
-			found = append(found, l)
+			found = append(found, g)
 			continue
 		}
 		// A chain can go only after every jump to it.
-		if at := slices.IndexFunc(found, func(f Leftover) bool { return f.label == target }); at >= 0 {
-			found[at].removal.commands = append(l.removal.commands, found[at].removal.commands...)
+		if at := slices.IndexFunc(found, func(f Group) bool { return f.label == target }); at >= 0 {
+			found[at].removal.commands = append(g.removal.commands, found[at].removal.commands...)
 			continue
 		}
-		l.label, l.removal.commands = target, append(l.removal.commands, "-F "+target, "-X "+target)
+		g.label, g.removal.commands = target, append(g.removal.commands, "-F "+target, "-X "+target)
 		if quoted := strings.Split(comment, `"`); len(quoted) == 5 { // a long comment is cut short
-			l.Network, l.ContainerID = quoted[1], quoted[3]
+			g.Network, g.ContainerID = quoted[1], quoted[3]
 		}
 		for _, inner := range chains[target] {
 			if port, to, ok := dnat(inner); ok {
-				l.Addr, l.Ports = to, append(l.Ports, port)
+				g.Addr, g.Ports = to, append(g.Ports, port)
 			}
 		}
-		found = append(found, l)
+		found = append(found, g)
 	}
 	return found
 }

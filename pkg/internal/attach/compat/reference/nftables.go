@@ -38,24 +38,24 @@ type nativeRule struct {
 	handle uint64
 }
 
-func findNative(reader ruleset.Reader, parts config.Parts) (found []Leftover, err error) {
-	// read adds the leftover that describe makes of each rule, or adds the rule to one that is there.
-	read := func(table ruleset.Table, chain string, describe func(ruleset.Rule) Leftover) {
+func findNative(reader ruleset.Reader, parts config.Parts) (found []Group, err error) {
+	// read adds the group that describe makes of each rule, or adds the rule to one that is there.
+	read := func(table ruleset.Table, chain string, describe func(ruleset.Rule) Group) {
 		rules, readErr := reader.Rules(table, chain)
 		err = errors.Join(err, readErr)
 		for _, r := range rules {
-			l := describe(r)
-			if r.Comment == "" || !parts.Has(l.Part) {
+			g := describe(r)
+			if r.Comment == "" || !parts.Has(g.Part) {
 				continue
 			}
-			at := slices.IndexFunc(found, func(f Leftover) bool {
-				return f.removal.table == table && f.label == l.label && f.ContainerID == l.ContainerID && f.Addr == l.Addr
+			at := slices.IndexFunc(found, func(f Group) bool {
+				return f.removal.table == table && f.label == g.label && f.ContainerID == g.ContainerID && f.Addr == g.Addr
 			})
 			if at < 0 {
-				l.removal.table = table
-				at, found = len(found), append(found, l)
+				g.removal.table = table
+				at, found = len(found), append(found, g)
 			} else {
-				found[at].Ports = append(found[at].Ports, l.Ports...)
+				found[at].Ports = append(found[at].Ports, g.Ports...)
 			}
 			found[at].removal.rules = append(found[at].removal.rules, nativeRule{chain, r.Handle})
 		}
@@ -80,31 +80,31 @@ func findNative(reader ruleset.Reader, parts config.Parts) (found []Leftover, er
 	return found, err
 }
 
-func describeMasquerade(r ruleset.Rule) Leftover {
+func describeMasquerade(r ruleset.Rule) Group {
 	label, rest, _ := strings.Cut(r.Comment, ", net: ")
-	l := Leftover{Part: config.PartLink, label: label, Addr: readTerms(r).source}
+	g := Group{Part: config.PartLink, label: label, Addr: readTerms(r).source}
 	if network, _, whole := strings.Cut(rest, ", if: "); whole { // a long comment is cut short
-		l.Network = network
+		g.Network = network
 	}
-	return l
+	return g
 }
 
-func describeSpoofCheck(r ruleset.Rule) Leftover {
+func describeSpoofCheck(r ruleset.Rule) Group {
 	if !r.Jumps || !strings.HasPrefix(r.Comment, spoofPrefix) {
-		return Leftover{}
+		return Group{}
 	}
-	return Leftover{Part: config.PartLink, Link: readTerms(r).link, label: r.Comment, removal: removal{chains: []string{r.Target, r.Target + "-mac"}}}
+	return Group{Part: config.PartLink, Link: readTerms(r).link, label: r.Comment, removal: removal{chains: []string{r.Target, r.Target + "-mac"}}}
 }
 
-func describePort(r ruleset.Rule) Leftover {
+func describePort(r ruleset.Rule) Group {
 	t := readTerms(r)
-	return Leftover{Part: config.PartPorts, ContainerID: r.Comment, Addr: t.target, Ports: []config.Port{
+	return Group{Part: config.PartPorts, ContainerID: r.Comment, Addr: t.target, Ports: []config.Port{
 		{Protocol: t.protocol, HostIP: t.destination, HostPort: t.port, ContainerPort: t.targetPort},
 	}}
 }
 
-func describeHairpin(r ruleset.Rule) Leftover {
-	return Leftover{Part: config.PartPorts, ContainerID: r.Comment, Addr: readTerms(r).destination}
+func describeHairpin(r ruleset.Rule) Group {
+	return Group{Part: config.PartPorts, ContainerID: r.Comment, Addr: readTerms(r).destination}
 }
 
 // terms is what one of the reference's rules matches, and where its DNAT leads.

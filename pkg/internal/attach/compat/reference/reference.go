@@ -18,8 +18,8 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/state"
 )
 
-// Leftover is the rules that one plugin wrote for one container in one table.
-type Leftover struct {
+// Group is the rules that one plugin wrote for one container in one table.
+type Group struct {
 	// Part is the plugin's job: PartLink for bridge's masquerade and macspoofchk.
 	Part config.Parts
 	// Network and ContainerID are empty where the rules do not say. The firewall
@@ -37,7 +37,7 @@ type Leftover struct {
 	removal removal
 }
 
-// removal is what ends a leftover: commands for an iptables table, or rules and
+// removal is what ends a group: commands for an iptables table, or rules and
 // chains of a native one.
 type removal struct {
 	iptables *iptables.Table
@@ -48,10 +48,10 @@ type removal struct {
 	chains []string
 }
 
-// Of reports whether l's rules name the attachment of key to network. Those of
+// Of reports whether g's rules name the attachment of key to network. Those of
 // portmap's nftables back end never do, as they have the container's ID alone.
-func (l Leftover) Of(network string, key state.Key) bool {
-	switch l.label {
+func (g Group) Of(network string, key state.Key) bool {
+	switch g.label {
 	case "":
 		return false
 	case chainName(masqueradePrefix, network, key), chainName(portsPrefix, network, key), masqueradeLabel(network, key), spoofLabel(key):
@@ -67,9 +67,9 @@ func digest(text string, length int) string {
 	return hex.EncodeToString(sum[:])[:length]
 }
 
-// Find returns the leftovers of some parts. With an error, it still returns
+// Find returns the groups of some parts. With an error, it still returns
 // those of the tables that it could read.
-func Find(reader ruleset.Reader, parts config.Parts) ([]Leftover, error) {
+func Find(reader ruleset.Reader, parts config.Parts) ([]Group, error) {
 	found, err := findNative(reader, parts)
 	for _, t := range append(iptables.Tables(reader, "nat"), iptables.Tables(reader, "filter")...) {
 		more, readErr := findIn(t, parts)
@@ -78,17 +78,17 @@ func Find(reader ruleset.Reader, parts config.Parts) ([]Leftover, error) {
 	return found, err
 }
 
-// Remove deletes leftovers that one call of Find returned, in one transaction
+// Remove deletes groups that one call of Find returned, in one transaction
 // for each iptables table and one for all the others. Each deletion on its own
 // would wait many milliseconds for the kernel.
-func Remove(leftovers ...Leftover) error {
+func Remove(groups ...Group) error {
 	var native []removal
 	commands := map[*iptables.Table][]string{}
-	for _, l := range leftovers {
-		if t := l.removal.iptables; t != nil {
-			commands[t] = append(commands[t], l.removal.commands...)
+	for _, g := range groups {
+		if t := g.removal.iptables; t != nil {
+			commands[t] = append(commands[t], g.removal.commands...)
 		} else {
-			native = append(native, l.removal)
+			native = append(native, g.removal)
 		}
 	}
 	err := removeNative(native)

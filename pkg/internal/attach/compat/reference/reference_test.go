@@ -19,16 +19,16 @@ import (
 var web = state.Key{ContainerID: "web", IfName: "eth0"}
 
 // found returns what is found for a part in a listing, in which MASQ and PORTS stand for web's chains.
-func found(part config.Parts, listing string) []Leftover {
+func found(part config.Parts, listing string) []Group {
 	names := strings.NewReplacer("MASQ", chainName(masqueradePrefix, "mynet", web), "PORTS", chainName(portsPrefix, "mynet", web))
 	at := slices.IndexFunc(entries(), func(e entry) bool { return e.part == part })
 	return entries()[at].find(nil, iptables.Parse(names.Replace(listing)).Chains)
 }
 
-func summary(all []Leftover) string {
+func summary(all []Group) string {
 	var lines []string
-	for _, l := range all {
-		lines = append(lines, fmt.Sprintf("%s/%s %v %v, web's: %t, %d commands", l.Network, l.ContainerID, l.Addr, l.Ports, l.Of("mynet", web), len(l.removal.commands)))
+	for _, g := range all {
+		lines = append(lines, fmt.Sprintf("%s/%s %v %v, web's: %t, %d commands", g.Network, g.ContainerID, g.Addr, g.Ports, g.Of("mynet", web), len(g.removal.commands)))
 	}
 	return strings.Join(lines, "; ")
 }
@@ -84,13 +84,13 @@ func portRule(t testing.TB) (list nlquery.Attrs) {
 }
 
 func TestRulesInNftables(t *testing.T) {
-	for want, got := range map[string]Leftover{
+	for want, got := range map[string]Group{
 		"/web 10.1.0.2 [192.0.2.10:53/udp], web's: false": describePort(ruleset.Rule{Comment: "web", Exprs: portRule(t)}),
 		"mynet/ invalid IP [], web's: true":               describeMasquerade(ruleset.Rule{Comment: masqueradeLabel("mynet", web) + ", net: mynet, if: eth0, id: web"}),
 		"/ invalid IP [], web's: true":                    describeSpoofCheck(ruleset.Rule{Comment: "macspoofchk-web-eth0", Jumps: true, Target: "cni-br-iface-web-eth0"}),
 		"/ invalid IP [], web's: false":                   describeSpoofCheck(ruleset.Rule{Comment: "macspoofchk-web-eth1", Jumps: true, Target: "cni-br-iface-web-eth1"}),
 	} {
-		if got := summary([]Leftover{got}); got != want+", 0 commands" {
+		if got := summary([]Group{got}); got != want+", 0 commands" {
 			t.Errorf("got %s, want %s", got, want)
 		}
 	}
@@ -101,8 +101,8 @@ func FuzzNativeRule(f *testing.F) {
 	f.Add("frwacceptiif", []byte(portRule(f)))
 	f.Fuzz(func(t *testing.T, comment string, exprs []byte) {
 		r := ruleset.Rule{Comment: "other " + comment, Exprs: exprs, Jumps: true}
-		for _, l := range []Leftover{describePort(r), describeHairpin(r), describeMasquerade(r), describeSpoofCheck(r)} {
-			if l.Of("mynet", web) {
+		for _, g := range []Group{describePort(r), describeHairpin(r), describeMasquerade(r), describeSpoofCheck(r)} {
+			if g.Of("mynet", web) {
 				t.Errorf("%+v is taken for web's", r)
 			}
 		}
