@@ -9,6 +9,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/gangway-cni/gangway/pkg/internal/attach"
+	"github.com/gangway-cni/gangway/pkg/internal/ops/doctor"
 	"github.com/gangway-cni/gangway/pkg/internal/ops/install"
 	"github.com/gangway-cni/gangway/pkg/internal/ops/validate"
 )
@@ -40,7 +41,7 @@ The files it replaces are kept in ` + install.LedgerDir + `, and uninstall puts 
 		RunE:              func(cmd *cobra.Command, _ []string) error { return o.run(cmd) },
 	}
 	flags := cmd.Flags()
-	flags.StringVar(&o.dir, "dir", "/opt/cni/bin", "`folder` of CNI plugins")
+	flags.StringVar(&o.dir, "dir", install.UsualPluginDir, "`folder` of CNI plugins")
 	flags.StringVar(&o.conflist, "conflist", "", "check this `file` and copy it to --conf-dir")
 	flags.StringArrayVar(&o.confDirs, "conf-dir", nil, "`folder` of the runtime's conflists; may be repeated (default: Nomad's and Kubernetes' usual ones)")
 	flags.BoolVar(&o.dropIn, "drop-in", false, "also install under the reference plugins' names")
@@ -83,6 +84,13 @@ func (o installOptions) run(cmd *cobra.Command) error {
 	}
 	if err := noteLeases(conflists.LeaseDirs()); err != nil {
 		cmd.PrintErrf("gangway: installed, but existing leases may outlast the next reboot: %s\n", escapeLines(err.Error()))
+	}
+	if doctor.NomadInstalled() {
+		p := newPrinter(cmd.ErrOrStderr())
+		for _, f := range doctor.RebootCover(o.dir) {
+			p.printf("%s: %s\n", paintSeverity(p, f.Severity), escape(f.Message))
+			printAdvice(p, "  ", f)
+		}
 	}
 	return nil
 }

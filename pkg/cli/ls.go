@@ -124,14 +124,14 @@ func printAttachments(p *printer, attachments []attach.Attachment, now time.Time
 	var rows [][]string
 	for _, a := range attachments {
 		id := cmp.Or(a.ShortID(), a.Name)
-		workload := cmp.Or(strings.Trim(a.Workload.Namespace+"/"+a.Workload.Name, "/"), id)
+		workload := strings.TrimPrefix(a.Workload.Namespace+"/"+cmp.Or(a.Workload.Name, id), "/")
 		rows = append(rows, []string{a.Network.Name, workload, id, strings.Join(addressesOf(a), ","), formatPorts(a.Ports), age(a.Created, now), string(a.Life)})
 	}
 	p.table(header, rows, func(row, column int) colour {
 		if column < len(header)-1 {
 			return plain
 		}
-		return map[attach.Life]colour{attach.Alive: green, attach.Dead: red, attach.Elsewhere: yellow}[attachments[row].Life]
+		return map[attach.Life]colour{attach.Alive: green, attach.Dead: red, attach.Elsewhere: yellow, attach.Waiting: yellow}[attachments[row].Life]
 	})
 }
 

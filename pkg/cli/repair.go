@@ -2,8 +2,10 @@ package cli
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"os/signal"
+	"sync"
 	"syscall"
 
 	"github.com/spf13/cobra"
@@ -34,7 +36,8 @@ func newRepairCommand() *cobra.Command {
 		Short: "Restore what running containers need on the host",
 		Long: `Restore the rules, published ports, bridges, gateway addresses, sysctls, leases and
 records that running containers need, and remove rules that have no owner. It prints
-what it mended, and changes nothing on a sound host.
+what it mended, and changes nothing on a sound host. It also attaches the namespaces
+that Docker has made again for Nomad's jobs, after a reboot or a restart of dockerd.
 
 With --watch it stays, sleeps until the kernel reports a change, and mends within a
 second. It ends on SIGTERM or SIGINT.
@@ -61,7 +64,11 @@ A Kubernetes node then forwards NodePorts before it has had a pod.`,
 		if *stay {
 			return keepRepairing(cmd, *asJSON)
 		}
-		mended, err := attach.With((*attach.Host).Repair)
+		mended, err := attach.With(func(h *attach.Host) ([]drift.Fault, error) {
+			mended, err := h.Repair()
+			resumed, resumeErr := h.Resume()
+			return append(mended, resumed.Mended...), errors.Join(err, resumeErr)
+		})
 		printRepair(p, *asJSON, mended, err)
 		return cmp.Or(err, p.err)
 	}
@@ -96,12 +103,27 @@ func keepRepairing(cmd *cobra.Command, asJSON bool) error {
 	ctx, stop := signal.NotifyContext(cmd.Context(), syscall.SIGTERM, syscall.SIGINT)
 	defer stop()
 	out, notes := newPrinter(cmd.OutOrStdout()), newPrinter(cmd.ErrOrStderr())
-	return watch.Run(ctx, func(mended []drift.Fault, err error) {
+	var printing sync.Mutex
+	report := func(mended []drift.Fault, err error) {
+		printing.Lock()
+		defer printing.Unlock()
 		printRepair(out, asJSON, mended, err)
 		if err != nil {
 			notes.printf("gangway: %s\n", escapeLines(err.Error()))
 		}
-	}, func() { notes.printf("watching for damage\n") })
+	}
+	var beside sync.WaitGroup
+	var dockerErr error
+	err := watch.Run(ctx, report, func() {
+		notes.printf("watching for damage\n")
+		beside.Go(func() {
+			defer stop()
+			dockerErr = watch.Docker(ctx, report)
+		})
+	})
+	stop()
+	beside.Wait()
+	return errors.Join(err, dockerErr)
 }
 
 func printRepair(p *printer, asJSON bool, mended []drift.Fault, failure error) {

@@ -11,6 +11,7 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/attach/compat"
 	"github.com/gangway-cni/gangway/pkg/internal/attach/inventory"
 	"github.com/gangway-cni/gangway/pkg/internal/attach/network"
+	"github.com/gangway-cni/gangway/pkg/internal/attach/nomad"
 	"github.com/gangway-cni/gangway/pkg/internal/attach/policies"
 	"github.com/gangway-cni/gangway/pkg/internal/attach/ports"
 	"github.com/gangway-cni/gangway/pkg/internal/cnierr"
@@ -43,6 +44,8 @@ type addition struct {
 	// reserved says that the key's record is this ADD's own, written before it
 	// asked an IPAM plugin.
 	reserved bool
+	// resumed is the record that this ADD takes again, or nil. See resume.go.
+	resumed *state.Record
 }
 
 // draft is what one hearing of the claims would take. Each hearing has a new one.
@@ -77,6 +80,11 @@ func (a addition) newDraft(tx *inventory.Tx) *draft {
 	if a.sandbox != nil {
 		r.Sandbox = a.sandbox.Sandbox
 	}
+	if a.resumed != nil {
+		r.Created, r.NoResolver = a.resumed.Created, a.resumed.NoResolver
+	} else if a.lacksResolver() {
+		r.NoResolver = a.request.IPAM.ResolvConf
+	}
 	return &draft{addition: a, record: r, routes: a.request.IPAM.Routes, plan: tx.Plan}
 }
 
@@ -96,12 +104,18 @@ func (h *Host) Add(call Call, request *config.Request) (Outcome, error) {
 		return Outcome{}, err
 	}
 	defer lock.Unlock()
+	if err := nomad.Admit(call, request.Network.Name); err != nil {
+		return Outcome{}, err
+	}
 	if a.compat, err = compat.Add(h.inv, call, name, request); err != nil {
 		return Outcome{}, err
 	}
 	d, err := a.allOrNothing(stepsOf(a.parts))
 	if err != nil {
 		return Outcome{}, err
+	}
+	if path := d.record.NoResolver; path != "" {
+		journal.Notice("%s gets no name server, since ipam.resolvConf %s lists none that a container can reach; name one in dns.nameservers", d.record, path)
 	}
 	sweep(h.inv, d.plan, d.record.Network.Name)
 	return Outcome{ipam.Grant{Addresses: d.record.Addresses, Routes: d.routes, DNS: d.grant.DNS}, d.pair}, nil
@@ -124,7 +138,11 @@ func (a *addition) open() (err error) {
 		}
 	}
 	if path := a.request.IPAM.ResolvConf; path != "" {
-		if a.grant.DNS, err = ipam.ReadResolvConf(path); err != nil {
+		read := ipam.ReadResolvConf
+		if a.call.Role == config.RoleGangway {
+			read = ipam.ReadResolvers
+		}
+		if a.grant.DNS, err = read(path); err != nil {
 			return err
 		}
 	}
@@ -132,6 +150,12 @@ func (a *addition) open() (err error) {
 		return ipam.Find(d)
 	}
 	return nil
+}
+
+// lacksResolver reports whether the container's name servers were to come from
+// ipam.resolvConf, which has none.
+func (a addition) lacksResolver() bool {
+	return a.request.IPAM.ResolvConf != "" && a.request.DNS.IsEmpty() && len(a.grant.DNS.Nameservers) == 0
 }
 
 // startOverFor bounds how long an ADD keeps trying while others flush or wipe.
@@ -217,7 +241,7 @@ func rollBack(d *draft, some []step) {
 		return
 	}
 	if d.applied {
-		if err := undo(d.host, removal{record: d.record, parts: d.parts, change: d.change}, some); err != nil {
+		if err := undo(d.host, removal{record: d.record, parts: d.parts, change: d.change, resumed: d.resumed}, some); err != nil {
 			journal.Failure("undo the failed ADD of %s: %v", d.record, err)
 		}
 	}

@@ -27,6 +27,11 @@ func (h *Host) Check(call Call, hints config.Hints) error {
 		return err
 	}
 	defer lock.Unlock()
+	if hints.RepairOnCheck && call.Role.Parts().Has(config.PartLink) {
+		if err := resumeOnCheck(h.inv, call, name); err != nil {
+			return err
+		}
+	}
 	if known, err := compat.Check(h.inv, call, name, hints); known || err != nil {
 		return err
 	}

@@ -18,6 +18,8 @@ type removal struct {
 	parts  config.Parts
 	// change is what a failed ADD made of its network. It is zero for a DEL.
 	change network.Change
+	// resumed is the record that a failed resumption leaves, with its leases.
+	resumed *state.Record
 }
 
 // Del removes an attachment, or the role's part of it. It needs only the key:

@@ -29,6 +29,8 @@ const (
 	Alive     = inventory.Alive
 	Dead      = inventory.Dead
 	Elsewhere = inventory.Elsewhere
+	// Waiting is how a View shows one that is dead until Docker starts it again.
+	Waiting Life = "waiting"
 )
 
 // Host is the machine's network namespace and gangway's state on it. It is for

@@ -85,6 +85,13 @@ func (h *Host) Purge() error {
 	if err != nil {
 		return err
 	}
+	waiting, err := state.InDocker()
+	if err == nil {
+		_, err = reclaimAll(h.inv, waiting)
+	}
+	if err != nil {
+		return err
+	}
 	if _, err := h.Reclaim("", false); err != nil {
 		return err
 	}

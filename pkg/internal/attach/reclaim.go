@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/gangway-cni/gangway/pkg/internal/attach/inventory"
+	"github.com/gangway-cni/gangway/pkg/internal/attach/nomad"
 	"github.com/gangway-cni/gangway/pkg/internal/config"
 	"github.com/gangway-cni/gangway/pkg/internal/journal"
 	"github.com/gangway-cni/gangway/pkg/internal/state"
@@ -76,7 +77,7 @@ func sweep(h *inventory.Host, plan *state.Plan, network string) {
 		}
 		if r, err := state.Load(name); errors.Is(err, state.ErrTorn) {
 			dead = append(dead, inventory.Blank(name))
-		} else if err == nil && h.Life(r) == Dead {
+		} else if err == nil && h.Life(r) == Dead && !r.InDocker() {
 			dead = append(dead, r)
 		}
 	}
@@ -109,7 +110,8 @@ func surplus(dead []*state.Record, epoch int64, now time.Time) (old []*state.Rec
 }
 
 // Reclaim removes the dead attachments of a network, or of all if network is
-// empty, and returns them. With dryRun it only returns them.
+// empty, and returns them. With dryRun it only returns them. One that is waiting
+// counts only if Docker no longer has it.
 func (h *Host) Reclaim(network string, dryRun bool) (dead []*state.Record, err error) {
 	if !dryRun {
 		if err := update(h.inv, func(*inventory.Tx) error { return nil }); err != nil {
@@ -117,8 +119,16 @@ func (h *Host) Reclaim(network string, dryRun bool) (dead []*state.Record, err e
 		}
 	}
 	view, err := h.View()
+	var silent error // a dockerd that hangs is waited for once
 	for _, a := range view.Attachments {
-		if a.Life == Dead && !a.Busy && (network == "" || a.Network.Name == network) {
+		if a.Busy || network != "" && a.Network.Name != network {
+			continue
+		}
+		var sandbox nomad.Sandbox
+		if a.Life == Waiting && silent == nil {
+			sandbox, silent = nomad.Locate(h.inv, a.Record)
+		}
+		if a.Life == Dead || sandbox.Fate == nomad.Removed {
 			dead = append(dead, a.Record)
 		}
 	}

@@ -26,17 +26,19 @@ const (
 // settle hears every claim, and only then evicts, waits or refuses. It ends when a
 // hearing finds nothing in the way, and has applied the steps.
 func (a addition) settle(some []step) (*draft, error) {
-	var waitUntil time.Time
+	var waitingSince time.Time
+	allocation := nomad.NewAddition(a.host, a.request)
 	for start := time.Now(); ; {
 		d, conflicts, err := a.attempt(some)
 		if err != nil || len(conflicts) == 0 {
 			return d, err
 		}
+		wait := conflictWait
 		for i, c := range conflicts {
 			if c.Standing != inventory.Ended {
-				conflicts[i].Standing = nomad.Add(a.host, a.request, d.record, c)
-				conflicts[i].Replaced = conflicts[i].Standing == inventory.Ended
+				conflicts[i] = allocation.Meet(d.record, c)
 			}
+			wait = max(wait, conflicts[i].Wait)
 		}
 		standing, refusal := weigh(conflicts)
 		if standing == inventory.Firm || time.Since(start) > evictFor {
@@ -51,9 +53,9 @@ func (a addition) settle(some []step) (*draft, error) {
 				continue
 			}
 		}
-		if waitUntil.IsZero() {
-			waitUntil = time.Now().Add(conflictWait)
-		} else if time.Now().After(waitUntil) {
+		if waitingSince.IsZero() {
+			waitingSince = time.Now()
+		} else if time.Since(waitingSince) > wait {
 			return d, refusal
 		}
 		time.Sleep(conflictPoll)

@@ -1,6 +1,8 @@
 package attach
 
 import (
+	"cmp"
+
 	types100 "github.com/containernetworking/cni/pkg/types/100"
 
 	"github.com/gangway-cni/gangway/pkg/internal/attach/address"
@@ -15,7 +17,7 @@ func (d *draft) wantAddresses() address.Want {
 func claimAddresses(tx *inventory.Tx, d *draft) (conflicts []inventory.Conflict, err error) {
 	d.addresses, conflicts, err = address.Claim(tx, d.wantAddresses())
 	d.record.Addresses = d.addresses.Addresses
-	return conflicts, err
+	return conflicts, cmp.Or(err, d.requireSameAddresses())
 }
 
 func leaseAddresses(tx *inventory.Tx, d *draft) error {
@@ -27,6 +29,9 @@ func giveAddressesBack(h *inventory.Host, m removal) error { return address.Give
 // releaseLeases shares the record's transaction. Were the lock let go between
 // them, an audit would give the dead record its leases back.
 func releaseLeases(tx *inventory.Tx, m removal) error {
+	if m.resumed != nil {
+		return nil
+	}
 	return address.Release(tx, m.record.LeaseDir, m.record.Key, m.record.Addresses)
 }
 

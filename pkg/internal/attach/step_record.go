@@ -78,4 +78,9 @@ func writeRecord(tx *inventory.Tx, d *draft) error {
 	return tx.Save(d.record)
 }
 
-func dropRecord(tx *inventory.Tx, m removal) error { return tx.Drop(m.record, m.parts) }
+func dropRecord(tx *inventory.Tx, m removal) error {
+	if m.resumed != nil {
+		return tx.Save(m.resumed)
+	}
+	return tx.Drop(m.record, m.parts)
+}

@@ -35,7 +35,11 @@ func (h *Host) View() (view View, err error) {
 		}
 		view.Networks, view.Unreadable = tx.Plan.Networks, tx.Unreadable()
 		for _, r := range all {
-			view.Attachments = append(view.Attachments, Attachment{r, tx.Life(r), state.Busy(r.Name)})
+			a := Attachment{r, tx.Life(r), state.Busy(r.Name)}
+			if tx.Waiting(r) {
+				a.Life = Waiting
+			}
+			view.Attachments = append(view.Attachments, a)
 		}
 		return nil
 	})
@@ -52,7 +56,7 @@ func (v View) Usage(n *state.Network) ([]Usage, error) {
 	held := map[netip.Addr]bool{}
 	for _, a := range v.On(n) {
 		for _, own := range a.Addresses {
-			held[own.Prefix.Addr()] = a.Life == Dead
+			held[own.Prefix.Addr()] = a.Life == Dead || a.Life == Waiting
 		}
 	}
 	return address.Count(n, held)

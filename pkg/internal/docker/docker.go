@@ -14,6 +14,7 @@ import (
 	"net/url"
 	"os"
 	"strings"
+	"syscall"
 	"time"
 )
 
@@ -89,6 +90,11 @@ func Inspect(id string, deadline time.Time) (Allocation, error) {
 		}
 	}
 	return alloc, nil
+}
+
+// IsDown reports whether err says that no dockerd is running.
+func IsDown(err error) bool {
+	return errors.Is(err, syscall.ENOENT) || errors.Is(err, syscall.ECONNREFUSED)
 }
 
 // Socket returns the path at which dockerd is asked. One on another machine

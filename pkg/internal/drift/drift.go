@@ -15,6 +15,7 @@ type Piece string
 const (
 	Record   Piece = "record"
 	Lease    Piece = "lease"
+	Sandbox  Piece = "sandbox"
 	Link     Piece = "link"
 	Address  Piece = "address"
 	Route    Piece = "route"

@@ -20,7 +20,7 @@ func ReadResolvConf(path string) (types.DNS, error) {
 
 func parseResolvConf(text string) types.DNS {
 	var dns types.DNS
-	for line := range strings.Lines(text) {
+	for line := range strings.Lines(strings.TrimPrefix(text, "\ufeff")) {
 		words := strings.Fields(line)
 		if len(words) < 2 {
 			continue

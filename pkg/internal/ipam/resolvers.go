@@ -3,11 +3,15 @@ package ipam
 import (
 	"cmp"
 	"errors"
+	"fmt"
+	"io"
 	"io/fs"
 	"net/netip"
+	"os"
 	"slices"
 
 	"github.com/containernetworking/cni/pkg/types"
+	"golang.org/x/sys/unix"
 )
 
 const (
@@ -53,4 +57,34 @@ func HostOnly(server string) bool {
 	addr, err := netip.ParseAddr(server)
 	addr = addr.Unmap()
 	return err != nil || addr.IsLoopback() || addr.IsUnspecified() || addr.Is6() && addr.IsLinkLocalUnicast()
+}
+
+// ReadResolvConfIn returns the settings of a process whose root folder is root.
+// The file is a workload's, so its links stay within root, and only the start of
+// a regular file is read.
+func ReadResolvConfIn(root string) (types.DNS, error) {
+	const longest = 64 << 10
+	dir, err := os.Open(root)
+	if err != nil {
+		return types.DNS{}, err
+	}
+	defer dir.Close()
+	fd, err := unix.Openat2(int(dir.Fd()), HostResolvConf, &unix.OpenHow{Flags: unix.O_PATH | unix.O_CLOEXEC, Resolve: unix.RESOLVE_IN_ROOT})
+	if errors.Is(err, unix.ENOENT) {
+		return types.DNS{}, nil
+	} else if err != nil {
+		return types.DNS{}, err
+	}
+	found := os.NewFile(uintptr(fd), root+HostResolvConf)
+	defer found.Close()
+	if info, err := found.Stat(); err != nil || !info.Mode().IsRegular() {
+		return types.DNS{}, err
+	}
+	file, err := os.Open(fmt.Sprint("/proc/self/fd/", fd))
+	if err != nil {
+		return types.DNS{}, err
+	}
+	defer file.Close()
+	text, err := io.ReadAll(io.LimitReader(file, longest))
+	return parseResolvConf(string(text)), err
 }

@@ -68,6 +68,9 @@ type Record struct {
 	// boot in which gangway first saw them.
 	Adopted bool `json:"adopted,omitzero"`
 
+	// NoResolver is the ipam.resolvConf that gave the container no name server.
+	NoResolver string `json:"noResolver,omitzero"`
+
 	// Routes are those that gangway put in the container.
 	Routes     []config.Route `json:"routes,omitempty"`
 	MAC        string         `json:"mac,omitzero"`

@@ -1,6 +1,7 @@
 package address
 
 import (
+	"cmp"
 	"fmt"
 	"net/netip"
 	"slices"
@@ -158,9 +159,15 @@ func (p *picker) claimFixed(addr netip.Addr, unleased unleased, all []*state.Rec
 		return nil
 	}
 	for _, holder := range all {
-		if holder.LeaseDir == r.LeaseDir && holder.Holds(addr) && lease.Names(holder.Key) {
-			return []inventory.Conflict{heldBy(p.tx, holder, addr)}
+		if holder.LeaseDir != r.LeaseDir || !holder.Holds(addr) || !lease.Names(holder.Key) {
+			continue
 		}
+		c := heldBy(p.tx, holder, addr)
+		if p.tx.Waiting(holder) {
+			c.Standing = inventory.Firm
+			c.Refusal = fmt.Errorf("address %s is kept for %s until Docker starts it again; ask for another, or run `gangway detach %s` if it has ended", addr, holder, holder.ShortID())
+		}
+		return []inventory.Conflict{c}
 	}
 	return refuse(inventory.Firm, "is held by container %s, by a lease in %s; ask for another", lease.Key().ContainerID, r.LeaseDir)
 }
@@ -170,7 +177,8 @@ func heldBy(tx *inventory.Tx, holder *state.Record, addr netip.Addr) inventory.C
 }
 
 // full returns the conflict over a set with no free address. Only the oldest dead
-// holder gives way, since the others may be about to return after a reboot.
+// holder gives way, since the others may be about to return after a reboot. One
+// that waits for Docker is the last to.
 func (p *picker) full(set config.RangeSet, all []*state.Record) inventory.Conflict {
 	var spans []string
 	for _, r := range set {
@@ -178,16 +186,22 @@ func (p *picker) full(set config.RangeSet, all []*state.Record) inventory.Confli
 	}
 	c := inventory.Conflict{Standing: inventory.Firm, Refusal: cnierr.New(types.ErrTryAgainLater,
 		"ipam range %s of network %s is full; stop a container, or widen the range", strings.Join(spans, ", "), p.Record.Network.Name)}
+	var waiting *state.Record
 	for _, holder := range all {
 		holds := slices.ContainsFunc(holder.Addresses, func(a state.Address) bool { return inSet(set, a.Prefix.Addr()) })
 		switch {
 		case !holds || holder.LeaseDir != p.Record.LeaseDir || holder.Name == p.Record.Name:
+		case p.tx.Reclaimable(holder) && p.tx.Waiting(holder):
+			waiting = cmp.Or(waiting, holder)
 		case p.tx.Reclaimable(holder):
 			c.Standing, c.Holder = inventory.Ended, holder
 			return c
 		case p.tx.MayBeEnding(holder):
 			c.Standing = inventory.Ending
 		}
+	}
+	if waiting != nil {
+		c.Standing, c.Holder = inventory.Ended, waiting
 	}
 	return c
 }

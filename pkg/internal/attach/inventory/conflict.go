@@ -3,6 +3,7 @@ package inventory
 import (
 	"cmp"
 	"fmt"
+	"time"
 
 	"github.com/vishvananda/netlink"
 
@@ -20,6 +21,8 @@ type Conflict struct {
 	Holder *state.Record
 	// Veth leads to a Holder that another plugin attached.
 	Veth netlink.Link
+	// Wait is how long one that is Ending is worth waiting for, if longer than usual.
+	Wait time.Duration
 	// Replaced says that Holder is alive, and gives way to its replacement all the same.
 	Replaced bool
 	// Evict clears the way. It runs outside the host's lock, and so must check

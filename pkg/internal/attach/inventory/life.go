@@ -38,6 +38,10 @@ func (h *Host) Life(r *state.Record) Life {
 	}
 }
 
+// Waiting reports whether r is dead only until Docker makes its namespace again.
+// It keeps its addresses, unless the range is full.
+func (h *Host) Waiting(r *state.Record) bool { return r.InDocker() && h.Life(r) == Dead }
+
 // RefuseElsewhere fails for an attachment of another host namespace that is still in use.
 func (h *Host) RefuseElsewhere(r *state.Record) error {
 	if h.Life(r) == Elsewhere && state.HasPlan(r.Origin) {

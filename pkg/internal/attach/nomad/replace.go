@@ -2,48 +2,93 @@
 package nomad
 
 import (
-	"fmt"
-	"os"
+	"path/filepath"
 	"slices"
 	"strings"
 	"time"
 
 	"github.com/gangway-cni/gangway/pkg/internal/attach/inventory"
 	"github.com/gangway-cni/gangway/pkg/internal/config"
+	"github.com/gangway-cni/gangway/pkg/internal/docker"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/link"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel/procs"
 	"github.com/gangway-cni/gangway/pkg/internal/state"
 )
 
-// startingFor is how long after its ADD an allocation with no task is taken to
-// be starting. Those that Nomad places together arrive well within it.
-const startingFor = 10 * time.Second
+const (
+	// startingFor is how long after its ADD an allocation with no task is taken to
+	// be starting. Those that Nomad places together arrive well within it.
+	startingFor = 10 * time.Second
+	// stoppingWait is how long one ADD waits for its job's old tasks to end. Nomad
+	// tries three times, and sets up no other network meanwhile.
+	stoppingWait = 6 * time.Second
+	// removedWait is how long an ADD that wants a waiting allocation's address
+	// gives Docker to say that it has ended.
+	removedWait = 500 * time.Millisecond
+)
 
-// Add returns c as it stands for the ADD of r. The holder gives way if it is the
+// Addition is what one ADD knows of the allocations in its way.
+type Addition struct {
+	host    *inventory.Host
+	request *config.Request
+	// ran names those that it has seen with a task, and so are past starting.
+	ran map[string]bool
+}
+
+// NewAddition returns the Addition of a request.
+func NewAddition(h *inventory.Host, request *config.Request) Addition {
+	return Addition{h, request, map[string]bool{}}
+}
+
+// Meet returns c as it stands for the ADD of r. The holder gives way if it is the
 // allocation that r replaces, and its tasks have ended.
 //
 // In a job update, Nomad starts the new allocation's ADD and the old one's DEL
 // at the same moment, under one lock that it keeps through all its tries of the
 // ADD. If the ADD wins, waiting for the DEL is in vain, and refusing fails the
-// update.
-func Add(h *inventory.Host, request *config.Request, r *state.Record, c inventory.Conflict) inventory.Standing {
+// update. After "job stop" and "job run", the ADD can even come while the old
+// tasks run.
+func (a Addition) Meet(r *state.Record, c inventory.Conflict) inventory.Conflict {
 	holder := c.Holder
-	if holder == nil || holder.ContainerID == r.ContainerID || !isUUID(holder.ContainerID) || !calledByNomad() {
-		return c.Standing
+	if holder == nil || holder.ContainerID == r.ContainerID || !holder.IsAllocation() {
+		return c
 	}
 	// Nomad never gives one host port to two allocations that are meant to run,
 	// but it knows nothing of fixed addresses.
-	sharesPort := slices.ContainsFunc(request.Ports, func(port config.Port) bool { return publishes(holder, port) })
-	if !sharesPort && (c.Veth != nil || time.Since(holder.Created) <= startingFor) {
-		return c.Standing
+	sharesPort := slices.ContainsFunc(a.request.Ports, func(port config.Port) bool { return publishes(holder, port) })
+	if a.host.Waiting(holder) {
+		replaces := calledByNomad() && (sharesPort || holder.Workload == r.Workload && !mayYetRun(holder.ContainerID))
+		if replaces || removed(holder) {
+			c.Standing = inventory.Ended
+		}
+		return c
 	}
-	switch path := namespaceOf(h, request, r, c); {
-	case path == "" || !deserted(path):
-		return c.Standing
-	case !sharesPort && mayYetRun(holder.ContainerID):
-		return inventory.Ending
+	if !calledByNomad() || !sharesPort && c.Veth != nil {
+		return c
+	}
+	path := namespaceOf(a.host, a.request, r, c)
+	if path == "" {
+		return c
+	}
+	switch ended := deserted(path); {
+	case sharesPort && ended:
+		c.Standing, c.Replaced = inventory.Ended, true
+	case sharesPort, !slices.ContainsFunc(a.request.IPAM.Fixed, holder.Holds) && !ended:
+	case !ended:
+		a.ran[holder.Name] = true
+		c.Standing, c.Wait = inventory.Ending, stoppingWait
+	case time.Since(holder.Created) <= startingFor && !a.ran[holder.Name]:
+	case mayYetRun(holder.ContainerID):
+		c.Standing, c.Wait = inventory.Ending, stoppingWait
 	default:
-		return inventory.Ended
+		c.Standing, c.Replaced = inventory.Ended, true
 	}
+	return c
+}
+
+func removed(r *state.Record) bool {
+	alloc, err := docker.Inspect(r.ContainerID, time.Now().Add(removedWait))
+	return err == nil && !alloc.Exists && len(alloc.Stranded) == 0
 }
 
 // namespaceOf returns the path of the holder's namespace, or "" if that is not
@@ -51,7 +96,10 @@ func Add(h *inventory.Host, request *config.Request, r *state.Record, c inventor
 func namespaceOf(h *inventory.Host, request *config.Request, r *state.Record, c inventory.Conflict) string {
 	if c.Veth != nil { // the reference plugins attached it, and its job is not known
 		// Nomad mounts the namespaces that it makes, and Docker's have a process.
-		paths := slices.Concat(glob("/var/run/netns/*"), glob("/proc/[0-9]*/ns/net"))
+		paths, _ := filepath.Glob("/var/run/netns/*") // only a bad pattern fails
+		for _, process := range procs.All() {
+			paths = append(paths, process.Path("ns/net"))
+		}
 		if at := slices.IndexFunc(paths, func(path string) bool { return h.Links.LeadsTo(c.Veth, path) }); at >= 0 {
 			return paths[at]
 		}
@@ -66,9 +114,7 @@ func namespaceOf(h *inventory.Host, request *config.Request, r *state.Record, c 
 	return c.Holder.Sandbox.Path
 }
 
-func calledByNomad() bool {
-	return strings.HasPrefix(programOf(fmt.Sprint("/proc/", os.Getppid())), "nomad")
-}
+func calledByNomad() bool { return strings.HasPrefix(procs.Parent().Program(), "nomad") }
 
 func publishes(r *state.Record, port config.Port) bool {
 	for own := range r.Ports.All() {
@@ -77,8 +123,4 @@ func publishes(r *state.Record, port config.Port) bool {
 		}
 	}
 	return false
-}
-
-func isUUID(id string) bool {
-	return len(id) == 36 && strings.Count(id, "-") == 4 && strings.Trim(id, "0123456789abcdef-") == ""
 }

@@ -4,7 +4,6 @@ import (
 	"errors"
 	"math"
 	"os"
-	"path/filepath"
 	"slices"
 	"strings"
 
@@ -12,6 +11,7 @@ import (
 
 	"github.com/gangway-cni/gangway/pkg/internal/config"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/link"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel/procs"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/sockets"
 )
 
@@ -47,29 +47,32 @@ func deserted(path string) bool {
 		}
 		return nil
 	})
-	return err == nil && !listening && !slices.ContainsFunc(glob("/proc/[0-9]*"), func(process string) bool { return mayBeTask(process, sandbox) })
+	return err == nil && !listening && !hasTask(sandbox.Inode)
 }
 
-// mayBeTask reports whether a process is in sandbox, or cannot be looked at. The
-// one that holds a sandbox open for Docker is no task.
-func mayBeTask(process string, sandbox *link.Sandbox) bool {
-	var netns unix.Stat_t
-	err := unix.Stat(process+"/ns/net", &netns)
-	if errors.Is(err, unix.ENOENT) || err == nil && netns.Ino != sandbox.Inode {
-		return false
+// pauseProgram holds a namespace open for Docker, and is no task.
+const pauseProgram = "pause"
+
+// hasTask reports whether a task is in the namespace with an inode, or a process
+// cannot be looked at.
+func hasTask(netns uint64) bool {
+	return slices.ContainsFunc(procs.All(), func(process procs.Process) bool {
+		in, err := process.Netns()
+		if errors.Is(err, unix.ENOENT) || err == nil && in != netns {
+			return false
+		}
+		program := process.Program() // looking at one that is just ending can fail in other ways
+		return program != "" && program != pauseProgram
+	})
+}
+
+// Tasks lists the processes that may be tasks, by the inode of their network namespace.
+func Tasks() map[uint64][]procs.Process {
+	tasks := map[uint64][]procs.Process{}
+	for _, process := range procs.All() {
+		if netns, err := process.Netns(); err == nil && process.Program() != pauseProgram {
+			tasks[netns] = append(tasks[netns], process)
+		}
 	}
-	program := programOf(process) // looking at one that is just ending can fail in other ways
-	return program != "" && program != "pause"
-}
-
-func glob(pattern string) []string {
-	paths, _ := filepath.Glob(pattern) // only a bad pattern fails
-	return paths
-}
-
-// programOf returns the name of the process with a folder in /proc, or "" if
-// it has ended.
-func programOf(process string) string {
-	name, _ := os.ReadFile(process + "/comm")
-	return strings.TrimSpace(string(name))
+	return tasks
 }

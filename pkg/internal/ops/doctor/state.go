@@ -23,6 +23,8 @@ func CheckOf(piece drift.Piece) (check, effect string) {
 		return "firewall-rules", "the host's firewall may drop containers' traffic, or let it around the admin chain"
 	case drift.Port:
 		return "ports", "connections to the port do not reach the container"
+	case drift.Sandbox:
+		return "docker", cutOff
 	case drift.Sysctl:
 		return "sysctls", "the host does not pass containers' traffic on"
 	case drift.Lease, drift.Record:
@@ -56,7 +58,9 @@ func drifted(faults []drift.Fault) []Finding {
 func (e *exam) departed() []Finding {
 	var found []Finding
 	for _, a := range e.view.Attachments {
-		found = append(found, absence(a)...)
+		if !a.InDocker() || a.Life == attach.Elsewhere { // dockerJobs has the others
+			found = append(found, absence(a)...)
+		}
 	}
 	return fold(found)
 }
@@ -68,6 +72,9 @@ func absence(a attach.Attachment) []Finding {
 		f.Check, f.Message = "dead", a.String()+" is gone, and no DEL came for it"
 		f.Effect = "its addresses and ports stay reserved until another container needs them"
 		f.Remedy, f.Commands = "free them now, if you wish", []string{"gangway gc"}
+	case a.Life == attach.Waiting:
+		f.Check, f.Message, f.Effect = "docker", a.String()+" is waiting for a namespace from Docker", "nothing reaches it, and its addresses stay reserved"
+		f.Remedy, f.Commands = "once dockerd runs, have gangway attach it", []string{repairCommand}
 	case a.Life == attach.Elsewhere:
 		f.Check, f.Message = "elsewhere", a.String()+" was attached from another network namespace"
 		f.Effect, f.Remedy = "it cannot be examined from here", "run doctor in the runtime's network namespace"
