@@ -2,7 +2,7 @@
 // attachment, the plan of this boot's networks, and the locks that guard both.
 //
 // Nothing is synced to disk. A power cut ends every container, so a torn file
-// describes nothing that still exists.
+// costs at most a Docker job that had just started, which doctor reports.
 package state
 
 import (
