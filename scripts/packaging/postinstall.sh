@@ -5,6 +5,12 @@ set -e
 # `install --drop-in` made.
 /opt/cni/bin/gangway install
 
+# Release 0.1.0 kept network managers off its bridges by a pattern. A repair names
+# them, which must come before the managers read their files again.
+if ls /run/gangway/plan-*.json >/dev/null 2>&1; then
+	/opt/cni/bin/gangway repair || true
+fi
+
 if [ -d /run/systemd/system ]; then
 	systemctl daemon-reload || true
 	systemctl try-restart gangway-repair.service || true

@@ -40,17 +40,23 @@ const (
 		<type>system</type>
 		<listen>unix:path=/run/dbus/system_bus_socket</listen>
 		<auth>EXTERNAL</auth>
-		<policy context="default"><allow own="*"/><allow send_destination="*"/><allow receive_sender="*"/></policy>
+		<policy context="default"><allow user="*"/><allow own="*"/><allow send_destination="*"/><allow receive_sender="*"/></policy>
 	</busconfig>`
 )
+
+// StartBus gives the host a system bus of its own.
+func (h *Host) StartBus() {
+	h.t.Helper()
+	h.WriteFile("/run/dbus/bus.conf", privateBus)
+	h.Sh("dbus-daemon --config-file /run/dbus/bus.conf --fork >/dev/null 2>&1")
+}
 
 // StartFirewalld starts firewalld with its defaults, but for the back end.
 func (h *Host) StartFirewalld(backend string) {
 	h.t.Helper()
 	h.InstallFirewall("firewalld")
-	h.WriteFile("/run/dbus/bus.conf", privateBus)
 	h.WriteFile("/run/firewalld-config/firewalld.conf", "CleanupModulesOnExit=no\nFirewallBackend="+backend+"\n")
-	h.Sh("dbus-daemon --config-file /run/dbus/bus.conf --fork >/dev/null 2>&1")
+	h.StartBus()
 	h.Start(exec.Command("firewalld", "--nofork", "--system-config", "/run/firewalld-config"))
 	Eventually(h.t, firewalldPatience, func() error {
 		if out := h.Try("firewall-cmd", "--state"); out.ExitCode != 0 {
