@@ -85,7 +85,7 @@ func TestInstallRefusals(t *testing.T) {
 	host.WriteFile("/run/comma.conflist", `{"name": "net",}`)
 	host.WriteFile("/run/nothing.conflist", `{"cniVersion": "1.0.0", "name": "net", "plugins": []}`)
 	host.WriteFile("/run/good.txt", rig.Example(t, "nomad.conflist"))
-	host.WriteFile(installConf+"/vlan.conflist", referenceBridgeConflist(`"vlan": 7`))
+	host.WriteFile(installConf+"/vlan.conflist", referenceBridgeConflist(`"vlan": 4095`))
 	before := installedFiles(host)
 	for _, tc := range []struct {
 		args []string

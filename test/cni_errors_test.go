@@ -38,8 +38,8 @@ func TestBadConfigChangesNothing(t *testing.T) {
 			t.Errorf("%q: code %d, want an invalid config", tc.want, code)
 		}
 	}
-	if code := s.wantRefused(web, mynetWith(`"vlan": 7`, ipamV4), nil, "vlan", "7"); code != types.ErrUnsupportedField {
-		t.Errorf("vlan: code %d, want an unsupported field", code)
+	if code := s.wantRefused(web, mynetWith(`"ipam": {"subnet": "172.22.0.0/24", "routes": [{"dst": "10.0.0.0/8", "type": "blackhole"}]}`), nil, "blackhole"); code != types.ErrUnsupportedField {
+		t.Errorf("blackhole: code %d, want an unsupported field", code)
 	}
 	if got := s.host.Sysctl("ipv4/ip_forward"); got != "0" {
 		t.Error("a refused ADD turned forwarding on")

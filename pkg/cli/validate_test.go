@@ -68,9 +68,9 @@ func TestMigratePrintsOrRewrites(t *testing.T) {
 		t.Errorf("the folder holds %v", files)
 	}
 
-	withVLAN := strings.Replace(referenceConf, `"ipam"`, `"vlan": 7, "ipam"`, 1)
+	withVLAN := strings.Replace(referenceConf, `"ipam"`, `"vlan": 4095, "ipam"`, 1)
 	path = confFile(t, "a.conf", withVLAN)
-	if stdout, stderr, status := gangway("migrate", "-w", path); stdout != "" || !strings.Contains(stderr, "vlan 7") || status != exitFaults {
+	if stdout, stderr, status := gangway("migrate", "-w", path); stdout != "" || !strings.Contains(stderr, "vlan 4095") || status != exitFaults {
 		t.Errorf("status %d, stdout %q, stderr %q", status, stdout, stderr)
 	}
 	holds(path, withVLAN)

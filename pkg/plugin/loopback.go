@@ -16,7 +16,11 @@ import (
 // Under the name loopback, gangway touches only lo in the container, and keeps no record.
 
 func (r *request) inSandbox(f func(*link.Sandbox) error) error {
-	sandbox, err := link.OpenSandbox(r.Netns)
+	open := link.OpenNetns
+	if r.command == "DEL" {
+		open = link.OpenSandbox // the host's own lo must never go down
+	}
+	sandbox, err := open(r.Netns)
 	if err != nil {
 		return err
 	}

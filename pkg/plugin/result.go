@@ -13,8 +13,8 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/ipconv"
 )
 
-// result lists the bridge, the host veth and the container's interface, in that
-// order, and then what earlier plugins made.
+// result lists the bridge, the host veth, the container's interface and any
+// gateway's link on a VLAN, in that order, and then what earlier plugins made.
 func (r *request) result(parsed *config.Request, made attach.Outcome) *types100.Result {
 	result := &types100.Result{CNIVersion: types100.ImplementedSpecVersion, DNS: made.DNS}
 	if !r.Role.Parts().Has(config.PartAddress) {
@@ -23,7 +23,10 @@ func (r *request) result(parsed *config.Request, made attach.Outcome) *types100.
 	var inner *int
 	if pair := made.Pair; pair != nil {
 		withMTU, _ := cniversion.GreaterThanOrEqualTo(parsed.CNIVersion, "1.1.0")
-		for _, l := range []netlink.Link{pair.Bridge, pair.Outer, pair.Inner} {
+		for _, l := range []netlink.Link{pair.Bridge, pair.Outer, pair.Inner, pair.VLAN} {
+			if l == nil {
+				continue
+			}
 			i := &types100.Interface{Name: l.Attrs().Name, Mac: l.Attrs().HardwareAddr.String()}
 			if withMTU && r.Role == config.RoleGangway { // the reference bridge reports none
 				i.Mtu = l.Attrs().MTU

@@ -1,9 +1,15 @@
 package attach
 
 import (
+	"errors"
+	"fmt"
+	"os"
+	"slices"
+
 	"github.com/gangway-cni/gangway/pkg/internal/attach/inventory"
 	"github.com/gangway-cni/gangway/pkg/internal/attach/network"
 	"github.com/gangway-cni/gangway/pkg/internal/drift"
+	"github.com/gangway-cni/gangway/pkg/internal/journal"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/link"
 	"github.com/gangway-cni/gangway/pkg/internal/state"
 )
@@ -30,17 +36,48 @@ func bridgeDrifted(tx *inventory.Tx, d *draft) (bool, error) {
 		return false, nil
 	}
 	faults, err := tx.Links.VerifyBridge(n)
-	return err != nil || len(faults) > 0, nil
+	return err != nil || slices.ContainsFunc(faults, func(f drift.Fault) bool { return !f.Minor || f.Mend != nil }), nil
 }
 
 func makeBridge(tx *inventory.Tx, d *draft) error {
 	if !tx.Dirty() {
 		return nil
 	}
+	// A network manager must hear of a bridge before it sees it.
+	if err := drift.Ensure(network.VerifyManagers(tx)); err != nil {
+		warn("%v", err)
+	}
 	if err := network.TakeOverBridge(tx, d.change.Network); err != nil {
 		return err
 	}
-	return drift.Ensure(tx.Links.VerifyBridge(d.change.Network))
+	if err := drift.Ensure(tx.Links.VerifyBridge(d.change.Network)); err != nil || !link.ReadOnly() {
+		return err
+	}
+	return errors.Join(noteUnguarded(tx), ensureOrWarn(tx.Links.VerifyBridge(d.change.Network)))
+}
+
+// noteUnguarded has a rule stand in for each accept_ra that could not be turned off.
+func noteUnguarded(tx *inventory.Tx) error {
+	for _, n := range tx.Plan.Networks {
+		n.Unguarded = link.Unguarded(n)
+	}
+	return nil
+}
+
+// ensureOrWarn is drift.Ensure that also names the minor faults that have no mend.
+func ensureOrWarn(faults []drift.Fault, err error) error {
+	for _, f := range faults {
+		if f.Minor && f.Mend == nil {
+			warn("%s", f.Text)
+		}
+	}
+	return drift.Ensure(faults, err)
+}
+
+// warn tells of something that an ADD goes on without. Some runtimes discard stderr.
+func warn(format string, args ...any) {
+	journal.Notice(format, args...)
+	fmt.Fprintln(os.Stderr, "gangway:", journal.OneLine(fmt.Sprintf(format, args...)))
 }
 
 func verifyBridge(tx *inventory.Tx, s subject) ([]drift.Fault, error) {
@@ -51,7 +88,7 @@ func verifyBridge(tx *inventory.Tx, s subject) ([]drift.Fault, error) {
 func openLoopback(tx *inventory.Tx, d *draft) error {
 	n := d.change.Network
 	n.Loopback = n.Loopback || d.record.NeedsLoopback(n)
-	return drift.Ensure(append(network.VerifyLoopback(n), network.VerifyOwnLoopback(tx, d.record, n)...), nil)
+	return ensureOrWarn(append(network.VerifyLoopback(n), network.VerifyOwnLoopback(tx, d.record, n)...), nil)
 }
 
 func verifyLoopback(_ *inventory.Tx, s subject) ([]drift.Fault, error) {

@@ -1,15 +1,15 @@
 package attach
 
 import (
-	"net/netip"
-	"slices"
+	"errors"
+	"fmt"
+	"net"
+	"strings"
 
 	"github.com/containernetworking/cni/pkg/types"
-	"golang.org/x/sys/unix"
 
 	"github.com/gangway-cni/gangway/pkg/internal/attach/inventory"
 	"github.com/gangway-cni/gangway/pkg/internal/cnierr"
-	"github.com/gangway-cni/gangway/pkg/internal/config"
 	"github.com/gangway-cni/gangway/pkg/internal/drift"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/link"
 	"github.com/gangway-cni/gangway/pkg/internal/state"
@@ -23,57 +23,51 @@ func claimInterface(tx *inventory.Tx, d *draft) ([]inventory.Conflict, error) {
 		return nil, cnierr.New(types.ErrInvalidEnvironmentVariables,
 			"CNI_IFNAME %q: the container already has a link of that name; pick another, or DEL the attachment that made it", r.IfName)
 	}
-	r.MAC, r.SpoofCheck, r.LeaveDown = link.NewMAC(settings).String(), settings.SpoofCheck, settings.LeaveDown
-
-	var taken []netip.Prefix
-	if settings.DefaultRoute == config.DefaultRouteIfNone {
-		var err error
-		if taken, err = d.sandbox.DefaultRoutes(); err != nil {
+	r.MAC, r.LeaveDown, r.VLANs, r.Bandwidth = link.NewMAC(settings).String(), settings.LeaveDown, settings.VLANs, settings.Bandwidth
+	r.SpoofCheck, r.IPSpoofCheck = settings.SpoofCheck, settings.IPSpoofCheck
+	if r.VLANs.Native != 0 {
+		if err := tx.Links.RequireVLANs(r.Network.Bridge); err != nil {
 			return nil, err
 		}
 	}
-	routes := d.request.IPAM.Routes
-	if r.Delegate != nil {
-		routes = d.grant.Routes
-		if settings.DefaultRoute == config.DefaultRouteIfNone && len(routes) > 0 {
-			settings.DefaultRoute = config.DefaultRouteNever
-		}
+	if err := claimRoutes(d); err != nil || settings.MAC == nil {
+		return nil, err
 	}
-	d.routes, r.Routes = chooseRoutes(r, routes, settings.DefaultRoute != config.DefaultRouteNever, taken)
-	return nil, nil
+	return claimMAC(tx, r, settings.MAC)
 }
 
-// chooseRoutes returns the routes to report, and the same with each gateway
-// filled in. A route of a family that the container lacks is left out.
-func chooseRoutes(r *state.Record, given []config.Route, wantDefault bool, taken []netip.Prefix) (reported, installed []config.Route) {
-	given = slices.Clone(given)
-	for _, own := range r.Addresses {
-		addr, _ := r.Addr(own.Prefix.Addr().Is6())
-		everywhere := netip.PrefixFrom(addr.Gateway, 0).Masked()
-		if !wantDefault || !addr.Gateway.IsValid() || slices.Contains(taken, everywhere) {
-			continue
-		}
-		if at := slices.IndexFunc(given, func(g config.Route) bool { return g.Dst == everywhere && g.Table == nil }); at < 0 {
-			given = append(given, config.Route{Dst: everywhere, Via: addr.Gateway})
-		} else if !given[at].Via.IsValid() {
-			given[at].Via = addr.Gateway
+// claimMAC returns the conflict over a MAC that was asked for, if it is in use on the bridge.
+func claimMAC(tx *inventory.Tx, r *state.Record, mac net.HardwareAddr) ([]inventory.Conflict, error) {
+	user, err := tx.Links.FindMAC(r.Network.Bridge, mac)
+	// An earlier link of this key is the record's conflict. A link that is left
+	// down may be for a VM that is moving here, and still runs on its old host.
+	if user == nil || user.Link == r.Name || user.Learned && r.LeaveDown && !state.IsName(user.Link) {
+		return nil, err
+	}
+	if state.IsName(user.Link) {
+		holder, err := tx.Find(user.Link)
+		if err != nil {
+			return nil, err
+		} else if holder != nil {
+			return []inventory.Conflict{tx.HeldBy(holder, fmt.Sprintf("MAC %s is in use by", mac), "ask for another")}, nil
 		}
 	}
-	for _, route := range given {
-		addr, ok := r.Addr(route.Dst.Addr().Is6())
-		if !ok {
-			continue
-		}
-		reported = append(reported, route)
-		if onLink := route.Scope != nil && *route.Scope >= unix.RT_SCOPE_LINK; !route.Via.IsValid() && !onLink {
-			route.Via = addr.Gateway
-		}
-		installed = append(installed, route)
+	if user.Learned {
+		return nil, cnierr.New(types.ErrTryAgainLater,
+			"MAC %s is in use by a machine beyond port %s of bridge %s; ask for another or, if that machine has gone, run `bridge fdb del %[1]s dev %[2]s master`",
+			mac, user.Link, r.Network.Bridge)
 	}
-	return reported, installed
+	// Another plugin's container may have ended, and the kernel be about to remove its link.
+	return []inventory.Conflict{{Standing: inventory.Ending, Refusal: cnierr.New(types.ErrInvalidNetworkConfig,
+		"MAC %s is in use on bridge %s, by link %s; ask for another", mac, r.Network.Bridge, user.Link)}}, nil
 }
 
 func makeVeth(tx *inventory.Tx, d *draft) (err error) {
+	if d.previous != nil { // which may have had limits
+		if err := tx.Links.Delete(link.IFBName(d.record.Name)); err != nil {
+			return err
+		}
+	}
 	// An announcement goes to every port of the bridge, so it is saved for the
 	// addresses that may have been there before.
 	d.announce = !d.addresses.Fresh
@@ -91,6 +85,9 @@ func awaitVeth(_ *inventory.Host, d *draft) error {
 	if err := d.pair.Settle(d.announce); err != nil {
 		return err
 	}
+	if len(d.pair.Unset) > 0 {
+		warn("/proc/sys is read-only, so %s lacks %s", d.record, strings.Join(d.pair.Unset, ", "))
+	}
 	return d.pair.Commit()
 }
 
@@ -98,4 +95,6 @@ func verifyVeth(tx *inventory.Tx, s subject) ([]drift.Fault, error) {
 	return tx.Links.VerifyPort(s.record, s.network)
 }
 
-func deleteVeth(h *inventory.Host, m removal) error { return h.Links.Delete(m.record.Name) }
+func deleteVeth(h *inventory.Host, m removal) error {
+	return errors.Join(h.Links.Delete(m.record.Name), h.Links.Delete(link.IFBName(m.record.Name)))
+}

@@ -13,7 +13,7 @@ var (
 	}
 	bridgeKeys = []string{
 		"bridge", "isGateway", "isDefaultGateway", "forceAddress", "ipMasq", "ipMasqBackend", "mtu",
-		"hairpinMode", "promiscMode", "portIsolation", "macspoofchk", "enabledad",
+		"hairpinMode", "promiscMode", "portIsolation", "macspoofchk", "ipspoofchk", "enabledad",
 		"disableContainerInterface", "vlan", "vlanTrunk", "preserveDefaultVlan", "dns", "ipam",
 	}
 	firewallKeys = []string{"backend", "iptablesAdminChainName", "firewalldZone", "ingressPolicy"}
@@ -99,4 +99,4 @@ func withinSlips(a, b string, n int) bool {
 }
 
 // Capabilities lists the keys of runtimeConfig that gangway reads.
-var Capabilities = []string{"portMappings", "ips", "ipRanges", "mac", "dns"}
+var Capabilities = []string{"portMappings", "ips", "ipRanges", "mac", "dns", "bandwidth"}

@@ -20,7 +20,6 @@ const (
 
 func (p *parser) link(top fields) Link {
 	p.text(top["ipMasqBackend"])
-	p.flag(top["preserveDefaultVlan"], false)
 	promisc, defaultGateway := p.flag(top["promiscMode"], false), p.flag(top["isDefaultGateway"], false)
 	link := Link{
 		Gateway:       p.flag(top["isGateway"], p.strict()) || defaultGateway,
@@ -40,12 +39,17 @@ func (p *parser) link(top fields) Link {
 
 func (p *parser) iface(in input, req *Request) Interface {
 	iface := Interface{
-		MTU:         p.mtu(in.top["mtu"], req.IPAM.Ranges),
-		MAC:         p.mac(in),
-		SpoofCheck:  p.flag(in.top["macspoofchk"], false),
-		DAD:         p.flag(in.top["enabledad"], false),
-		HearRouters: !p.strict(),
-		LeaveDown:   p.flag(in.top["disableContainerInterface"], false),
+		MTU:          p.mtu(in.top["mtu"], req.IPAM.Ranges),
+		MAC:          p.mac(in),
+		IPSpoofCheck: p.flag(in.top["ipspoofchk"], false),
+		VLANs:        p.vlans(in.top),
+		DAD:          p.flag(in.top["enabledad"], false),
+		HearRouters:  !p.strict(),
+		LeaveDown:    p.flag(in.top["disableContainerInterface"], false),
+	}
+	iface.SpoofCheck = p.flag(in.top["macspoofchk"], false) || iface.IPSpoofCheck
+	if p.strict() {
+		iface.Bandwidth = p.bandwidth(in.runtime["bandwidth"])
 	}
 	if iface.LeaveDown && (len(req.IPAM.Ranges) > 0 || req.IPAM.Delegate != nil) {
 		p.invalid(in.top["disableContainerInterface"], `leaves no link for addresses; remove it, or write "ipam": {}`)

@@ -76,7 +76,6 @@ func (p *parser) request(entry gjson.Result, top fields, cniArgs string) *Reques
 	in.runtime = p.object(top["runtimeConfig"], Capabilities...)
 	p.members(top["capabilities"], Capabilities, func(_ string, v gjson.Result) { p.flag(v, false) })
 	req.Workload = p.workload(in.env)
-	p.unsupported(top)
 	p.flag(top["repairOnCheck"], false)
 
 	if parts.Has(PartAddress) {
@@ -88,6 +87,7 @@ func (p *parser) request(entry gjson.Result, top fields, cniArgs string) *Reques
 		req.Network.Link = p.link(top)
 		req.Network.Egress = p.egress(top, req.Network.Link.Masquerade)
 		req.Interface = p.iface(in, req)
+		req.Network.Link.GatewayVLAN = gatewayVLAN(req, p.source(top))
 		req.DNS = p.dns(in)
 	}
 	if parts.Has(PartFirewall) {
@@ -111,18 +111,6 @@ func (p *parser) version(v gjson.Result) string {
 		return ""
 	}
 	return v.Str
-}
-
-// unsupported refuses the reference plugins' keys that gangway lacks, unless
-// their value asks for nothing.
-func (p *parser) unsupported(top fields) {
-	for _, key := range []string{"vlan", "vlanTrunk"} {
-		v := top[key]
-		unset := !v.Exists() || v.Type == gjson.Number && v.Num == 0 || v.IsArray() && len(Elements(v)) == 0
-		if !unset {
-			p.fail(types.ErrUnsupportedField, v, "is not supported by gangway; remove it, or keep this network on the reference plugins")
-		}
-	}
 }
 
 func (p *parser) publish(top fields) Publish {

@@ -179,8 +179,15 @@ var refusals = []struct {
 	{`"cniVersion": "0.2.0", "ipam": {"subnet": "10.1.0.0/24", "ranges": [[{"subnet": "10.2.0.0/24"}]]}`, "", 1, "0.3.0"},
 	{`"ipam": {"subnet": "10.1.0.0/24", "routes": [{"dst": "10.0.0.0/8", "type": "blackhole"}]}`, "", 2, `routes[0].type "blackhole"`},
 	{`"ipam": {"type": "static", "routes": [{"dst": "10.0.0.0/8", "Type": "prohibit"}]}`, "", 2, `"prohibit"`},
-	{`"vlan": 7`, "", 2, "vlan 7"},
-	{`"vlanTrunk": [{"id": 7}]`, "", 2, "vlanTrunk"},
+	{`"vlan": 4095`, "", 7, "vlan 4095"},
+	{`"vlanTrunk": [{"id": 0}]`, "", 7, "vlanTrunk[0].id 0"},
+	{`"vlanTrunk": [{"minID": 7}]`, "", 7, "both minID and maxID"},
+	{`"vlanTrunk": [{"minID": 7, "maxID": 6}]`, "", 7, "swap"},
+	{`"vlanTrunk": [7]`, "", 6, "vlanTrunk[0]"},
+	{`"runtimeConfig": {"bandwidth": {"ingressBurst": 1000}}`, "", 7, "has no rate"},
+	{`"runtimeConfig": {"bandwidth": {"egressRate": 7}}`, "", 7, "egressRate 7"},
+	{`"runtimeConfig": {"bandwidth": {"egressRate": -1}}`, "", 6, "egressRate -1"},
+	{`"runtimeConfig": {"bandwidth": {"egressRate": "4M"}}`, "", 6, "number of bits"},
 	{`"conditionsV6": ["-m"]`, "", 2, `conditionsV6[0] "-m"`},
 	{"", "IP", 4, `"IP"|KEY=VALUE`},
 	{"", "IP=web", 4, `CNI_ARGS IP "web"`},
@@ -273,8 +280,8 @@ func TestReferenceNamesRefuseOnlyWhatTheyWouldObey(t *testing.T) {
 	for _, role := range []Role{RoleBridge, RoleHostLocal, RoleFirewall, RolePortmap, RoleLoopback} {
 		mustParse(t, role, `"ipMask": 1, "clusterCIDRs": 1, "ipam": {"type": "host-local", "subnte": 1, "rangeEnd": "10.1.0.9",
 			"dataDir": "leases", "ranges": [[{"subnet": "10.1.0.0/24"}]]}`, "")
-		for key, owner := range map[string]Role{`"vlan": 7`: RoleBridge, `"conditionsV4": ["-m"]`: RolePortmap} {
-			if _, err := Parse(role, conf(key), ""); (cnierr.Code(err) == types.ErrUnsupportedField) != (role == owner) {
+		for key, owner := range map[string]Role{`"vlan": 4095`: RoleBridge, `"conditionsV4": ["-m"]`: RolePortmap} {
+			if _, err := Parse(role, conf(key), ""); (err != nil) != (role == owner) {
 				t.Errorf("%s with %s: %v", role, key, err)
 			}
 		}

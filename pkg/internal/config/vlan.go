@@ -92,3 +92,12 @@ func (p *parser) vlans(top fields) VLANs {
 	native = cmp.Or(native, DefaultVLAN)
 	return VLANs{Native: native, KeepDefault: keepDefault, Trunk: FoldVLANs(func(id uint16) bool { return id != native && listed.Tagged(id) })}
 }
+
+// gatewayVLAN is 0 where the host needs no link on the VLAN. In the default one,
+// the bridge itself is that link.
+func gatewayVLAN(req *Request, addresses source) uint16 {
+	if native := req.Interface.VLANs.Native; req.Network.Link.Gateway && addresses != sourceNone && native != DefaultVLAN {
+		return native
+	}
+	return 0
+}

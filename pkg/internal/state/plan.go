@@ -58,11 +58,13 @@ type Network struct {
 	LeaseDir string   `json:"leaseDir,omitzero"`
 	// Ranges are where gangway itself allocates.
 	Ranges []config.Range `json:"ranges,omitempty"`
-	// LAN says that the bridge has a port that is no veth.
+	// LAN says that the bridge has an uplink.
 	LAN bool `json:"lan,omitzero"`
 	// Shared says that gangway did not make the bridge, so that an address in the
 	// subnet may be another program's.
 	Shared bool `json:"shared,omitzero"`
+	// Unguarded says that a read-only /proc/sys has left the bridge's accept_ra on.
+	Unguarded bool `json:"unguarded,omitzero"`
 	// Loopback says that a port is published on 127.0.0.1.
 	Loopback bool `json:"loopback,omitzero"`
 	// SpoofCheck says that a container has macspoofchk.

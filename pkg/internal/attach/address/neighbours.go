@@ -6,6 +6,7 @@ import (
 
 	"github.com/gangway-cni/gangway/pkg/internal/attach/inventory"
 	"github.com/gangway-cni/gangway/pkg/internal/config"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel/link"
 	"github.com/gangway-cni/gangway/pkg/internal/state"
 )
 
@@ -18,6 +19,8 @@ type unleased struct {
 	// others belong to other plugins' containers that have lost their leases.
 	// Nothing says whose they are, so they cannot be leased again.
 	others []netip.Addr
+	// lan are the host's own, and its routers', on a bridge that gangway did not make.
+	lan []netip.Addr
 	// neighbours belong to live attachments that got them from another source.
 	neighbours []netip.Addr
 	// anyNeighbour counts dead ones too.
@@ -25,7 +28,7 @@ type unleased struct {
 }
 
 // none reports whether the usual ADD would miss nothing. It knows of gateways.
-func (u unleased) none() bool { return len(u.others) == 0 && !u.anyNeighbour }
+func (u unleased) none() bool { return len(u.others)+len(u.lan) == 0 && !u.anyNeighbour }
 
 func (p *picker) findUnleased(all []*state.Record) (u unleased, err error) {
 	n := p.Network
@@ -44,8 +47,8 @@ func (p *picker) findUnleased(all []*state.Record) (u unleased, err error) {
 		}
 		u.others = slices.DeleteFunc(u.others, func(addr netip.Addr) bool { return p.leases.Taken(addr) || !n.InRanges(addr) })
 	}
-	if p.Request.Role != config.RoleGangway {
-		return u, nil
+	if u.lan, err = p.lanAddresses(); err != nil || p.Request.Role != config.RoleGangway {
+		return u, err
 	}
 	for _, holder := range neighbours(p.tx, p.Record, all) {
 		for _, a := range holder.Addresses {
@@ -59,6 +62,23 @@ func (p *picker) findUnleased(all []*state.Record) (u unleased, err error) {
 		}
 	}
 	return u, nil
+}
+
+func (p *picker) lanAddresses() (addresses []netip.Addr, err error) {
+	n := p.Network
+	if bridge, err := p.tx.Links.Link(n.Bridge); bridge == nil || link.Own(bridge) {
+		return nil, err
+	}
+	uses, err := p.tx.Links.Uses()
+	for _, use := range uses {
+		// A router that has a lease is a container, such as a VPN server.
+		addr := use.Prefix.Addr()
+		isContainer := use.Router && (!n.LAN || p.leases.Taken(addr))
+		if use.Link == n.HostLink() && n.InRanges(addr) && !n.HasGateway(addr) && !isContainer {
+			addresses = append(addresses, addr)
+		}
+	}
+	return addresses, err
 }
 
 // neighbours returns the attachments on r's bridge that have another source of

@@ -100,13 +100,4 @@ func (h *Host) OthersAddresses(name string) (held []netip.Addr, err error) {
 }
 
 // Uplink returns a port by which a bridge may be the LAN, or nil.
-func (h *Host) Uplink(bridge netlink.Link) (netlink.Link, error) {
-	if link.Own(bridge) {
-		return nil, nil
-	}
-	ports, err := h.Links.Ports(bridge)
-	if at := slices.IndexFunc(ports, func(l netlink.Link) bool { return l.Type() != "veth" }); at >= 0 {
-		return ports[at], nil
-	}
-	return nil, err
-}
+func (h *Host) Uplink(bridge netlink.Link) (netlink.Link, error) { return h.Links.Uplink(bridge) }

@@ -32,6 +32,9 @@ func (tx *Tx) rebuild(links []netlink.Link, lost func(name string) bool) ([]*sta
 	for _, veth := range slices.Backward(links) { // the newest has its network's current subnets
 		if name := veth.Attrs().Name; state.IsName(name) && veth.Type() == "veth" && lost(name) {
 			r := link.Owner(veth)
+			if err := tx.Links.RecoverPort(r, veth); err != nil {
+				return nil, err
+			}
 			if err := tx.rebuildNetwork(r, veth, links); err != nil {
 				return nil, err
 			}
@@ -63,7 +66,12 @@ func (tx *Tx) rebuildNetwork(r *state.Record, veth netlink.Link, links []netlink
 	if at := slices.IndexFunc(links, func(l netlink.Link) bool { return l.Attrs().Index == bridge }); at >= 0 {
 		r.Network.Bridge = links[at].Attrs().Name
 	}
-	gateways, err := tx.gatewaysOn(bridge)
+	routed := bridge
+	onVLAN := config.Network{Bridge: r.Network.Bridge, Link: config.Link{GatewayVLAN: r.VLANs.Native}}.HostLink()
+	if at := slices.IndexFunc(links, func(l netlink.Link) bool { return l.Attrs().Name == onVLAN }); at >= 0 {
+		routed = links[at].Attrs().Index
+	}
+	gateways, err := tx.gatewaysOn(routed)
 	if err != nil {
 		return err
 	}
@@ -79,6 +87,9 @@ func (tx *Tx) rebuildNetwork(r *state.Record, veth netlink.Link, links []netlink
 	if n == nil {
 		n = &state.Network{}
 		n.Network, n.LeaseDir = config.Defaults(r.Network.Name, r.Network.Bridge)
+		if routed != bridge {
+			n.Link.GatewayVLAN = r.VLANs.Native
+		}
 		addSubnets(n, r, false)
 		if r.Network.Name == "" || r.Network.Bridge == "" {
 			n.Parts, n.LeaseDir = 0, ""
@@ -160,6 +171,8 @@ func (tx *Tx) complete(r *state.Record, elements []nat.Element) *state.Record {
 	for _, e := range elements {
 		if mac, ok := e.SpoofedMAC(); ok {
 			r.MAC, r.SpoofCheck = mac.String(), true
+		} else if e.ChecksAddresses() {
+			r.IPSpoofCheck = true
 		} else if b, ok := e.Binding(); ok && !b.Host.Addr().IsUnspecified() {
 			ports = append(ports, b.Port())
 		} else if ok {

@@ -41,10 +41,14 @@ func (c *Change) inspectBridge(tx *inventory.Tx) error {
 		return cnierr.New(types.ErrInvalidNetworkConfig, "bridge %q has the port %s, so it may be the LAN; write out isGateway, ipMasq and ingressPolicy, or pick another bridge",
 			n.Bridge, uplink.Attrs().Name)
 	}
-	if err != nil || link.Own(bridge) {
+	if err != nil {
 		return err
 	}
-	have, err := tx.Links.Addresses(bridge.Attrs().Index)
+	routed, err := tx.Links.Link(n.HostLink())
+	if routed == nil || link.Made(routed) {
+		return err
+	}
+	have, err := tx.Links.Addresses(routed.Attrs().Index)
 	for i, s := range n.Subnets {
 		if c.before == nil || !slices.ContainsFunc(c.before.Subnets, s.Is) {
 			n.Subnets[i].Borrowed = slices.ContainsFunc(have, func(h link.Address) bool { return h.Prefix == s.GatewayAddress() })
@@ -79,10 +83,11 @@ func TakeOverBridge(tx *inventory.Tx, n *state.Network) error {
 			return err
 		}
 	}
-	if !n.Link.ForceAddress {
-		return nil
+	routed, err := tx.Links.Link(n.HostLink())
+	if routed == nil || !n.Link.ForceAddress {
+		return err
 	}
-	have, err := tx.Links.Addresses(bridge.Attrs().Index)
+	have, err := tx.Links.Addresses(routed.Attrs().Index)
 	if err != nil {
 		return err
 	}
@@ -94,8 +99,8 @@ func TakeOverBridge(tx *inventory.Tx, n *state.Network) error {
 		used := slices.ContainsFunc(live, func(r *state.Record) bool {
 			return slices.ContainsFunc(r.Addresses, func(held state.Address) bool { return addr.Prefix.Contains(held.Prefix.Addr()) })
 		})
-		if !used && addr.Prefix.Addr().IsGlobalUnicast() && !plansGateway(tx.Plan, n.Bridge, addr.Prefix) {
-			if err := tx.Links.RemoveAddress(bridge, addr.Prefix); err != nil {
+		if !used && addr.Prefix.Addr().IsGlobalUnicast() && !plansGateway(tx.Plan, n.HostLink(), addr.Prefix) {
+			if err := tx.Links.RemoveAddress(routed, addr.Prefix); err != nil {
 				return err
 			}
 		}
@@ -103,10 +108,10 @@ func TakeOverBridge(tx *inventory.Tx, n *state.Network) error {
 	return nil
 }
 
-// plansGateway reports whether any network has that address on a bridge.
-func plansGateway(plan *state.Plan, bridge string, gateway netip.Prefix) bool {
+// plansGateway reports whether any network has that address on a link.
+func plansGateway(plan *state.Plan, hostLink string, gateway netip.Prefix) bool {
 	return slices.ContainsFunc(plan.Networks, func(n *state.Network) bool {
-		return n.Bridge == bridge && n.Link.Gateway &&
+		return n.HostLink() == hostLink && n.Link.Gateway &&
 			slices.ContainsFunc(n.Subnets, func(s state.Subnet) bool { return s.GatewayAddress() == gateway })
 	})
 }

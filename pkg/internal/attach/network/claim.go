@@ -110,8 +110,8 @@ func Claim(tx *inventory.Tx, w Want) (Change, []inventory.Conflict, error) {
 		return c, nil, err
 	}
 	conflicts, freed, err := claimSubnets(tx, c.Network)
-	if err == nil && w.Request.Role == config.RoleGangway {
-		err = refuseOverlap(tx, c.Network, freed)
+	if err == nil && !slices.ContainsFunc(conflicts, func(c inventory.Conflict) bool { return c.Standing == inventory.Firm }) {
+		err = refuseHostAddresses(tx, c.Network, w.Request.Role, freed)
 	}
 	return c, conflicts, err
 }

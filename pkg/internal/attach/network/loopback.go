@@ -17,7 +17,7 @@ func VerifyLoopback(n *state.Network) []drift.Fault {
 	if !n.Loopback || n.Bridge == "" {
 		return nil
 	}
-	return link.VerifyLoopback(n.Name, n.Bridge)
+	return link.VerifyLoopback(n.Name, n.HostLink())
 }
 
 // VerifyOwnLoopback is VerifyLoopback for a container that has a link of its own
@@ -37,7 +37,7 @@ func closeLoopback(tx *inventory.Tx, n *state.Network) error {
 		return nil
 	}
 	n.Loopback = false
-	if n.Bridge == "" || slices.ContainsFunc(tx.Plan.Networks, func(other *state.Network) bool { return other.Bridge == n.Bridge && other.Loopback }) {
+	if n.Bridge == "" || slices.ContainsFunc(tx.Plan.Networks, func(other *state.Network) bool { return other.HostLink() == n.HostLink() && other.Loopback }) {
 		return nil
 	}
 	others, err := tx.OthersPorts(n.Bridge)
@@ -47,7 +47,7 @@ func closeLoopback(tx *inventory.Tx, n *state.Network) error {
 	if len(others) > 0 && (!n.LAN && n.OwnsLinks() || referencePublishes(tx)) {
 		return nil
 	}
-	return link.CloseLoopback(n.Bridge)
+	return link.CloseLoopback(n.HostLink())
 }
 
 func referencePublishes(tx *inventory.Tx) bool {

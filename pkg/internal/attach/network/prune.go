@@ -124,12 +124,12 @@ func removeSubnet(tx *inventory.Tx, n *state.Network, s state.Subnet) error {
 	}
 	before := n.Subnets
 	s, n.Subnets = before[at], slices.Delete(slices.Clone(before), at, at+1)
-	if plansGateway(tx.Plan, n.Bridge, s.GatewayAddress()) || !ownsGateway(tx, n, s) {
+	if plansGateway(tx.Plan, n.HostLink(), s.GatewayAddress()) || !ownsGateway(tx, n, s) {
 		return nil
 	}
-	bridge, err := tx.Links.Link(n.Bridge)
-	if bridge != nil {
-		err = tx.Links.RemoveAddress(bridge, s.GatewayAddress())
+	routed, err := tx.Links.Link(n.HostLink())
+	if routed != nil {
+		err = tx.Links.RemoveAddress(routed, s.GatewayAddress())
 	}
 	if err != nil {
 		n.Subnets = before

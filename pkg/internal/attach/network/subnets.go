@@ -10,20 +10,25 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/attach/inventory"
 	"github.com/gangway-cni/gangway/pkg/internal/cnierr"
 	"github.com/gangway-cni/gangway/pkg/internal/config"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel/link"
 	"github.com/gangway-cni/gangway/pkg/internal/state"
 )
 
 // contested returns the subnets of other that n cannot have beside it. Networks may
 // share a subnet only on one bridge, with ranges that keep apart.
 func contested(n, other *state.Network) []state.Subnet {
-	if !other.OwnsLinks() || other.Name == n.Name && other.Bridge == n.Bridge {
+	same := other.Name == n.Name && other.Bridge == n.Bridge
+	if same && other.Link.Gateway && other.HostLink() != n.HostLink() {
+		return slices.Clone(other.Subnets) // its gateways would leave their VLAN
+	}
+	if same || !other.OwnsLinks() {
 		return nil
 	}
 	return slices.DeleteFunc(slices.Clone(other.Subnets), func(theirs state.Subnet) bool {
 		if !slices.ContainsFunc(n.Subnets, func(ours state.Subnet) bool { return !ours.Retired && ours.Prefix.Overlaps(theirs.Prefix) }) {
 			return true
 		}
-		if n.Bridge != other.Bridge {
+		if n.HostLink() != other.HostLink() {
 			return !n.Link.Gateway || !other.Link.Gateway
 		}
 		return n.LeaseDir == other.LeaseDir ||
@@ -49,7 +54,7 @@ func claimSubnets(tx *inventory.Tx, n *state.Network) (conflicts []inventory.Con
 			}
 			conflicts = append(conflicts, subnetConflict(tx, other, s, users))
 			if ownsGateway(tx, other, s) {
-				freed = append(freed, hostAddress{other.Bridge, s.GatewayAddress()})
+				freed = append(freed, hostAddress{other.HostLink(), s.GatewayAddress()})
 			}
 		}
 	}
@@ -63,7 +68,7 @@ func usersOf(tx *inventory.Tx, n *state.Network, s state.Subnet) ([]*state.Recor
 
 func subnetConflict(tx *inventory.Tx, other *state.Network, s state.Subnet, users []*state.Record) inventory.Conflict {
 	refusal := func(why string) error {
-		return cnierr.New(types.ErrInvalidNetworkConfig, "subnet %s belongs to network %s on bridge %s, %s, or pick another subnet", s.Prefix, other.Name, other.Bridge, why)
+		return cnierr.New(types.ErrInvalidNetworkConfig, "subnet %s belongs to network %s on bridge %s, %s, or pick another subnet", s.Prefix, other.Name, other.HostLink(), why)
 	}
 	if unreadable := tx.Unreadable(); len(users) == 0 && len(unreadable) > 0 {
 		return inventory.Conflict{Standing: inventory.Firm, Refusal: refusal("which a newer gangway's " + unreadable[0] + " may use; stop that")}
@@ -117,29 +122,27 @@ func (c *Change) refuseHeldGateway(tx *inventory.Tx) error {
 	return err
 }
 
-// refuseOverlap fails if the host reaches one of n's subnets by another link, and
-// would still do so without the addresses in freed.
-func refuseOverlap(tx *inventory.Tx, n *state.Network, freed []hostAddress) error {
+// refuseHostAddresses fails if n would take an address that the host depends on,
+// and would still do so without those in freed.
+func refuseHostAddresses(tx *inventory.Tx, n *state.Network, role config.Role, freed []hostAddress) error {
 	if !n.Link.Gateway {
 		return nil
 	}
-	addresses, err := tx.Links.Addresses(0)
+	uses, err := tx.Links.Uses()
 	if err != nil {
 		return err
 	}
-	for _, s := range n.Subnets {
-		for _, have := range addresses {
-			if s.Retired || have.Prefix.IsSingleIP() || !have.Prefix.Overlaps(s.Prefix) {
-				continue
-			}
-			if name := tx.Links.Name(have.Index); name != n.Bridge && !slices.Contains(freed, hostAddress{name, have.Prefix}) {
-				remedy := "pick another subnet"
-				if other, _ := tx.Links.Link(name); other != nil && other.Type() == "bridge" {
-					remedy += fmt.Sprintf(", or set bridge to %q if that is this network's bridge", name)
-				}
-				return cnierr.New(types.ErrInvalidNetworkConfig, "ipam subnet %s overlaps %s on the host's link %s; %s", s.Prefix, have.Prefix, name, remedy)
-			}
-		}
+	uses = slices.DeleteFunc(uses, func(u link.Use) bool { return slices.Contains(freed, hostAddress{u.Link, u.Prefix}) })
+	if err := link.RefuseGateway(n, uses, func(p netip.Prefix) bool { return addedGateway(tx.Plan, n.HostLink(), p) }); err != nil {
+		return err
 	}
-	return nil
+	return link.RefuseOverlap(n, uses, role != config.RoleGangway)
+}
+
+// addedGateway reports whether gangway put that address on a link.
+func addedGateway(plan *state.Plan, hostLink string, gateway netip.Prefix) bool {
+	return slices.ContainsFunc(plan.Networks, func(n *state.Network) bool {
+		return n.HostLink() == hostLink && n.Link.Gateway &&
+			slices.ContainsFunc(n.Subnets, func(s state.Subnet) bool { return !s.Borrowed && s.GatewayAddress() == gateway })
+	})
 }

@@ -41,10 +41,10 @@ const (
 // IFBName returns the name of the link that limits the egress of a host veth's container.
 func IFBName(veth string) string { return ifbPrefix + strings.TrimPrefix(veth, vethPrefix) }
 
-// IFBOwner returns the name of the veth that l is the ifb of, or "".
-func IFBOwner(l netlink.Link) string {
-	hash, ok := strings.CutPrefix(l.Attrs().Name, ifbPrefix)
-	if !ok || l.Type() != "ifb" || !state.IsName(vethPrefix+hash) {
+// IFBOwner undoes IFBName. It returns "" for any other name.
+func IFBOwner(name string) string {
+	hash, ok := strings.CutPrefix(name, ifbPrefix)
+	if !ok || !state.IsName(vethPrefix+hash) {
 		return ""
 	}
 	return vethPrefix + hash

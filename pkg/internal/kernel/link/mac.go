@@ -46,8 +46,11 @@ func (h *Host) FindMAC(name string, mac net.HardwareAddr) (*MACUser, error) {
 		return nil, fmt.Errorf("list the MACs on bridge %s: %w", name, err)
 	}
 	for _, e := range entries {
-		if e.MasterIndex == bridge.Attrs().Index && bytes.Equal(e.HardwareAddr, mac) {
-			return &MACUser{Link: h.Name(e.LinkIndex), Learned: true}, nil
+		if e.MasterIndex != bridge.Attrs().Index || !bytes.Equal(e.HardwareAddr, mac) {
+			continue
+		}
+		if port := h.Name(e.LinkIndex); port != "" { // or else it is being removed
+			return &MACUser{Link: port, Learned: true}, nil
 		}
 	}
 	return nil, nil

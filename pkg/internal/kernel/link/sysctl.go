@@ -145,11 +145,23 @@ func (s *Sandbox) applyIPv6(settings []setting) (unset []setting, err error) {
 	return unset, err
 }
 
+// ReadOnly reports whether /proc/sys is mounted read-only, as in some containers.
+func ReadOnly() bool {
+	return errors.Is(unix.Access(sysctlRoot+string(Forwarding4), unix.W_OK), unix.EROFS)
+}
+
+// Unguarded reports whether the host would take a container of n for its router,
+// and gangway cannot turn that off.
+func Unguarded(n *state.Network) bool {
+	value := ipv6(n.HostLink(), "accept_ra").Get()
+	return n.OwnsLinks() && !n.LAN && value != "0" && value != "" && ReadOnly()
+}
+
 // verifyOptional is verifySettings for those that containers can do without.
 // Where /proc/sys is read-only it names them, and stops nothing.
 func verifyOptional(network string, minor bool, settings ...setting) []drift.Fault {
 	faults := verifySettings(network, minor, settings...)
-	if len(faults) == 0 || !errors.Is(unix.Access(sysctlRoot+string(Forwarding4), unix.W_OK), unix.EROFS) {
+	if len(faults) == 0 || !ReadOnly() {
 		return faults
 	}
 	for i := range faults {

@@ -179,6 +179,9 @@ func (h *Host) vlansOf(port, bridge netlink.Link) (config.VLANs, error) {
 // ownVLAN reports whether gangway made a VLAN's link.
 func ownVLAN(l netlink.Link) bool { return l.Type() == "vlan" && l.Attrs().Alias == aliasDone }
 
+// Made reports whether gangway made a bridge or a VLAN's link.
+func Made(l netlink.Link) bool { return Own(l) || ownVLAN(l) }
+
 // verifyVLAN checks that n's gateway has its link on the VLAN, and returns that if so.
 func (h *Host) verifyVLAN(n *state.Network, bridge netlink.Link) (netlink.Link, []drift.Fault, error) {
 	id, name := n.Link.GatewayVLAN, n.HostLink()

@@ -28,6 +28,10 @@ func guard(networks []*state.Network) []nft.Rule {
 		if n.Bridge != "" {
 			for _, link := range arrivals(n) {
 				add(n, nft.From(is, link))
+				if n.Unguarded {
+					rules = append(rules, of(n, "guard: no router advertisements", nft.From(is, link), ip6.Only(), nft.Protocol(unix.IPPROTO_ICMPV6),
+						icmpType.Compare(is, routerAdvertisement), nft.Drop()))
+				}
 			}
 		} else if n.Publish.SNAT {
 			add(n, nft.From(isNot, "lo")) // another plugin's links, one a container

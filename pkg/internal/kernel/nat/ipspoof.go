@@ -63,12 +63,13 @@ func etherType(kind uint16) nft.Phrase {
 	return nft.Meta(expr.MetaKeyPROTOCOL, 2).Compare(nft.Is, binary.BigEndian.AppendUint16(nil, kind)...)
 }
 
+var icmpType = nft.Payload(expr.PayloadBaseTransportHeader, 0, 1)
+
 // icmpv6 is "icmpv6 type first-last".
 func icmpv6(first, last byte) nft.Phrase {
-	kind := nft.Payload(expr.PayloadBaseTransportHeader, 0, 1)
-	match := kind.Compare(nft.Is, first)
+	match := icmpType.Compare(nft.Is, first)
 	if last != first {
-		match = kind.Between([]byte{first}, []byte{last})
+		match = icmpType.Between([]byte{first}, []byte{last})
 	}
 	return slices.Concat(etherType(unix.ETH_P_IPV6), nft.Protocol(unix.IPPROTO_ICMPV6), match)
 }

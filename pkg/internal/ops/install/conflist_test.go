@@ -16,7 +16,7 @@ func conflist(name, plugin, subnet, keys string) string {
 func TestDropInErrCoversWhatRuntimesRead(t *testing.T) {
 	dir := newHost(t, tree{
 		"fine.conflist":    conflist("a", "bridge", "10.1.0.0/24", `, "vlan": 0, "own": 1`),
-		"vlan.conflist":    conflist("b", "bridge", "10.2.0.0/24", `, "vlan": 7`),
+		"vlan.conflist":    conflist("b", "bridge", "10.2.0.0/24", `, "vlan": 4095`),
 		"torn.json":        "{",
 		"old.conflist.bak": "{",
 	}).bin
@@ -31,7 +31,7 @@ func TestDropInErrCoversWhatRuntimesRead(t *testing.T) {
 }
 
 func TestAnIncomingConflistIsCheckedAgainstThoseThatStay(t *testing.T) {
-	dir := newHost(t, tree{"old.conflist": conflist("old", "bridge", "10.1.0.0/24", `, "vlan": 7`)}).bin
+	dir := newHost(t, tree{"old.conflist": conflist("old", "bridge", "10.1.0.0/24", `, "vlan": 4095`)}).bin
 	successor := conflist("new", "gangway", "10.1.0.0/24", "")
 	from := newHost(t, tree{"old.conflist": successor, "new.conflist": successor}).bin
 

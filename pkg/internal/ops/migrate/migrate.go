@@ -97,6 +97,11 @@ func (m *migration) fold() error {
 	m.entry.set("type", quote(string(config.RoleGangway)))
 	var fixedAt, declaredAt []string
 	for _, e := range m.file.Entries {
+		if takesRuntimeLimits(e) {
+			m.capabilities.set("bandwidth", "true")
+			declaredAt = append(declaredAt, e.Type)
+			m.drop(e.JSON, "gangway applies the runtime's bandwidth limits itself")
+		}
 		if !slices.Contains(folded, e.Role()) {
 			continue
 		}
@@ -120,6 +125,12 @@ func (m *migration) fold() error {
 	}
 	m.keepDefaults()
 	return nil
+}
+
+// takesRuntimeLimits reports whether e is a bandwidth entry with that capability
+// and nothing else. One with limits of its own stays in the chain.
+func takesRuntimeLimits(e validate.Entry) bool {
+	return e.Type == "bandwidth" && len(e.JSON.Map()) == 2 && validate.DeclaresBandwidth(e)
 }
 
 func (m *migration) drop(v gjson.Result, why string) {
@@ -165,7 +176,9 @@ func (m *migration) pointless(e validate.Entry, key string, value gjson.Result) 
 	case "externalSetMarkChain":
 		return "gangway marks no packets"
 	case "vlan", "vlanTrunk", "preserveDefaultVlan":
-		return "it asks for nothing here"
+		if e.Request.Interface.VLANs.Native == 0 {
+			return "it asks for nothing here"
+		}
 	case "backend":
 		if e.Role() == config.RolePortmap {
 			return "gangway publishes ports in its own nftables table"
@@ -247,7 +260,7 @@ func (m *migration) document() string {
 	for _, e := range m.file.Entries {
 		if e.Role() == config.RoleBridge {
 			plugins = append(plugins, entry.String())
-		} else if !slices.Contains(folded, e.Role()) {
+		} else if !slices.Contains(folded, e.Role()) && !takesRuntimeLimits(e) {
 			plugins = append(plugins, e.JSON.Raw)
 		}
 	}

@@ -69,6 +69,12 @@ var folds = []struct{ name, file, in, want, notes string }{
 		list(`{"type":"gangway",` + oldDefaults + `,"ipam":{}}`),
 		"dropped plugins[1].capabilities.portMappings: the reference portmap publishes nothing",
 	},
+	{
+		"VLANs and the runtime's limits", "a.conflist",
+		list(`{"type":"bridge","vlan":7,"vlanTrunk":[{"id":8}],"ipam":{"type":"static"}},{"type":"bandwidth","capabilities":{"bandwidth":true}}`),
+		list(`{"type":"gangway","capabilities":{"bandwidth":true},"vlan":7,"vlanTrunk":[{"id":8}],` + oldDefaults + `,"ipam":{"type":"static"}}`),
+		"plugins[1]: gangway applies",
+	},
 	{"nothing to do", "a.conflist", list(`{"type":"gangway","ipam":{}}`), list(`{"type":"gangway","ipam":{}}`), "already"},
 }
 
@@ -95,7 +101,7 @@ func TestFold(t *testing.T) {
 
 func TestFoldRefusesWhatItCannotKeep(t *testing.T) {
 	for entries, want := range map[string]string{
-		`{"type":"bridge","vlan":7}`:                         "plugins[0].vlan 7",
+		`{"type":"bridge","vlan":4095}`:                      "plugins[0].vlan 4095",
 		bridge + `,{"type":"portmap","conditionsV4":["-s"]}`: "plugins[1].conditionsV4",
 		bridge + `,{"type":"firewall"},{"type":"firewall"}`:  "more than one firewall",
 		`{"type":"ptp",` + leases + `},{"type":"portmap"}`:   "no bridge entry",

@@ -37,6 +37,8 @@ func (f *File) chain() {
 			f.addf(Error, e.JSON.Index, "%s would make the container's interface a second time; remove it, or give it a file of its own", e.Type)
 		case chained && link.Role() == config.RoleGangway:
 			f.addf(Warning, e.JSON.Index, "gangway does the work of %s itself; move this entry's keys into gangway's, and remove it", e.Type)
+		case e.Type == "bandwidth" && link.Role() == config.RoleGangway && DeclaresBandwidth(link):
+			f.addf(Warning, e.JSON.Index, "gangway has the bandwidth capability, so this entry fails for a container that both would limit; remove one of the two")
 		case chained && i < first:
 			f.addf(Error, e.JSON.Index, "%s needs the result of bridge; move it after that entry", e.Type)
 		}
@@ -56,6 +58,11 @@ func hasAddresses(e Entry) bool {
 
 func portsCapability(e Entry) gjson.Result {
 	return config.Member(config.Member(e.JSON, "capabilities"), "portMappings")
+}
+
+// DeclaresBandwidth reports whether the runtime sends e a container's limits.
+func DeclaresBandwidth(e Entry) bool {
+	return config.Member(e.JSON, "capabilities").Get("bandwidth").Type == gjson.True
 }
 
 // publishes reports whether e gets ports from the runtime, or has some written in it.

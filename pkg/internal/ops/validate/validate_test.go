@@ -197,11 +197,11 @@ func TestWhatCannotBeReadIsAFinding(t *testing.T) {
 
 func TestDropInErrNamesFileAndKey(t *testing.T) {
 	for entries, want := range map[string]string{
-		bridge + `, {"type": "firewall", "own": 1}`:                                    "",
-		`{"type": "ovs", "vlan": 7}`:                                                   "",
-		`{"type": "bridge", "vlan": 7}`:                                                "a.conflist:2:28: plugins[0].vlan 7",
-		`{"type": "flannel", "delegate": {"vlan": 7}}`:                                 "plugins[0].delegate.vlan 7",
-		`{"type": "ptp", ` + leases + `}, {"type": "portmap", "conditionsV4": ["-m"]}`: "plugins[1].conditionsV4",
+		bridge + `, {"type": "firewall", "own": 1}`:                                                    "",
+		`{"type": "ovs", "ipam": {"type": "static", "routes": [{"type": "throw"}]}}`:                   "",
+		`{"type": "bridge", "ipam": {"type": "static", "routes": [{"type": "throw"}]}}`:                "a.conflist:2:67: plugins[0].ipam.routes[0].type",
+		`{"type": "flannel", "delegate": {"ipam": {"type": "static", "routes": [{"type": "throw"}]}}}`: "plugins[0].delegate.ipam.routes[0].type",
+		`{"type": "ptp", ` + leases + `}, {"type": "portmap", "conditionsV4": ["-m"]}`:                 "plugins[1].conditionsV4",
 	} {
 		f := Check("a.conflist", []byte(chain(entries)))
 		if err := f.DropInErr(); (err == nil) != (want == "") || err != nil && !strings.Contains(err.Error(), want) || f.Err() != nil {

@@ -1,12 +1,15 @@
 package watch
 
 import (
+	"cmp"
 	"encoding/binary"
+	"math"
 
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
 	"github.com/gangway-cni/gangway/pkg/internal/attach"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel/link"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nat"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nlquery"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/ruleset"
@@ -25,6 +28,8 @@ type changes struct {
 	attach.Changes
 	// everything says that events were lost, or that only a repair can judge them.
 	everything bool
+	// newLink says that a bridge or a VLAN device has appeared.
+	newLink bool
 }
 
 func (c *changes) any() bool { return c.everything || c.Links || c.Rules || len(c.Attachments) > 0 }
@@ -60,9 +65,11 @@ func (c *changes) noteRouting(kind uint16, body []byte) {
 	switch {
 	case (kind == unix.RTM_NEWLINK || kind == unix.RTM_DELLINK) && len(body) >= unix.SizeofIfInfomsg:
 		header, attrs := nl.DeserializeIfInfomsg(body), nlquery.Attrs(body[unix.SizeofIfInfomsg:])
-		if name := attrs.Get(unix.IFLA_IFNAME).Text(); state.IsName(name) {
-			c.noteAttachment(name)
-		} else if attrs.Get(unix.IFLA_LINKINFO, unix.IFLA_INFO_KIND).Text() == "bridge" {
+		name, linkKind := attrs.Get(unix.IFLA_IFNAME).Text(), attrs.Get(unix.IFLA_LINKINFO, unix.IFLA_INFO_KIND).Text()
+		if veth := cmp.Or(link.IFBOwner(name), name); state.IsName(veth) {
+			c.noteAttachment(veth)
+		} else if linkKind == "bridge" || linkKind == "vlan" {
+			c.newLink = c.newLink || kind == unix.RTM_NEWLINK && header.Change == math.MaxUint32
 			// A bridge's carrier comes and goes with its ports, and changes no flag.
 			c.Links = c.Links || kind == unix.RTM_DELLINK || header.Change != 0
 		}

@@ -19,6 +19,11 @@ const (
 	gather = 100 * time.Millisecond
 	// longestPause bounds the doubling wait before a repair that failed is tried again.
 	longestPause = 30 * time.Second
+	// udev applies sysctl.d to a new link in its own time, which may undo an ADD's
+	// settings, and the kernel reports nothing of that. So a new link gets more
+	// looks, at waits that double from firstLook to lastLook.
+	firstLook = 250 * time.Millisecond
+	lastLook  = 16 * time.Second
 )
 
 // Report is told of each repair that mended something or failed.
@@ -38,7 +43,8 @@ func Run(ctx context.Context, report Report, ready func()) error {
 	}
 	ready()
 	for {
-		changed, err := events.next(w.retry)
+		changed, err := events.next(w.deadline())
+		changed.Links = w.lookAgain(changed.newLink) || changed.Links
 		switch {
 		case err != nil || ctx.Err() != nil:
 			return err
@@ -56,6 +62,35 @@ type watcher struct {
 	// retry is when to repair with no event, and is zero while all is well.
 	retry time.Time
 	pause time.Duration
+	// look is when to look at the links again, or zero, and wait how long that was from the last.
+	look time.Time
+	wait time.Duration
+}
+
+// deadline returns when the watcher next has work with no event, or zero.
+func (w *watcher) deadline() time.Time {
+	if w.retry.IsZero() || !w.look.IsZero() && w.look.Before(w.retry) {
+		return w.look
+	}
+	return w.retry
+}
+
+// lookAgain plans the next look at the links, and reports whether one is due.
+func (w *watcher) lookAgain(newLink bool) bool {
+	due := !w.look.IsZero() && !time.Now().Before(w.look)
+	switch {
+	case newLink:
+		w.wait = firstLook
+	case due && w.wait < lastLook:
+		w.wait *= 2
+	case due:
+		w.look = time.Time{}
+		return true
+	default:
+		return false
+	}
+	w.look = time.Now().Add(w.wait)
+	return due
 }
 
 // drifted counts a look that fails as damage, which repair will then explain.
@@ -75,9 +110,11 @@ func (w *watcher) repair() error {
 	if mended, err := host.Repair(); len(mended) > 0 || err != nil {
 		w.report(mended, err)
 	}
-	if err := w.events.read(&changes{}); err != nil {
+	var own changes
+	if err := w.events.read(&own); err != nil {
 		return err
 	}
+	w.lookAgain(own.newLink)
 	left, err := host.Inspect()
 	if err == nil && !slices.ContainsFunc(left, func(f drift.Fault) bool { return f.Mend != nil }) {
 		w.retry, w.pause = time.Time{}, 0

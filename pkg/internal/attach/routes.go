@@ -1,0 +1,69 @@
+package attach
+
+import (
+	"net/netip"
+	"slices"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/gangway-cni/gangway/pkg/internal/config"
+	"github.com/gangway-cni/gangway/pkg/internal/state"
+)
+
+// claimRoutes decides the container's routes.
+func claimRoutes(d *draft) (err error) {
+	given, want := d.request.IPAM.Routes, d.request.Interface.DefaultRoute
+	if d.record.Delegate != nil {
+		given = d.grant.Routes
+		if want == config.DefaultRouteIfNone && len(given) > 0 {
+			want = config.DefaultRouteNever
+		}
+	}
+	var taken map[netip.Prefix]int
+	if want == config.DefaultRouteIfNone {
+		taken, err = d.sandbox.DefaultMetrics()
+	}
+	d.routes, d.record.Routes = chooseRoutes(d.record, given, want != config.DefaultRouteNever, taken)
+	return err
+}
+
+// chooseRoutes returns the routes to report, and those to install, with each
+// gateway filled in. A route of a family that the container lacks is left out.
+//
+// taken has the metrics of the default routes to yield to. The one that is
+// installed behind them carries nothing until they go, and so is not reported.
+func chooseRoutes(r *state.Record, given []config.Route, wantDefault bool, taken map[netip.Prefix]int) (reported, installed []config.Route) {
+	given = slices.Clone(given)
+	for _, own := range r.Addresses {
+		first, _ := r.Addr(own.Prefix.Addr().Is6())
+		if !wantDefault || own != first || !own.Gateway.IsValid() {
+			continue
+		}
+		fallback := config.Route{Dst: netip.PrefixFrom(own.Gateway, 0).Masked(), Via: own.Gateway}
+		// As in the reference, one that names its gateway counts in any table.
+		at := slices.IndexFunc(given, func(g config.Route) bool { return g.Dst == fallback.Dst && (g.Table == nil || g.Via.IsValid()) })
+		metric, yields := taken[fallback.Dst]
+		switch {
+		case yields:
+			fallback.Priority = metric + 1
+			installed = append(installed, fallback)
+		case at < 0:
+			given = append(given, fallback)
+		case !given[at].Via.IsValid():
+			given[at].Via = own.Gateway
+		}
+	}
+	for _, route := range given {
+		addr, ok := r.Addr(route.Dst.Addr().Is6())
+		if !ok {
+			continue
+		}
+		reported = append(reported, route)
+		onLink := route.Scope != nil && *route.Scope >= unix.RT_SCOPE_LINK
+		if !route.Via.IsValid() && !onLink {
+			route.Via = addr.Gateway
+		}
+		installed = append(installed, route)
+	}
+	return reported, installed
+}

@@ -1,0 +1,202 @@
+package test
+
+import (
+	"bytes"
+	"encoding/binary"
+	"fmt"
+	"net"
+	"net/netip"
+	"slices"
+	"testing"
+	"time"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/gangway-cni/gangway/test/rig"
+)
+
+var spoofChecked = mynetWith(`"ipspoofchk": true`, ipamDual)
+
+func TestIPSpoofCheckLetsOwnTrafficPass(t *testing.T) {
+	s := newSite(t)
+	conflist := mynetWith(`"ipspoofchk": true, "enabledad": true`, ipamDual)
+	web, neighbour := s.attach("web", conflist, rig.Publish(8080, 80)), s.attach("neighbour", conflist)
+	s.wantEgress(web)
+	s.wantPublished(web, 8080)
+	neighbour.ReachesAll(web.Port(80), "web")
+	web.ReachesAll(s.host.Port(8080), "web")
+	web.MustCheck(conflist)
+	s.host.Diagnose().WantNone()
+
+	web.MustDel(conflist)
+	neighbour.MustDel(conflist)
+	wantNoText(t, s.host.Nft("ruleset"), "table bridge")
+}
+
+func TestNeighbourCannotTakeAnAddress(t *testing.T) {
+	for name, conflist := range map[string]string{
+		"control": mynetWith(`"macspoofchk": true`, ipamDual),
+		"gangway": spoofChecked,
+		"bridge":  chainOf(`{"type": "bridge", "isGateway": true, "ipspoofchk": true, `+hostLocalDual+`}`, firewallEntry, portmapEntry),
+	} {
+		t.Run(name, func(t *testing.T) {
+			s := newNamesSite(t)
+			web, thief := s.attach("web", conflist, rig.Publish(8080, 80)), s.attach("thief", conflist)
+			s.wantPublished(web, 8080)
+			thief.Sh("ip addr add %s/24 dev eth0; ip addr add %s/64 dev eth0 nodad", web.IPv4, web.IPv6)
+			// With its neighbour silent, the thief alone answers for the address.
+			web.Sh("ip link set eth0 down")
+			s.host.Sh("ip neigh flush all")
+			if name == "control" {
+				s.client.ReachesAll(s.host.Port(8080), "thief")
+			} else {
+				s.client.Blocked(s.host.Port(8080)...)
+			}
+		})
+	}
+}
+
+// A frame is what a container with NET_RAW may send.
+type frame struct {
+	own   bool
+	bytes []byte
+}
+
+func framesOf(mac, otherMAC net.HardwareAddr, own, other *rig.Container) map[string]frame {
+	ether := func(from net.HardwareAddr, kind uint16, payload []byte) []byte {
+		return slices.Concat(bytes.Repeat([]byte{0xff}, 6), from, binary.BigEndian.AppendUint16(nil, kind), payload)
+	}
+	tag := func(kind uint16, payload []byte) []byte {
+		return append(binary.BigEndian.AppendUint32(nil, uint32(kind)), payload...)
+	}
+	arp := func(sender net.HardwareAddr, addr netip.Addr) []byte {
+		return ether(mac, unix.ETH_P_ARP, slices.Concat([]byte{0, 1, 8, 0, 6, 4, 0, 2}, sender, addr.AsSlice(), make([]byte, 10)))
+	}
+	udp4 := func(from netip.Addr, sport, dport byte) []byte {
+		header := slices.Concat([]byte{0x45, 3: 28, 8: 1, unix.IPPROTO_UDP, 11: 0}, from.AsSlice(), []byte{255, 255, 255, 255})
+		var sum uint32
+		for word := range slices.Chunk(header, 2) {
+			sum += uint32(binary.BigEndian.Uint16(word))
+		}
+		binary.BigEndian.PutUint16(header[10:], ^uint16(sum+sum>>16))
+		return append(header, 0, sport, 0, dport, 0, 8, 0, 0)
+	}
+	ip6 := func(from netip.Addr, next byte, parts ...[]byte) []byte {
+		payload := slices.Concat(parts...)
+		header := []byte{6 << 4, 5: byte(len(payload)), next, 255}
+		return ether(mac, unix.ETH_P_IPV6, slices.Concat(header, from.AsSlice(), netip.IPv6LinkLocalAllNodes().AsSlice(), payload))
+	}
+	icmp := func(from netip.Addr, kind byte, parts ...[]byte) []byte {
+		return ip6(from, unix.IPPROTO_ICMPV6, []byte{kind, 7: 0}, slices.Concat(parts...))
+	}
+	option := func(kind byte, value []byte) []byte { return append([]byte{kind, 1}, value...) }
+	linkLocal := netip.AddrFrom16([16]byte{0xfe, 0x80, 8: mac[0] ^ 2, mac[1], mac[2], 0xff, 0xfe, mac[3], mac[4], mac[5]})
+	none4, none6 := netip.IPv4Unspecified(), netip.IPv6Unspecified()
+	ours, theirs := own.IPv6.AsSlice(), other.IPv6.AsSlice()
+	udp := []byte{1: 1, 3: 1, 5: 8, 7: 1}
+	const rs, ra, ns, na, redirect, hopByHop = 133, 134, 135, 136, 137, 0
+
+	return map[string]frame{
+		"IPv4":                    {true, ether(mac, unix.ETH_P_IP, udp4(own.IPv4, 1, 1))},
+		"DHCP":                    {true, ether(mac, unix.ETH_P_IP, udp4(none4, 68, 67))},
+		"ARP":                     {true, arp(mac, own.IPv4)},
+		"ARP probe":               {true, arp(mac, none4)},
+		"IPv6":                    {true, ip6(own.IPv6, unix.IPPROTO_UDP, udp)},
+		"link-local IPv6":         {true, ip6(linkLocal, unix.IPPROTO_UDP, udp)},
+		"DAD":                     {true, icmp(none6, ns, ours, option(14, otherMAC))},
+		"solicitation":            {true, icmp(own.IPv6, ns, theirs, option(1, mac))},
+		"router solicitation":     {true, icmp(linkLocal, rs, option(1, mac))},
+		"advertisement":           {true, icmp(own.IPv6, na, ours, option(2, mac))},
+		"bare advertisement":      {true, icmp(linkLocal, na, linkLocal.AsSlice())},
+		"another MAC":             {false, ether(otherMAC, unix.ETH_P_IP, udp4(own.IPv4, 2, 2))},
+		"another IPv4":            {false, ether(mac, unix.ETH_P_IP, udp4(other.IPv4, 1, 1))},
+		"no IPv4":                 {false, ether(mac, unix.ETH_P_IP, udp4(none4, 1, 1))},
+		"DHCP server":             {false, ether(mac, unix.ETH_P_IP, udp4(none4, 67, 68))},
+		"behind a tag":            {false, ether(mac, unix.ETH_P_8021Q, tag(unix.ETH_P_IP, udp4(other.IPv4, 3, 3)))},
+		"behind two tags":         {false, ether(mac, unix.ETH_P_8021Q, tag(unix.ETH_P_8021Q, tag(unix.ETH_P_IP, udp4(other.IPv4, 4, 4))))},
+		"ARP for another":         {false, arp(mac, other.IPv4)},
+		"ARP with another MAC":    {false, arp(otherMAC, own.IPv4)},
+		"another IPv6":            {false, ip6(other.IPv6, unix.IPPROTO_UDP, udp)},
+		"another link-local":      {false, ip6(linkLocal.Next(), unix.IPPROTO_UDP, udp)},
+		"no IPv6":                 {false, ip6(none6, unix.IPPROTO_UDP, udp)},
+		"soliciting as another":   {false, icmp(other.IPv6, ns, ours, option(1, mac))},
+		"soliciting for a MAC":    {false, icmp(own.IPv6, ns, theirs, option(1, otherMAC))},
+		"router sought for a MAC": {false, icmp(own.IPv6, rs, option(1, otherMAC))},
+		"advertising another":     {false, icmp(own.IPv6, na, theirs, option(2, mac))},
+		"advertising a MAC":       {false, icmp(own.IPv6, na, ours, option(2, otherMAC))},
+		"a second option":         {false, icmp(own.IPv6, na, ours, option(14, mac), option(2, otherMAC))},
+		"behind a header":         {false, ip6(own.IPv6, hopByHop, []byte{unix.IPPROTO_ICMPV6, 0, 1, 4, 7: 0}, []byte{na, 7: 0}, theirs)},
+		"router advertisement":    {false, icmp(linkLocal, ra, make([]byte, 8))},
+		"redirect":                {false, icmp(linkLocal, redirect, ours, theirs)},
+	}
+}
+
+// packetSocket opens a socket for all frames of a node's eth0, and returns that link's MAC too.
+func packetSocket(t *testing.T, n *rig.Node) (fd int, mac net.HardwareAddr) {
+	t.Helper()
+	n.MustDo(func() error {
+		eth0, err := net.InterfaceByName("eth0")
+		if err != nil {
+			return err
+		}
+		mac = eth0.HardwareAddr
+		if fd, err = unix.Socket(unix.AF_PACKET, unix.SOCK_RAW|unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK, 0); err != nil {
+			return err
+		}
+		t.Cleanup(func() { _ = unix.Close(fd) })
+		return unix.Bind(fd, &unix.SockaddrLinklayer{Ifindex: eth0.Index, Protocol: binary.NativeEndian.Uint16([]byte{0, unix.ETH_P_ALL})})
+	})
+	return fd, mac
+}
+
+// wantFrames sends every kind of frame, and checks that to gets all of them, or only from's own.
+func wantFrames(t *testing.T, from, to *rig.Container, all bool) {
+	t.Helper()
+	out, mac := packetSocket(t, from.Node)
+	in, otherMAC := packetSocket(t, to.Node)
+	frames, arrived := framesOf(mac, otherMAC, from, to), map[string]bool{}
+	packet := make([]byte, 2048)
+	rig.Eventually(t, 20*time.Second, func() (missing error) {
+		for _, f := range frames {
+			if _, err := unix.Write(out, f.bytes); err != nil {
+				return err
+			}
+		}
+		for size, err := unix.Read(in, packet); err == nil; size, err = unix.Read(in, packet) {
+			for name, f := range frames {
+				sent := f.bytes
+				if binary.BigEndian.Uint16(sent[12:]) == unix.ETH_P_8021Q {
+					sent = slices.Concat(sent[:12], sent[16:]) // the kernel takes the first tag off
+				}
+				arrived[name] = arrived[name] || bytes.Equal(packet[:size], sent)
+			}
+		}
+		for name, f := range frames {
+			if (all || f.own) && !arrived[name] {
+				missing = fmt.Errorf("%q did not arrive", name)
+			}
+		}
+		return missing
+	})
+	for name, f := range frames {
+		if !all && !f.own && arrived[name] {
+			t.Errorf("%q arrived", name)
+		}
+	}
+}
+
+func TestIPSpoofCheckOnEveryKindOfFrame(t *testing.T) {
+	s := newSite(t)
+	checked, free := s.attach("checked", spoofChecked), s.attach("free", mynet)
+	wantFrames(t, checked, free, false)
+	wantFrames(t, free, checked, true)
+
+	s.host.Sh("nft delete table bridge gangway")
+	wantCNIError(t, checked.Check(spoofChecked), "spoofchk")
+	s.host.MustGangway("repair")
+	wantFrames(t, checked, free, false)
+
+	// The table comes back from a saved ruleset, in nft's own expressions.
+	s.host.Sh("nft list table bridge gangway >/run/saved; nft delete table bridge gangway; nft -f /run/saved")
+	wantFrames(t, checked, free, false)
+}
