@@ -84,3 +84,80 @@ func TestHostLocalServesOneInterfaceFromASecondRange(t *testing.T) {
 		s.wantLeases()
 	})
 }
+
+// A plugin for virtual machines reports an interface that is in no namespace.
+func TestFirewallOpensEveryAddressOfTheResult(t *testing.T) {
+	t.Parallel()
+	for name, interfaces := range map[string]string{
+		"no sandbox":   `{"name": "eth0"}, {"name": "eth0"}`,
+		"another name": `{"name": "eth0", "sandbox": "/run/netns/web"}, {"name": "tap0", "sandbox": "vm"}`,
+	} {
+		t.Run(name, func(t *testing.T) {
+			bothWays(t, func(t *testing.T, s *site) {
+				web := s.attach("web", chainOf(ptpEntry))
+				web.Blocked(s.internet.Port(443)...)
+				firewall := chainOf(fmt.Sprintf(`{"type": "firewall", "iptablesAdminChainName": "OPS", "prevResult": {"cniVersion": "1.1.0",
+					"interfaces": [%s], "ips": [{"interface": 0, "address": "%s/24"}, {"interface": 1, "address": "%s/64"}]}}`, interfaces, web.IPv4, web.IPv6))
+				s.mustInvoke(web.Call("ADD", firewall))
+				s.wantEgress(web)
+				s.mustInvoke(web.Call("CHECK", firewall))
+				s.host.Sh("iptables -A OPS -j DROP; ip6tables -A OPS -j DROP")
+				web.Blocked(s.internet.Port(443)...)
+				s.mustInvoke(web.Call("DEL", firewall))
+			})
+		})
+	}
+}
+
+// Rootless podman and nested nodes run the plugins in a network namespace of their own.
+func TestTwoHostNamespacesShareTheStateFolder(t *testing.T) {
+	t.Parallel()
+	for name, conflist := range map[string]string{"as gangway": mynet, "under the names": namesChain} {
+		for _, run := range []string{"one /run", "a /run each"} {
+			t.Run(name+", "+run, func(t *testing.T) {
+				s := newNamesSite(t)
+				nested := s.host.Container("nested")
+				wrapper := []string{"nsenter", "--net=" + nested.NetNS}
+				if run == "a /run each" {
+					s.host.Sh("mkdir -p /run/gangway /run/nested")
+					wrapper = append(wrapper, "unshare", "--mount", "sh", "-c", `mount --bind /run/nested /run/gangway && exec "$0"`)
+				}
+				other := strings.NewReplacer("mynet", "inner", "172.22", "172.23", "fd00:22", "fd00:23").Replace(conflist)
+				twin := s.reborn("web", "twin")
+				callNested := func(verb string) {
+					t.Helper()
+					call := twin.Call(verb, other)
+					call.Wrapper = wrapper
+					s.mustInvoke(call)
+				}
+
+				callNested("DEL")
+				web := s.attach("web", conflist, rig.Publish(8080, 80))
+				wantUntouched := func() {
+					t.Helper()
+					s.wantLeases(web.IPv4.String(), web.IPv6.String())
+					web.MustCheck(conflist, rig.Publish(8080, 80))
+					s.wantWorking(web, 8080)
+				}
+				callNested("DEL")
+				wantUntouched()
+				callNested("ADD")
+				twin.IPv4, twin.IPv6 = addressesInside(twin)
+				nested.ReachesAll(twin.Port(80), "twin")
+				wantUntouched()
+
+				web.MustDel(conflist)
+				web.MustDel(conflist)
+				s.host.MustGangway("gc")
+				s.wantLeases()
+				wantText(t, s.host.ReadFile("/var/lib/cni/networks/inner/"+twin.IPv4.String()), "web")
+				callNested("CHECK")
+				web.MustAdd(conflist, rig.Publish(8080, 80))
+				callNested("DEL")
+				wantUntouched()
+				web.MustDel(conflist)
+				wantNoText(t, s.host.Snapshot().Matching("file ").String(), "file ")
+			})
+		}
+	}
+}

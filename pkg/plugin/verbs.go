@@ -44,8 +44,8 @@ func (r *request) add() error {
 	case r.Role.Parts().Has(config.PartAddress):
 	case parsed.Prev == nil:
 		return cnierr.New(types.ErrInvalidNetworkConfig, "%s has no prevResult; put it after the plugin that makes the link, such as bridge", r.Role)
-	case r.Role == config.RolePortmap && len(parsed.Ports) == 0,
-		len(attach.ContainerAddresses(parsed.Prev, r.Key.IfName)) == 0 && !parsed.Network.Closed():
+	case r.Role == config.RolePortmap && (len(parsed.Ports) == 0 || len(attach.ContainerAddresses(parsed.Prev, r.Key.IfName)) == 0),
+		len(parsed.Prev.IPs) == 0 && !parsed.Network.Closed():
 		return types.PrintResult(r.result(parsed, attach.Outcome{}), parsed.CNIVersion)
 	}
 	return onHost(func(host *attach.Host) error {

@@ -99,7 +99,7 @@ func (h *Host) Add(call Call, request *config.Request) (Outcome, error) {
 	if err != nil {
 		return Outcome{}, err
 	}
-	name, lock, err := compat.Lock(call, request.IPAM.LeaseDir)
+	name, lock, err := compat.Lock(h.inv, call, request.IPAM.LeaseDir)
 	if err != nil {
 		return Outcome{}, err
 	}

@@ -22,7 +22,7 @@ import (
 // Check compares an attachment with its record. It changes nothing, unless
 // hints.RepairOnCheck has it mend the host's side first.
 func (h *Host) Check(call Call, hints config.Hints) error {
-	name, lock, err := compat.Lock(call, hints.LeaseDir)
+	name, lock, err := compat.Lock(h.inv, call, hints.LeaseDir)
 	if err != nil {
 		return err
 	}

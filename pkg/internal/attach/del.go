@@ -1,7 +1,6 @@
 package attach
 
 import (
-	"errors"
 	"slices"
 
 	"github.com/gangway-cni/gangway/pkg/internal/attach/address"
@@ -25,7 +24,7 @@ type removal struct {
 // Del removes an attachment, or the role's part of it. It needs only the key:
 // hints help where the record is lost, or another program attached the container.
 func (h *Host) Del(call Call, hints config.Hints) error {
-	name, lock, err := compat.Lock(call, hints.LeaseDir)
+	name, lock, err := compat.Lock(h.inv, call, hints.LeaseDir)
 	if err != nil {
 		return err
 	}
@@ -69,11 +68,7 @@ func standIn(tx *inventory.Tx, call Call, name string, hints config.Hints) (*sta
 	if !r.Parts.Has(config.PartAddress) {
 		return r, nil
 	}
-	leased, err := address.LeasedTo(tx.Plan, call.Key, hints.LeaseDir)
-	for dir, addresses := range leased {
-		err = errors.Join(err, address.Release(tx, dir, call.Key, addresses))
-	}
-	return r, err
+	return r, address.ReleaseByKey(tx, call.Key, hints.LeaseDir)
 }
 
 // remove undoes some parts of a record, whose lock the caller holds.

@@ -94,6 +94,9 @@ type Sandbox struct {
 type Address struct {
 	Prefix  netip.Prefix `json:"address"`
 	Gateway netip.Addr   `json:"gateway,omitzero"`
+	// OtherLink marks an address that a chain's result gives to another interface than
+	// the attachment's. firewall opens it, but it has no lease here and gets no port.
+	OtherLink bool `json:"otherLink,omitzero"`
 }
 
 // Delegate is how to reach the IPAM plugin that gave the addresses.
@@ -129,7 +132,7 @@ func (r *Record) ShortID() string {
 // Addr returns the first address of one family, where its ports lead.
 func (r *Record) Addr(ipv6 bool) (Address, bool) {
 	for _, a := range r.Addresses {
-		if a.Prefix.Addr().Is6() == ipv6 {
+		if a.Prefix.Addr().Is6() == ipv6 && !a.OtherLink {
 			return a, true
 		}
 	}

@@ -25,7 +25,7 @@ func Verify(tx *inventory.Tx, r *state.Record) ([]drift.Fault, error) {
 		if err != nil {
 			return nil, err
 		}
-		if found && lease.Names(r.Key) {
+		if a.OtherLink || found && lease.Names(r.Key) {
 			continue
 		}
 		fault := drift.Fault{
@@ -158,7 +158,7 @@ func tidy(tx *inventory.Tx, dir, network string) error {
 		}
 		for _, a := range r.Addresses {
 			addr := a.Prefix.Addr()
-			if lease := leases[addr]; !lease.Names(r.Key) && lease.Remnant(r.Key) {
+			if lease := leases[addr]; !a.OtherLink && !lease.Names(r.Key) && lease.Remnant(r.Key) {
 				delete(leases, addr)
 				if err := rewrite(tx, dir, addr, lease, func(l *ipam.Leases) error { return l.Put(addr, r.Key) }); err != nil {
 					return err

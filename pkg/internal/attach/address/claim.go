@@ -129,6 +129,21 @@ func WithGateways(granted []state.Address) []state.Address {
 	return addresses
 }
 
+// AllInResult returns the addresses of InResult, and then those of the result's other interfaces.
+func AllInResult(result *types100.Result, ifName string) []state.Address {
+	if result == nil {
+		return nil
+	}
+	all := InResult(result, ifName)
+	for _, a := range ipam.Addresses(result.IPs) {
+		if !slices.Contains(all, a) {
+			a.OtherLink = true
+			all = append(all, a)
+		}
+	}
+	return all
+}
+
 // InResult returns the addresses that a result gives to the container's
 // interface, or to no interface in particular.
 func InResult(result *types100.Result, ifName string) []state.Address {

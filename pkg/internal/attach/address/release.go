@@ -3,6 +3,7 @@ package address
 import (
 	"errors"
 	"maps"
+	"slices"
 
 	"github.com/gangway-cni/gangway/pkg/internal/attach/inventory"
 	"github.com/gangway-cni/gangway/pkg/internal/ipam"
@@ -25,6 +26,25 @@ func Release(tx *inventory.Tx, dir string, key state.Key, addresses []state.Addr
 		}
 	}
 	return nil
+}
+
+// ReleaseByKey frees what LeasedTo finds, bar the leases of another network
+// namespace's attachment with the same key.
+func ReleaseByKey(tx *inventory.Tx, key state.Key, dir string) error {
+	leased, errs := LeasedTo(tx.Plan, key, dir)
+	for dir, addresses := range leased {
+		all, err := tx.All()
+		if err != nil {
+			return err
+		}
+		for _, r := range all {
+			if r.LeaseDir == dir && tx.Life(r) == inventory.Elsewhere {
+				addresses = slices.DeleteFunc(addresses, func(a state.Address) bool { return r.Holds(a.Prefix.Addr()) })
+			}
+		}
+		errs = errors.Join(errs, Release(tx, dir, key, addresses))
+	}
+	return errs
 }
 
 // GiveBack sends DEL to the IPAM plugin that served r, if one did. The plugin may

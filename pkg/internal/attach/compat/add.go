@@ -71,6 +71,9 @@ func (a *Addition) Follow(r, live *state.Record) (*state.Record, []inventory.Con
 		return r, nil
 	}
 	r.Addresses = address.InResult(a.request.Prev, r.IfName)
+	if r.Network.Parts.Has(config.PartFirewall) {
+		r.Addresses = address.AllInResult(a.request.Prev, r.IfName)
+	}
 	if len(r.Addresses) > 0 {
 		if by := a.host.Links.LinkTo(r.Addresses[0].Prefix.Addr()); by != nil && by.Type() == "bridge" {
 			r.Network.Bridge = by.Attrs().Name

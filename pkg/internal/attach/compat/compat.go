@@ -4,9 +4,12 @@
 package compat
 
 import (
+	"strconv"
+
 	"github.com/gangway-cni/gangway/pkg/internal/attach/address"
 	"github.com/gangway-cni/gangway/pkg/internal/attach/inventory"
 	"github.com/gangway-cni/gangway/pkg/internal/config"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel/link"
 	"github.com/gangway-cni/gangway/pkg/internal/state"
 )
 
@@ -16,10 +19,14 @@ import (
 
 // Lock takes the lock of call's attachment, and returns the name of the record
 // that call is about.
-func Lock(call inventory.Call, leaseDir string) (string, *state.Lock, error) {
-	name := call.Key.Name()
+func Lock(h *inventory.Host, call inventory.Call, leaseDir string) (string, *state.Lock, error) {
+	name := nameHere(h, call.Key, leaseDir)
 	if call.Role != config.RoleHostLocal {
 		lock, err := state.LockAttachment(name)
+		if err == nil && nameHere(h, call.Key, leaseDir) != name { // the lock's last holder took the name
+			lock.Unlock()
+			return Lock(h, call, leaseDir)
+		}
 		return name, lock, err
 	}
 	// Its caller may hold the key's lock. The host's covers all that it changes.
@@ -34,4 +41,22 @@ func Lock(call inventory.Call, leaseDir string) (string, *state.Lock, error) {
 // isExtra reports whether a call about the leases in dir is not about r.
 func isExtra(call inventory.Call, r *state.Record, dir string) bool {
 	return call.Role == config.RoleHostLocal && dir != "" && r.LeaseDir != dir
+}
+
+// nameHere names the attachment of key in this network namespace. Several may run the
+// plugins on one /var/lib/cni, as rootless podman and nested nodes do, and use one ID.
+// The first has the key's own name, and each other one a name that includes its namespace.
+//
+// A runtime whose namespace was made anew takes its old attachment over. It is known by
+// the same folder of leases, and a container that has gone.
+func nameHere(h *inventory.Host, key state.Key, leaseDir string) string {
+	local := state.Key{ContainerID: key.Name(), IfName: "netns " + strconv.FormatUint(h.Links.Origin.Netns, 10)}.Name()
+	if _, err := state.Load(local); !state.Lost(err) || h.Links.Exists(local) {
+		return local
+	}
+	r, err := state.Load(key.Name())
+	if err == nil && h.Life(r) == inventory.Elsewhere && (leaseDir == "" || r.LeaseDir != leaseDir || link.Mounted(r.Sandbox)) {
+		return local
+	}
+	return key.Name()
 }
