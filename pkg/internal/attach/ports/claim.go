@@ -62,7 +62,7 @@ func Claim(tx *inventory.Tx, request *config.Request, r *state.Record) (Claimed,
 		}
 	}
 	if !request.TakeOverHostPorts {
-		err = refuseListeners(r.Ports, want)
+		err = refuseListeners(r, want)
 	}
 	return Claimed{vacant: len(taken) == 0}, conflicts, err
 }

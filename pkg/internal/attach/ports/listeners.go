@@ -11,9 +11,9 @@ import (
 )
 
 // refuseListeners fails if a host process listens where want would take its traffic.
-func refuseListeners(ports state.Ports, want []nat.Element) error {
+func refuseListeners(r *state.Record, want []nat.Element) error {
 	for _, protocol := range []config.Protocol{config.TCP, config.UDP, config.SCTP} {
-		low, high := ports.Span(protocol)
+		low, high := r.Ports.Span(protocol)
 		if high == 0 {
 			continue
 		}
@@ -28,7 +28,7 @@ func refuseListeners(ports state.Ports, want []nat.Element) error {
 		for i := 0; i < len(want) && len(all) > 0; i++ {
 			b, _ := want[i].Binding()
 			for _, l := range byPort[b.Host.Port()] {
-				if b.Protocol == protocol && shadows(b.Host.Addr(), l) {
+				if b.Protocol == protocol && shadows(b.Host.Addr(), l) && !spares(r.Network.Publish, l) {
 					return fmt.Errorf("host port %s is in use by %s, listening on %s; pick another port, or set takeOverHostPorts",
 						b.Port(), l.Owner(), l.Addr)
 				}
@@ -36,6 +36,12 @@ func refuseListeners(ports state.Ports, want []nat.Element) error {
 		}
 	}
 	return nil
+}
+
+// spares reports whether conditions leave l's address to the host.
+func spares(publish config.Publish, l sockets.Listener) bool {
+	addr := l.Addr.Addr()
+	return !addr.IsUnspecified() && !publish.Conditions(addr.Is6()).Destination.Holds(addr)
 }
 
 // shadows reports whether a port published on host would conflict with l, as it

@@ -122,7 +122,7 @@ func (e *exam) report() Report {
 		flows := append(e.egressFlows(n, live), e.portFlows(n, ports)...)
 		drops := e.drops(n, flows)
 		found = slices.Concat(found, unforwarded(n, flows), drops, e.adminDrops(n, drops), e.shadows(ports), e.unrouted(n, ports),
-			e.overlaps(n), e.detours(n, live), bridgeNetfilter(n, live), e.mtu(n, live), e.fullness(n, live))
+			e.overlaps(n), e.detours(n, live), bridgeNetfilter(n, live), e.mtu(n, live), e.fullness(n, live), e.snatAddresses(n))
 		for _, a := range live {
 			found = append(found, e.inside(a.Record)...)
 		}

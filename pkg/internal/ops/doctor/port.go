@@ -130,12 +130,11 @@ func (e *exam) follow(a attach.Attachment, port config.Port) Path {
 	for _, p := range ports {
 		targets = append(targets, p.Target.String())
 	}
-	path.step("published", fmt.Sprintf("leads to %s in %s", some(targets), r), append(e.hostAddress(r, port), absence(a)...)...)
-
 	n := &state.Network{Network: r.Network}
 	if planned := (&state.Plan{Networks: e.view.Networks}).Find(r.Network); planned != nil {
 		n = planned
 	}
+	path.step("published", fmt.Sprintf("leads to %s in %s", some(targets), r), slices.Concat(e.hostAddress(r, port), conditions(n, ports), absence(a))...)
 	path.step("rules", "gangway's rules, links and sysctls are in place", drifted(slices.DeleteFunc(slices.Clone(e.drift), func(f drift.Fault) bool {
 		return f.Minor || f.Piece == drift.Lease || f.Piece == drift.Record || f.Network != "" && f.Network != n.Name || e.ofAnother(f, r)
 	}))...)
