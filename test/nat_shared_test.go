@@ -10,14 +10,19 @@ import (
 
 // hypervisor makes the bridge of mynet before gangway does, with a VM in its subnets.
 func (s *site) hypervisor() *rig.Container {
-	vm := s.host.Container("vm")
-	vm.IPv4, vm.IPv6 = netip.MustParseAddr("172.22.0.99"), netip.MustParseAddr("fd00:22::99")
-	s.host.Sh(`ip link add %[1]s up type bridge; ip addr add 172.22.0.1/24 dev %[1]s; ip addr add fd00:22::1/64 dev %[1]s nodad
-		ip link add vnet0 master %[1]s up type veth peer name eth0 netns %[2]s`, mynetBridge, vm.NetNS)
+	s.host.Sh("ip link add %[1]s up type bridge; ip addr add 172.22.0.1/24 dev %[1]s; ip addr add fd00:22::1/64 dev %[1]s nodad", mynetBridge)
+	s.client.Serve(80)
+	return s.bootVM("99")
+}
+
+// bootVM puts a machine with the given host number on the hypervisor's bridge.
+func (s *site) bootVM(number string) *rig.Container {
+	vm := s.host.Container("vm" + number)
+	vm.IPv4, vm.IPv6 = netip.MustParseAddr("172.22.0."+number), netip.MustParseAddr("fd00:22::"+number)
+	s.host.Sh("ip link add vnet%s master %s up type veth peer name eth0 netns %s", number, mynetBridge, vm.NetNS)
 	vm.Sh(`ip link set eth0 up; ip addr add %s/24 dev eth0; ip addr add %s/64 dev eth0 nodad
 		ip route add default via 172.22.0.1; ip route add default via fd00:22::1`, vm.IPv4, vm.IPv6)
 	vm.Serve(80)
-	s.client.Serve(80)
 	routeVia(s.client, s.host.Node, vm.Addrs()...)
 	return vm
 }
@@ -49,6 +54,19 @@ func TestVMsOnASharedBridgeAreLeftAlone(t *testing.T) {
 		s.wantEgress(web)
 		web.MustDel(conflist)
 		s.wantNoTraceOf(web)
+	})
+}
+
+func TestIsolationOnASharedBridgeSparesItsVMs(t *testing.T) {
+	eachBridgeNetfilter(t, newOpenSite, func(s *site) {
+		vm, neighbour := s.hypervisor(), s.bootVM("98")
+		conflist := mynetWith(ipamDual, `"portIsolation": true`)
+		web, db := s.attach("web", conflist), s.attach("db", conflist)
+		routeVia(db.Node, gatewayOf(db), web.Addrs()...)
+		routeVia(web.Node, gatewayOf(web), db.Addrs()...)
+		wantReach(vm.Node, neighbour, true)
+		wantReach(s.host.Node, web, true)
+		wantReach(db.Node, web, false)
 	})
 }
 

@@ -92,17 +92,16 @@ func forward(networks []*state.Network) []nft.Rule {
 		if n.Bridge == "" {
 			continue
 		}
-		from, to := nft.From(is, n.HostLink()), nft.To(is, n.HostLink())
 		for _, f := range familiesOn(n) {
 			if n.Link.Masquerade { // NAT skips what conntrack calls invalid
 				leaks = append(leaks, of(n, "no unmasqueraded "+f.String()+" packets", nft.CtState(expr.CtStateBitINVALID), egress(n, f), nft.Drop()))
 			}
 		}
 		if n.Isolated() && !n.LAN {
-			policies = append(policies, of(n, "no route to neighbours", from, to, nft.Drop()))
+			policies = append(policies, isolation(n)...)
 		}
 		if anySameBridge && n.Parts.Has(config.PartFirewall) && n.Firewall.Policy != config.PolicyOpen {
-			policies = append(policies, of(n, "policy is not open", from, nft.Jump(closedChain)))
+			policies = append(policies, of(n, "policy is not open", nft.From(is, n.HostLink()), nft.Jump(closedChain)))
 		}
 		if n.Firewall.Policy == config.PolicyPublished {
 			published = append(published, publishedOnly(n)...)
@@ -112,6 +111,23 @@ func forward(networks []*state.Network) []nft.Rule {
 	// A rule of its own: no test of ct status holds for a packet that is invalid or untracked.
 	dnat := nft.NewRule("anyone's DNAT", nft.CtDNAT(), nft.Accept())
 	return slices.Concat([]nft.Rule{established}, leaks, policies, []nft.Rule{dnat}, published)
+}
+
+// isolation keeps n's containers from reaching their neighbours through the gateway.
+// With br_netfilter on it also sees what crosses the bridge, so it must spare the
+// traffic between other programs' machines.
+func isolation(n *state.Network) []nft.Rule {
+	onBridge := slices.Concat(nft.From(is, n.HostLink()), nft.To(is, n.HostLink()))
+	if !n.Shared {
+		return []nft.Rule{of(n, "no route to neighbours", onBridge, nft.Drop())}
+	}
+	var rules []nft.Rule
+	for _, f := range families {
+		rules = append(rules,
+			of(n, "no route to neighbours", onBridge, f.Only(), isMember(n, f, f.Src()), nft.Drop()),
+			of(n, "no route from neighbours", onBridge, f.Only(), isMember(n, f, f.Dst()), nft.Drop()))
+	}
+	return rules
 }
 
 func publishedOnly(n *state.Network) []nft.Rule {
