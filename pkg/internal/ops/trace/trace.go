@@ -9,6 +9,7 @@ import (
 	"cmp"
 	"net/netip"
 	"slices"
+	"strings"
 
 	"golang.org/x/sys/unix"
 
@@ -175,7 +176,8 @@ type Tracer struct {
 	err    error
 }
 
-// New finds the base chains of the calling thread's namespace, less those in skip.
+// New finds the base chains of the calling thread's namespace, less those in skip
+// and in the tables named after it, such as gangway_policy after gangway.
 func New(reader ruleset.Reader, skip ruleset.Table) (*Tracer, error) {
 	chains, err := reader.Chains()
 	if err != nil {
@@ -184,7 +186,8 @@ func New(reader ruleset.Reader, skip ruleset.Table) (*Tracer, error) {
 	t := &Tracer{}
 	natives, listings := map[ruleset.Table]*native{}, map[ruleset.Table]*listing{}
 	for _, c := range chains {
-		if c.Type == "" || c.Table == skip || !slices.Contains([]uint8{unix.NFPROTO_INET, unix.NFPROTO_IPV4, unix.NFPROTO_IPV6}, c.Table.Family) {
+		skipped := c.Table == skip || skip.Name != "" && strings.HasPrefix(c.Table.Name, skip.Name+"_")
+		if c.Type == "" || skipped || !slices.Contains([]uint8{unix.NFPROTO_INET, unix.NFPROTO_IPV4, unix.NFPROTO_IPV6}, c.Table.Family) {
 			continue
 		}
 		if natives[c.Table] == nil {
