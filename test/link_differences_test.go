@@ -2,6 +2,7 @@ package test
 
 import (
 	"encoding/hex"
+	"encoding/json"
 	"fmt"
 	"strings"
 	"testing"
@@ -45,6 +46,24 @@ func TestSecondNetworkTakesOverEgress(t *testing.T) {
 	web.MustDel(mynet)
 	s.wantEgress(web)
 	web.MustCheck(othernet, rig.IfName("eth1"))
+}
+
+func TestCheckFollowsALaterPluginsAddress(t *testing.T) {
+	s := newSite(t)
+	web, conflist := s.host.Container("web"), mynetWith(ipamV4)
+	result, _ := json.Marshal(web.MustAdd(conflist))
+	check := func(address string) error {
+		call := web.Call("CHECK", conflist)
+		call.Stdin = `{"prevResult": ` + strings.Replace(string(result), "172.22.0.2/24", address, 1) + "," + call.Stdin[1:]
+		_, err := s.host.Invoke(call)
+		return err
+	}
+	web.Sh("ip addr flush dev eth0; ip addr add 172.22.0.99/24 dev eth0; ip route add default via 172.22.0.1")
+	if err := check("172.22.0.99/24"); err != nil {
+		t.Error(err)
+	}
+	wantCNIError(t, check("172.22.0.2/24"), "172.22.0.2/24")
+	wantCNIError(t, check("172.22.0.98/24"), "172.22.0.98/24")
 }
 
 func addReadOnly(host *rig.Host, c *rig.Container, conflist string) rig.Output {

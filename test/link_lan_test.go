@@ -36,6 +36,21 @@ func TestGatewayMayNotTakeAnAddressOfTheLAN(t *testing.T) {
 	}
 }
 
+func TestContainersAsMachinesOfTheLAN(t *testing.T) {
+	s := newSite(t)
+	s.bridgeTheLAN()
+	s.host.Sh("iptables -P FORWARD ACCEPT; ip route add 203.0.113.0/24 via 192.0.2.9")
+	// The range has the host at .10, and a second router at .9.
+	conflist := mynetWith(onTheLAN, `"isGateway": false, "ipam": {"subnet": "192.0.2.0/24",
+		"rangeStart": "192.0.2.7", "rangeEnd": "192.0.2.10", "routes": [{"dst": "0.0.0.0/0"}]}`)
+	s.attach("first", conflist)
+	web := s.attach("web", conflist)
+	wantSeenAs(t, web.Reaches(rig.TCP(s.internet.IPv4, 443), "internet"), web.Node)
+	third := s.host.Container("third")
+	s.wantRefused(third, conflist, nil, "is full")
+	s.wantRefused(third, conflist, sending(rig.Arg("IP", s.host.IPv4.String())), "is the host's")
+}
+
 func TestIPv6StaysOffOnTheLAN(t *testing.T) {
 	s := newSite(t)
 	s.bridgeTheLAN()

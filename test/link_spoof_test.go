@@ -196,6 +196,13 @@ func TestIPSpoofCheckOnEveryKindOfFrame(t *testing.T) {
 	s.host.MustGangway("repair")
 	wantFrames(t, checked, free, false)
 
+	s.host.Sh("rm -rf /run/gangway; " + wipeState)
+	s.host.MustGangway("repair")
+	s.host.Sh("nft delete table bridge gangway")
+	s.host.MustGangway("repair")
+	wantFrames(t, checked, free, false)
+	wantFrames(t, free, checked, true)
+
 	// The table comes back from a saved ruleset, in nft's own expressions.
 	s.host.Sh("nft list table bridge gangway >/run/saved; nft delete table bridge gangway; nft -f /run/saved")
 	wantFrames(t, checked, free, false)

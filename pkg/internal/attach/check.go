@@ -7,7 +7,9 @@ import (
 	"strings"
 
 	"github.com/containernetworking/cni/pkg/types"
+	types100 "github.com/containernetworking/cni/pkg/types/100"
 
+	"github.com/gangway-cni/gangway/pkg/internal/attach/address"
 	"github.com/gangway-cni/gangway/pkg/internal/attach/compat"
 	"github.com/gangway-cni/gangway/pkg/internal/attach/inventory"
 	"github.com/gangway-cni/gangway/pkg/internal/cnierr"
@@ -90,7 +92,7 @@ func requireAlive(h *inventory.Host, r *state.Record, key state.Key) error {
 }
 
 func verifyInside(h *inventory.Host, r *state.Record, netns string, hints config.Hints) ([]drift.Fault, error) {
-	sandbox, err := link.OpenSandbox(netns)
+	sandbox, err := link.OpenNetns(netns)
 	if err != nil {
 		return nil, err
 	}
@@ -101,7 +103,18 @@ func verifyInside(h *inventory.Host, r *state.Record, netns string, hints config
 			return listed != nil && ipconv.Prefix(listed.Dst).Masked() == route.Dst && (listed.GW == nil || ipconv.Addr(listed.GW) == route.Via)
 		})
 	})
-	return h.Links.VerifyInside(r, sandbox, routes)
+	// One that changes an address says so there as well.
+	inside := *r
+	if listed := address.InResult(hints.Prev, r.IfName); len(listed) > 0 {
+		inside.Addresses = slices.DeleteFunc(listed, func(a state.Address) bool { return !r.Holds(a.Prefix.Addr()) && !onInterface(hints.Prev, a) })
+	}
+	return h.Links.VerifyInside(&inside, sandbox, routes)
+}
+
+// onInterface reports whether a result says which interface has a. One that
+// names none may come from an earlier plugin.
+func onInterface(result *types100.Result, a state.Address) bool {
+	return slices.ContainsFunc(result.IPs, func(ip *types100.IPConfig) bool { return ip.Interface != nil && ipconv.Prefix(ip.Address) == a.Prefix })
 }
 
 // checkDelegate sends the plugin what it got at ADD, with the result to check.

@@ -67,7 +67,9 @@ type Network struct {
 	Unguarded bool `json:"unguarded,omitzero"`
 	// Loopback says that a port is published on 127.0.0.1.
 	Loopback bool `json:"loopback,omitzero"`
-	// SpoofCheck says that a container has macspoofchk.
+	// LoopbackBorrowed says that the LAN had route_localnet on before gangway needed it.
+	LoopbackBorrowed bool `json:"loopbackBorrowed,omitzero"`
+	// SpoofCheck says that a container has macspoofchk or ipspoofchk.
 	SpoofCheck bool `json:"spoofCheck,omitzero"`
 	// IsolationChain is another plugin's chain that keeps this bridge from the
 	// bridges that gangway does not serve yet. It has its say before any accept.

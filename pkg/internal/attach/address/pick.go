@@ -110,7 +110,7 @@ func (p *picker) byRecords() (c Claimed, conflicts []inventory.Conflict, err err
 		return c, conflicts, err
 	}
 	c.whole = unleased.none()
-	reserved := slices.Concat(unleased.gateways, unleased.others, unleased.neighbours)
+	reserved := slices.Concat(unleased.gateways, unleased.others, unleased.lan, unleased.neighbours)
 	for i, set := range p.Request.IPAM.Ranges {
 		addr, fixed := firstIn(set, p.Request.IPAM.Fixed)
 		if fixed {
@@ -144,6 +144,8 @@ func (p *picker) claimFixed(addr netip.Addr, unleased unleased, all []*state.Rec
 	switch {
 	case slices.Contains(unleased.gateways, addr):
 		return refuse(inventory.Firm, "is still the gateway of older containers on network %s; stop those, or ask for another", r.Network.Name)
+	case slices.Contains(unleased.lan, addr):
+		return refuse(inventory.Firm, "is the host's or its router's on bridge %s; ask for another", r.Network.Bridge)
 	case slices.Contains(unleased.others, addr):
 		return refuse(inventory.Ending, "is held by another plugin's container on bridge %s; stop that, or ask for another", r.Network.Bridge)
 	case !p.leases.Taken(addr):

@@ -1,8 +1,6 @@
 package network
 
 import (
-	"slices"
-
 	"github.com/gangway-cni/gangway/pkg/internal/attach/compat/reference"
 	"github.com/gangway-cni/gangway/pkg/internal/attach/inventory"
 	"github.com/gangway-cni/gangway/pkg/internal/config"
@@ -31,13 +29,33 @@ func VerifyOwnLoopback(tx *inventory.Tx, r *state.Record, n *state.Network) []dr
 	return nil
 }
 
+// WantLoopback notes that a port of n answers on 127.0.0.1.
+func WantLoopback(plan *state.Plan, n *state.Network) {
+	if other := loopbackUser(plan, n); other != nil {
+		n.LoopbackBorrowed = other.LoopbackBorrowed
+	} else {
+		n.LoopbackBorrowed = n.LAN && len(link.VerifyLoopback(n.Name, n.HostLink())) == 0
+	}
+	n.Loopback = true
+}
+
+// loopbackUser returns a network that needs route_localnet on n's link, or nil.
+func loopbackUser(plan *state.Plan, n *state.Network) *state.Network {
+	for _, other := range plan.Networks {
+		if other.Loopback && other.HostLink() == n.HostLink() {
+			return other
+		}
+	}
+	return nil
+}
+
 // closeLoopback turns route_localnet off, unless someone else on the bridge may need it.
 func closeLoopback(tx *inventory.Tx, n *state.Network) error {
 	if !n.Loopback {
 		return nil
 	}
 	n.Loopback = false
-	if n.Bridge == "" || slices.ContainsFunc(tx.Plan.Networks, func(other *state.Network) bool { return other.HostLink() == n.HostLink() && other.Loopback }) {
+	if n.Bridge == "" || n.LoopbackBorrowed || loopbackUser(tx.Plan, n) != nil {
 		return nil
 	}
 	others, err := tx.OthersPorts(n.Bridge)
