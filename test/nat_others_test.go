@@ -125,3 +125,26 @@ func TestAVPNsAcceptStaysBehindGangwaysRules(t *testing.T) {
 	wantText(t, s.host.Nft("chain", "inet", "gangway", "forward"), `iifname "eth0" counter`)
 	wantText(t, s.host.MustGangway("repair"), "nothing to mend")
 }
+
+func TestTheWatcherMendsOnceWhatWouldLetPacketsIn(t *testing.T) {
+	s := newOpenSite(t)
+	web := s.attach("web", mynetWith(ipamDual, `"ingressCIDRs": ["10.0.0.0/8"], "conditionsV4": ["-s", "10.0.0.0/8"]`), rig.Publish(8080, 80))
+	routeVia(s.client, s.host.Node, web.Addrs()...)
+	w := startWatcher(t, s.host)
+	const set = `inet gangway "$(nft list sets inet | grep -o '%s[^ ]*' | head -1)"`
+	for said, damage := range map[string]func(){
+		"accept ahead":       func() { s.insertNetBirdsRule(rig.Uplink) },
+		"conditional_ports4": func() { s.host.Sh("nft flush set "+set, "conditional_ports4") },
+		"ingress4":           func() { s.host.Sh("nft add element "+set+" '{ 192.0.2.0/24 }'", "ingress4") },
+	} {
+		w.awaitSleep()
+		damage()
+		w.awaitText(said)
+	}
+	w.awaitSleep()
+	wantReach(s.client, web, false)
+	s.client.Blocked(rig.TCP(s.host.IPv4, 8080))
+	s.client.Reaches(rig.TCP(s.host.IPv6, 8080), "web")
+	wantText(t, s.host.Nft("chain", "inet", "gangway", "forward"), `iifname "eth0" counter`)
+	wantNoText(t, w.said(), "mended")
+}

@@ -36,9 +36,18 @@ func (f family) destinationList() list {
 	return list{"port_destinations", []family{f}, func(n *config.Network) *[]netip.Prefix { return &f.conditionsIn(n).Destination.CIDRs }}
 }
 
+const conditionalKind = "conditional_"
+
+// AboutConditions reports whether a message about elements concerns a conditional
+// set. Verify checks those with the rules, though each element has an owner.
+func AboutConditions(message []byte) bool {
+	set, _ := nft.ParseElements(message)
+	return strings.HasPrefix(set, conditionalKind)
+}
+
 // conditionalSet names the set of n's keys in a port map.
 func conditionalSet(n *state.Network, portMap string) string {
-	return nameFor(n.Network, "conditional_"+portMap)
+	return nameFor(n.Network, conditionalKind+portMap)
 }
 
 func conditionChain(n *state.Network, f family) string {

@@ -48,7 +48,7 @@ func (c *changes) noteNftables(kind uint16, body []byte) {
 	table := attrs.Get(unix.NFTA_TABLE_NAME).Text()
 	switch elements := kind == ruleset.Message(unix.NFT_MSG_NEWSETELEM) || kind == ruleset.Message(unix.NFT_MSG_DELSETELEM); {
 	case kind == ruleset.Message(unix.NFT_MSG_NEWGEN):
-	case elements && table == nat.Inet.Name:
+	case elements && table == nat.Inet.Name && !nat.AboutConditions(body):
 		for _, owner := range nat.Owners(body) {
 			if state.IsName(owner) {
 				c.noteAttachment(owner)
