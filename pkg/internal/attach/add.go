@@ -41,9 +41,9 @@ type addition struct {
 	compat  *compat.Addition
 	// grant has the DNS of ipam.resolvConf, or all that an IPAM plugin gave.
 	grant ipam.Grant
-	// reserved says that the key's record is this ADD's own, written before it
-	// asked an IPAM plugin.
-	reserved bool
+	// reservation is the first pass of an ADD that has asked an IPAM plugin. The
+	// key's record and veth are then this ADD's own.
+	reservation *draft
 	// resumed is the record that this ADD takes again, or nil. See resume.go.
 	resumed *state.Record
 }
@@ -185,24 +185,20 @@ func (a addition) allOrNothing(some []step) (*draft, error) {
 // take is one ADD from start to end. With an error, it returns the draft that got
 // furthest, if there is one.
 func (a addition) take(some []step) (*draft, error) {
-	var reservation *draft
-	if a.request.IPAM.Delegate != nil {
-		// The record comes first, so that a kill cannot leak what the plugin gives.
+	if a.awaitsGrant() {
 		var err error
-		if reservation, err = a.settle(some[:1]); err != nil {
-			return reservation, err
+		if a.reservation, a.grant, err = a.reserve(some); err != nil {
+			return a.reservation, err
 		}
-		if a.grant, err = askDelegate(reservation); err != nil {
-			return reservation, err
-		}
-		a.reserved = true
 	}
 	if err := a.requireFirewalls(); err != nil {
-		return reservation, err
+		return a.reservation, err
 	}
 	d, err := a.settle(some)
-	if reservation != nil && (d == nil || !d.applied) {
-		d = reservation
+	if a.reservation != nil && (d == nil || !d.applied) {
+		d = a.reservation
+	} else if a.reservation != nil {
+		d.change.Follow(a.reservation.change)
 	}
 	for _, s := range some {
 		if err == nil && s.finish != nil {
@@ -218,21 +214,6 @@ func (a addition) requireFirewalls() error {
 		given = a.grant.Addresses
 	}
 	return network.RequireFirewalls(a.host, a.request.Network, append(network.Subnets(a.request.IPAM.Ranges), state.SubnetsOf(given)...))
-}
-
-func askDelegate(d *draft) (ipam.Grant, error) {
-	grant, err := ipam.Ask(d.record.Delegate, d.call.Key, d.call.Netns)
-	if err != nil {
-		// The plugin may refuse the DEL for the same reason, which must not keep the record.
-		if err := address.GiveBack(d.host, d.record); err != nil {
-			journal.Failure("undo the failed ADD of %s: %v", d.record, err)
-		}
-		d.record.Delegate = nil
-	}
-	if d.request.Network.Link.Gateway {
-		grant.Addresses = address.WithGateways(grant.Addresses)
-	}
-	return grant, err
 }
 
 // rollBack is a DEL that also takes back what the ADD changed of its network.

@@ -16,7 +16,7 @@ import (
 
 func claimNetwork(tx *inventory.Tx, d *draft) (conflicts []inventory.Conflict, err error) {
 	d.change, conflicts, err = network.Claim(tx, network.Want{
-		Request: d.request, Record: d.record, Granted: d.grant.Addresses, IsolationChain: d.compat.IsolationChain,
+		Request: d.request, Record: d.record, Granted: d.grant.Addresses, AwaitsGrant: d.awaitsGrant(), IsolationChain: d.compat.IsolationChain,
 	})
 	return conflicts, err
 }

@@ -14,7 +14,7 @@ import (
 
 // claimRecord completes the draft's record, and meets any that the key already has.
 func claimRecord(tx *inventory.Tx, d *draft) (conflicts []inventory.Conflict, err error) {
-	if !d.reserved {
+	if d.reservation == nil {
 		if d.previous, err = tx.Find(d.record.Name); err != nil {
 			return nil, err
 		}
@@ -72,7 +72,7 @@ func writeRecord(tx *inventory.Tx, d *draft) error {
 			return err
 		}
 	}
-	if d.record.Delegate == nil || d.reserved {
+	if !d.awaitsGrant() {
 		tx.Plan.Adds++
 	}
 	return tx.Save(d.record)

@@ -25,6 +25,10 @@ func claimInterface(tx *inventory.Tx, d *draft) ([]inventory.Conflict, error) {
 	}
 	r.MAC, r.LeaveDown, r.VLANs, r.Bandwidth = link.NewMAC(settings).String(), settings.LeaveDown, settings.VLANs, settings.Bandwidth
 	r.SpoofCheck, r.IPSpoofCheck = settings.SpoofCheck, settings.IPSpoofCheck
+	if d.reservation != nil { // the link is there, and only its routes are news
+		r.MAC = d.reservation.record.MAC
+		return nil, claimRoutes(d)
+	}
 	if r.VLANs.Native != 0 {
 		if err := tx.Links.RequireVLANs(r.Network.Bridge); err != nil {
 			return nil, err
@@ -76,6 +80,10 @@ func makeVeth(tx *inventory.Tx, d *draft) (err error) {
 			d.announce = true
 		}
 	}
+	if d.reservation != nil {
+		d.pair = d.reservation.pair
+		return d.pair.Complete(d.record, d.change.Network, d.request.Interface)
+	}
 	d.pair, err = tx.Links.Attach(d.record, d.change.Network, d.sandbox, d.request.Interface)
 	return err
 }
@@ -96,5 +104,6 @@ func verifyVeth(tx *inventory.Tx, s subject) ([]drift.Fault, error) {
 }
 
 func deleteVeth(h *inventory.Host, m removal) error {
+	releaseOverLink(h, m)
 	return errors.Join(h.Links.Delete(m.record.Name), h.Links.Delete(link.IFBName(m.record.Name)))
 }

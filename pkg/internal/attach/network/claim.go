@@ -21,6 +21,8 @@ type Want struct {
 	Record *state.Record
 	// Granted is what an IPAM plugin gave.
 	Granted []state.Address
+	// AwaitsGrant says that the plugin is yet to be asked, so that the subnets stay as they are.
+	AwaitsGrant bool
 	// IsolationChain is as in state.Network.
 	IsolationChain string
 }
@@ -70,7 +72,7 @@ func propose(planned *state.Network, w Want) Change {
 	if w.makesLink() {
 		n.LeaseDir, n.Ranges = w.Request.IPAM.LeaseDir, slices.Concat(w.Request.IPAM.Ranges...)
 	}
-	if w.makesLink() || !n.OwnsLinks() {
+	if !w.AwaitsGrant && (w.makesLink() || !n.OwnsLinks()) {
 		setSubnets(n, w.subnets())
 	}
 	c.Differs = planned == nil || !sameJSON(n, planned)
@@ -150,6 +152,13 @@ func (c *Change) Apply(tx *inventory.Tx) error {
 		return tx.BeginExtension()
 	}
 	return tx.MarkDirty()
+}
+
+// Follow makes c's Revert also take back an earlier change by the same ADD.
+func (c *Change) Follow(earlier Change) {
+	if earlier.Differs {
+		c.before, c.Differs = earlier.before, true
+	}
 }
 
 // Revert takes back what a failed ADD changed of its network.

@@ -117,6 +117,22 @@ func (h *Host) Attach(r *state.Record, n *state.Network, s *Sandbox, settings co
 	return p, p.configure(n, settings)
 }
 
+// Complete gives the addresses and routes of r to a link that was attached before
+// an IPAM plugin had named them.
+func (p *Pair) Complete(r *state.Record, n *state.Network, settings config.Interface) error {
+	p.record = r
+	if err := p.host.spareIPv6(r, p.Bridge, p.Outer.Attrs().MTU); err != nil {
+		return err
+	}
+	if err := p.host.change(p.Outer.Attrs().Index, false, alias(aliasPending, r)); err != nil {
+		return fmt.Errorf("label %s: %w", r.Name, err)
+	}
+	return p.configure(n, settings)
+}
+
+// addressed reports whether r has addresses, or is about to get them from an IPAM plugin.
+func addressed(r *state.Record) bool { return len(r.Addresses) > 0 || r.Delegate != nil }
+
 // plug puts a host veth on the bridge with n's port settings, and brings it up.
 // It also sets the given attributes of the link and of the port.
 func (h *Host) plug(veth, bridge netlink.Link, n *state.Network, vlans config.VLANs, also, port nlquery.Attrs) error {
@@ -151,7 +167,7 @@ func ofIPv4(settings nlquery.Attrs) nlquery.Attrs {
 // ignoresRouters holds unless the network is one that gangway does not route, and
 // so may have a router to hear from.
 func ignoresRouters(r *state.Record, n *state.Network, iface config.Interface) bool {
-	return len(r.Addresses) > 0 && (n.Link.Gateway || !n.LAN) && !iface.HearRouters
+	return addressed(r) && (n.Link.Gateway || !n.LAN) && !iface.HearRouters
 }
 
 func (p *Pair) configure(n *state.Network, iface config.Interface) error {
@@ -161,7 +177,7 @@ func (p *Pair) configure(n *state.Network, iface config.Interface) error {
 	settings := []setting{{ipv6(r.IfName, "ndisc_notify"), "1"}}
 	if detectDuplicates {
 		settings = append(settings, setting{ipv6(r.IfName, "accept_dad"), "1"}, setting{ipv6(r.IfName, "enhanced_dad"), "1"})
-	} else if len(r.Addresses) > 0 {
+	} else if addressed(r) {
 		settings = append(settings, setting{ipv6(r.IfName, "accept_dad"), "0"})
 	}
 	if ignoresRouters(r, n, iface) {
@@ -202,6 +218,9 @@ func (p *Pair) configure(n *state.Network, iface config.Interface) error {
 			return cnierr.New(types.ErrInvalidNetworkConfig,
 				"ipam.routes: add the route to %s by %s: %w; its gw must lie in the container's subnet", route.Dst, route.Via, err)
 		}
+	}
+	if len(r.Addresses) == 0 && r.Delegate != nil {
+		return nil // until Complete
 	}
 	// Last, since a failed ADD cannot take it back: another plugin may want lo up.
 	return s.SetLoopback(true)
