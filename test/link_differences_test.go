@@ -43,6 +43,8 @@ func TestSecondNetworkTakesOverEgress(t *testing.T) {
 	for _, addr := range s.internet.Addrs() {
 		wantText(t, web.Run("ip", "route", "get", addr.String()), "dev eth0")
 	}
+	web.Sh("ip link set eth1 mtu 9000") // which the uplink never sees
+	s.host.Diagnose().WantNone()
 	web.MustDel(mynet)
 	s.wantEgress(web)
 	web.MustCheck(othernet, rig.IfName("eth1"))

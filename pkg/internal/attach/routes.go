@@ -24,6 +24,7 @@ func claimRoutes(d *draft) (err error) {
 		taken, err = d.sandbox.DefaultMetrics()
 	}
 	d.routes, d.record.Routes = chooseRoutes(d.record, given, want != config.DefaultRouteNever, taken)
+	d.record.Fallback = len(d.routes) == 0 && len(d.record.Routes) > 0
 	return err
 }
 

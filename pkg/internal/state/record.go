@@ -76,6 +76,8 @@ type Record struct {
 	MAC        string         `json:"mac,omitzero"`
 	SpoofCheck bool           `json:"spoofCheck,omitzero"`
 	LeaveDown  bool           `json:"leaveDown,omitzero"`
+	// Fallback says that Routes all stand behind default routes that the container had before.
+	Fallback bool `json:"fallback,omitzero"`
 	// IPSpoofCheck is ipspoofchk, where SpoofCheck is macspoofchk.
 	IPSpoofCheck bool             `json:"ipSpoofCheck,omitzero"`
 	VLANs        config.VLANs     `json:"vlans,omitzero"`
@@ -144,9 +146,9 @@ func (r *Record) Holds(addr netip.Addr) bool {
 	return slices.ContainsFunc(r.Addresses, func(a Address) bool { return a.Prefix.Addr() == addr })
 }
 
-// HasDefaultRoute reports whether this link gives the container a default route.
+// HasDefaultRoute reports whether this link gives the container the default route that it uses.
 func (r *Record) HasDefaultRoute() bool {
-	return slices.ContainsFunc(r.Routes, func(route config.Route) bool { return route.Dst.Bits() == 0 && inMainTable(route) })
+	return !r.Fallback && slices.ContainsFunc(r.Routes, func(route config.Route) bool { return route.Dst.Bits() == 0 && inMainTable(route) })
 }
 
 // Outranks reports whether the container's replies in one family leave by r's

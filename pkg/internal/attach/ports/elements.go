@@ -150,6 +150,9 @@ func describe(e nat.Element) string {
 	if addr, ok := e.Member(); ok {
 		return "the entry for address " + addr.String()
 	}
+	if e.ChecksAddresses() {
+		return "ipspoofchk"
+	}
 	return "macspoofchk"
 }
 
