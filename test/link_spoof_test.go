@@ -192,7 +192,7 @@ func TestIPSpoofCheckOnEveryKindOfFrame(t *testing.T) {
 	wantFrames(t, free, checked, true)
 
 	s.host.Sh("nft delete table bridge gangway")
-	wantCNIError(t, checked.Check(spoofChecked), "spoofchk")
+	wantCNIError(t, checked.Check(spoofChecked), "ipspoofchk")
 	s.host.MustGangway("repair")
 	wantFrames(t, checked, free, false)
 

@@ -62,7 +62,7 @@ func SpoofElements(r *state.Record) []Element {
 	veth := nft.Ifname(r.Name)
 	slots := []Slot{{checkedSet, string(veth)}, {macSet, nft.Concat(veth, mac)}}
 	if r.IPSpoofCheck {
-		slots = append(slots, ipSpoofSlots(r, mac)...)
+		slots = append(ipSpoofSlots(r, mac), slots...) // a fault is named for the first
 	}
 	var elements []Element
 	for _, slot := range slots {
