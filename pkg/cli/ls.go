@@ -12,7 +12,9 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/gangway-cni/gangway/pkg/internal/attach"
+	"github.com/gangway-cni/gangway/pkg/internal/attach/policies"
 	"github.com/gangway-cni/gangway/pkg/internal/config"
+	"github.com/gangway-cni/gangway/pkg/internal/policy"
 	"github.com/gangway-cni/gangway/pkg/internal/state"
 )
 
@@ -32,6 +34,13 @@ type listedAttachment struct {
 	Netns       string         `json:"netns"`
 	Created     *time.Time     `json:"created"`
 	State       attach.Life    `json:"state"`
+	Policies    []string       `json:"policies"`
+	Drops       listedDrops    `json:"drops"`
+}
+
+type listedDrops struct {
+	Ingress uint64 `json:"ingress"`
+	Egress  uint64 `json:"egress"`
 }
 
 type listedWorkload struct {
@@ -54,7 +63,8 @@ func newLsCommand() *cobra.Command {
 		Aliases: []string{"list", "ps"},
 		Short:   "List attachments, with their addresses and published ports",
 		Long: `List each attachment, oldest first, with its network, workload, addresses, published
-ports and age, and whether its container is alive. Filters must all match.`,
+ports and age, and whether its container is alive. On a host with policies, list those
+that select it, and the packets that they dropped as ingress/egress. Filters must all match.`,
 		Example: `  gangway ls
   gangway ls --port 8080
   gangway ls --network mynet --json
@@ -81,11 +91,15 @@ ports and age, and whether its container is alive. Filters must all match.`,
 				port.number != 0 && !slices.ContainsFunc(a.Ports, port.within) ||
 				within.IsValid() && !slices.ContainsFunc(a.Addresses, func(held state.Address) bool { return within.Contains(held.Prefix.Addr()) })
 		})
+		statuses, err := attach.With(func(h *attach.Host) (map[string]policies.Status, error) { return h.Policies(listed...) })
+		if err != nil {
+			return err
+		}
 		p := newPrinter(cmd.OutOrStdout())
 		if *asJSON {
-			p.err = p.json(newLsReport(listed))
+			p.err = p.json(newLsReport(listed, statuses))
 		} else {
-			printAttachments(p, listed, time.Now())
+			printAttachments(p, listed, statuses, time.Now())
 		}
 		if len(view.Unreadable) > 0 {
 			return fmt.Errorf("a newer gangway wrote the records of %s, which are left out; install that release again", strings.Join(view.Unreadable, ", "))
@@ -95,13 +109,15 @@ ports and age, and whether its container is alive. Filters must all match.`,
 	return cmd
 }
 
-func newLsReport(attachments []attach.Attachment) lsReport {
+func newLsReport(attachments []attach.Attachment, statuses map[string]policies.Status) lsReport {
 	report := lsReport{Attachments: []listedAttachment{}}
 	for _, a := range attachments {
 		listed := listedAttachment{
 			ContainerID: a.ContainerID, IfName: a.IfName, Network: a.Network.Name, Workload: listedWorkload(a.Workload),
 			Addresses: []netip.Prefix{}, Ports: []listedPorts{}, Netns: a.Sandbox.Path, State: a.Life,
 		}
+		status := statuses[a.Name]
+		listed.Policies, listed.Drops = policyNames(status), listedDrops{status.Drops[policy.Ingress], status.Drops[policy.Egress]}
 		if !a.Created.IsZero() {
 			listed.Created = &a.Created
 		}
@@ -119,20 +135,36 @@ func newLsReport(attachments []attach.Attachment) lsReport {
 	return report
 }
 
-func printAttachments(p *printer, attachments []attach.Attachment, now time.Time) {
+func printAttachments(p *printer, attachments []attach.Attachment, statuses map[string]policies.Status, now time.Time) {
 	header := []string{"NETWORK", "WORKLOAD", "CONTAINER", "ADDRESSES", "PORTS", "AGE", "STATE"}
+	stateColumn := len(header) - 1
+	if len(statuses) > 0 {
+		header = append(header, "POLICIES", "DROPPED")
+	}
 	var rows [][]string
 	for _, a := range attachments {
 		id := cmp.Or(a.ShortID(), a.Name)
 		workload := strings.TrimPrefix(a.Workload.Namespace+"/"+cmp.Or(a.Workload.Name, id), "/")
-		rows = append(rows, []string{a.Network.Name, workload, id, strings.Join(addressesOf(a), ","), formatPorts(a.Ports), age(a.Created, now), string(a.Life)})
+		row := []string{a.Network.Name, workload, id, strings.Join(addressesOf(a), ","), formatPorts(a.Ports), age(a.Created, now), string(a.Life)}
+		if status, ok := statuses[a.Name]; ok {
+			row = append(row, strings.Join(policyNames(status), ","), fmt.Sprintf("%d/%d", status.Drops[policy.Ingress], status.Drops[policy.Egress]))
+		}
+		rows = append(rows, row)
 	}
 	p.table(header, rows, func(row, column int) colour {
-		if column < len(header)-1 {
+		if column != stateColumn {
 			return plain
 		}
 		return map[attach.Life]colour{attach.Alive: green, attach.Dead: red, attach.Elsewhere: yellow, attach.Waiting: yellow}[attachments[row].Life]
 	})
+}
+
+func policyNames(status policies.Status) []string {
+	names := []string{}
+	for _, p := range status.Selecting {
+		names = append(names, p.Name)
+	}
+	return names
 }
 
 func addressesOf(a attach.Attachment) []string {

@@ -23,6 +23,7 @@ const (
 	NAT      Piece = "nat"
 	Port     Piece = "port"
 	Firewall Piece = "firewall"
+	Policy   Piece = "policy"
 )
 
 // Fault is one difference.

@@ -13,9 +13,6 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/ruleset"
 )
 
-// Piece marks the faults of policy.
-const Piece drift.Piece = "policy"
-
 // Enforcer keeps one ruleset in the kernel, in an inet table and a bridge table
 // of the same name. It is for one goroutine.
 type Enforcer struct {
@@ -33,7 +30,7 @@ func NewEnforcer(name string, conn *nft.Conn) *Enforcer {
 func (e *Enforcer) Verify(rs Ruleset) ([]drift.Fault, error) {
 	faults, err := e.conn.Verify(e.tables(rs)...)
 	for i := range faults {
-		faults[i].Piece = Piece
+		faults[i].Piece = drift.Policy
 	}
 	return faults, err
 }

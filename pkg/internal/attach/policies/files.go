@@ -67,11 +67,11 @@ func VerifyFiles(tx *inventory.Tx) ([]drift.Fault, error) {
 	set, err := files.Parse(reading.sources)
 	switch {
 	case err != nil:
-		return []drift.Fault{{Piece: policy.Piece, Text: invalid(err).Error()}}, keepSpoofChecks(tx)
+		return []drift.Fault{{Piece: drift.Policy, Text: invalid(err).Error()}}, keepSpoofChecks(tx)
 	case reading.InForce(tx.Plan):
 		return nil, nil
 	}
-	return []drift.Fault{{Piece: policy.Piece, Text: "the files in " + files.Dir + " are not the policies in force", Mend: func() error {
+	return []drift.Fault{{Piece: drift.Policy, Text: "the files in " + files.Dir + " are not the policies in force", Mend: func() error {
 		var saved state.PolicyCopy
 		for _, s := range reading.sources {
 			saved.Files = append(saved.Files, state.PolicyFile{Path: s.Path, Text: string(s.Data)})

@@ -68,10 +68,8 @@ func unfiltered(tx *inventory.Tx, set *files.Set, records []*state.Record) (veth
 		if err != nil {
 			return nil, err
 		}
-		for _, r := range records {
-			if obstacle != "" && r.On(n) && r.OwnsLink() && len(limiting(set, r)) > 0 {
-				veths = append(veths, r.Name)
-			}
+		if obstacle != "" {
+			veths = append(veths, limitedVeths(set, n, records)...)
 		}
 	}
 	return veths, nil
@@ -92,7 +90,7 @@ func netfilterFaults(tx *inventory.Tx, n *state.Network) ([]drift.Fault, error) 
 	}
 	faults, err := tx.Links.VerifyNetfilter(n.Bridge, n.LAN)
 	for i := range faults {
-		faults[i].Piece, faults[i].Network = policy.Piece, n.Name
+		faults[i].Piece, faults[i].Network = drift.Policy, n.Name
 	}
 	return faults, err
 }
@@ -101,10 +99,23 @@ func netfilterFaults(tx *inventory.Tx, n *state.Network) ([]drift.Fault, error) 
 // What the operator must mend is minor while it keeps no container from anything.
 func VerifyNetfilter(tx *inventory.Tx, n *state.Network) ([]drift.Fault, error) {
 	faults, err := netfilterFaults(tx, n)
-	for i, f := range faults {
-		faults[i].Minor = f.Mend == nil && !tx.Plan.Policy.Unfiltered
+	if len(faults) == 0 || faults[0].Mend != nil {
+		return faults, err
+	}
+	live, err := tx.Live()
+	if set := InForce(tx); set != nil {
+		faults[0].Minor = len(limitedVeths(set, n, live)) == 0
 	}
 	return faults, err
+}
+
+func limitedVeths(set *files.Set, n *state.Network, records []*state.Record) (veths []string) {
+	for _, r := range records {
+		if r.On(n) && r.OwnsLink() && len(limiting(set, r)) > 0 {
+			veths = append(veths, r.Name)
+		}
+	}
+	return veths
 }
 
 // VerifyCoverage finds the running containers that are not held just as the policies say.
@@ -126,7 +137,7 @@ func VerifyCoverage(tx *inventory.Tx) ([]drift.Fault, error) {
 			text = refusal.Error()
 		}
 		if text != "" {
-			faults = append(faults, drift.Fault{Piece: policy.Piece, Network: r.Network.Name, Text: text})
+			faults = append(faults, drift.Fault{Piece: drift.Policy, Network: r.Network.Name, Text: text})
 		}
 	}
 	return faults, err

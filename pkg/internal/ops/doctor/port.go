@@ -145,6 +145,7 @@ func (e *exam) follow(a attach.Attachment, port config.Port) Path {
 		passage = "the host's firewall has a say in it"
 	}
 	path.step("firewall", passage, drops...)
+	e.followPolicy(&path, a, port)
 	alone := []attach.Attachment{a}
 	astray, routing := e.astray(n, ports), slices.Concat(unforwarded(n, flows), e.unrouted(n, ports), e.detours(n, alone))
 	if astray {

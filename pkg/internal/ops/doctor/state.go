@@ -21,6 +21,8 @@ func CheckOf(piece drift.Piece) (check, effect string) {
 		return "nat-rules", "egress, published ports and ingressPolicy depend on these rules"
 	case drift.Firewall:
 		return "firewall-rules", "the host's firewall may drop containers' traffic, or let it around the admin chain"
+	case drift.Policy:
+		return "policy", "who may talk to whom is not as the policy files say"
 	case drift.Port:
 		return "ports", "connections to the port do not reach the container"
 	case drift.Sandbox:

@@ -9,6 +9,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/gangway-cni/gangway/pkg/internal/attach"
+	"github.com/gangway-cni/gangway/pkg/internal/attach/policies"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/link"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nat"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nlquery"
@@ -56,7 +57,7 @@ func (c *changes) noteNftables(kind uint16, body []byte) {
 				c.everything = true
 			}
 		}
-	case table == nat.Inet.Name, table == "filter", table == "firewalld":
+	case table == nat.Inet.Name, table == policies.Table, table == "filter", table == "firewalld":
 		c.Rules = true
 	}
 }

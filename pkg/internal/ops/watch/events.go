@@ -50,6 +50,7 @@ func subscribe(ctx context.Context) (*events, error) {
 			unix.RTNLGRP_IPV4_IFADDR, unix.RTNLGRP_IPV6_IFADDR, unix.RTNLGRP_IPV4_ROUTE, unix.RTNLGRP_IPV6_ROUTE,
 			unix.RTNLGRP_IPV4_NETCONF, unix.RTNLGRP_IPV6_NETCONF),
 		e.listenForLegacy(),
+		e.listenForPolicy(),
 	)
 	if err != nil {
 		e.close()
