@@ -30,6 +30,12 @@ var (
 	}
 	listedSetups = []func(*walledSite){
 		func(s *walledSite) { s.host.Sh("ip link add shared0 type bridge") },
+		func(s *walledSite) {
+			s.host.WritePolicy("all.json", `{"policies": [{"name": "each kind of \"rule\"", "select": {},
+				"ingress": [{"from": [{"sameNamespace": true}, {"outside": true}, {}], "ports": ["80", "1-99/sctp"]}],
+				"egress": [{"to": [{"host": true}, {"outside": true}, {"namespace": "a*"}, {"cidr": "::/0"},
+					{"cidr": "0.0.0.0/0", "except": ["10.0.0.0/8"]}], "ports": ["443/tcp"]}, {"ports": ["443/udp"]}]}]}`)
+		},
 	}
 )
 
