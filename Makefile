@@ -102,6 +102,21 @@ conformance: test-setup test-images
 	programs=$$(scripts/e2e-setup.sh) && cd test/e2e && \
 		PATH="$$PATH:$$programs" $(GOTEST) -tags e2e,conformance -timeout 1h -v -run '^TestConformance$$' $(TESTFLAGS)
 
+# Debian's kernels, under QEMU. For example: make test-kernels KERNELS=6.12
+# Two tests each need a boot in which no module is loaded yet.
+KERNELS ?= 5.10 6.1 6.12
+KERNEL_TESTS ?= ^Test(VLANGateway|VLANTrunk|LockedPortIsMended)$$
+GUEST := .tools/guest
+.PHONY: test-kernels
+test-kernels: test-setup
+	@scripts/need.sh qemu-system-x86_64 depmod cpio unxz
+	rm -rf $(GUEST) && mkdir -p $(GUEST)/.tools/reference && cp --parents go.mod bin/gangway $(GUEST)
+	CGO_ENABLED=0 $(GO) test -c -tags kernels -ldflags '-s -w' -o $(GUEST)/ ./test ./test/kernels
+	for kernel in $(KERNELS); do \
+		scripts/test-kernels.sh $$kernel $(GUEST) './kernels.test -test.v -test.run Missing' && \
+		scripts/test-kernels.sh $$kernel $(GUEST) './kernels.test -test.v -test.skip Missing; ./test.test -test.v -test.run "$(KERNEL_TESTS)"' || exit; \
+	done
+
 # gangway beside its peers, for docs/performance.md. For example: make bench TESTFLAGS='-run OnePort -rounds 20'
 .PHONY: bench
 bench: test-setup agent test-images
@@ -131,7 +146,7 @@ $(GOLANGCI):
 lint: $(GOLANGCI)
 	@scripts/need.sh shellcheck
 	$(GOLANGCI) run ./...
-	$(GO) vet -tags e2e,bench,conformance ./...
+	$(GO) vet -tags e2e,bench,kernels,conformance ./...
 	shellcheck .ci/run $$(find scripts test -name '*.sh')
 
 .PHONY: clean

@@ -35,6 +35,9 @@ package() {
 	*:unshare | *:nsenter | *:setpriv) echo util-linux ;;
 	apt-get:sysctl) echo procps ;;
 	*:sysctl) echo procps-ng ;;
+	apt-get:qemu-system-x86_64) echo qemu-system-x86 ;;
+	apt-get:unxz) echo xz-utils ;;
+	*:depmod) echo kmod ;;
 	dnf:shellcheck) echo ShellCheck ;;
 	*) echo "$1" ;;
 	esac

@@ -102,9 +102,9 @@ echo "$3" >"$initrd/root/command"
 (cd "$initrd" && find . | cpio --quiet --create --format newc --owner 0:0) >"$work/initrd.cpio"
 
 # The guest's clock counts instructions, so that a busy machine trips no timeout
-# in it, and it skips the time in which it would be idle.
+# in it.
 timeout --foreground 30m qemu-system-x86_64 -nodefaults -nic none -display none -serial stdio -no-reboot \
-	-accel tcg -icount shift=0,sleep=off -cpu qemu64,+rdrand -m 768 -kernel "$kernel/vmlinuz" -initrd "$work/initrd.cpio" \
+	-accel tcg -icount shift=0 -cpu qemu64,+rdrand -m 768 -kernel "$kernel/vmlinuz" -initrd "$work/initrd.cpio" \
 	-append 'console=ttyS0 quiet loglevel=3 panic=-1 mitigations=off cryptomgr.notests no_timer_check random.trust_cpu=on' \
 	-virtfs local,mount_tag=usr,path=/usr,readonly=on,security_model=none,multidevs=remap \
 	-virtfs "local,mount_tag=kernel,path=$kernel,readonly=on,security_model=none" \
