@@ -58,32 +58,23 @@ func (p *Pair) Settle(announce bool) error {
 	if !announce || len(r.Addresses) == 0 {
 		return nil
 	}
-	if err := p.announce(); err != nil {
+	// Setting the MAC, even to itself, sends a gratuitous ARP and a neighbour advertisement.
+	if err := s.change(p.Inner.Attrs().Index, false, nlquery.Attrs{}.Put(unix.IFLA_ADDRESS, p.Inner.Attrs().HardwareAddr...)); err != nil {
 		return fmt.Errorf("announce the container's addresses: %w", err)
 	}
 	return nil
 }
 
-// announce sends a gratuitous ARP and a neighbour advertisement, by setting the
-// MAC to itself. In hairpin mode they would come back, and the kernel would log
-// that someone "advertised our address".
-func (p *Pair) announce() error {
-	setHairpin := func(on byte) error {
-		if !p.hairpin {
-			return nil
-		}
-		return p.host.change(p.Outer.Attrs().Index, false, ofPort(nlquery.Attrs{}.Put(nl.IFLA_BRPORT_MODE, on)))
-	}
-	if err := setHairpin(0); err != nil {
-		return err
-	}
-	err := p.sandbox.change(p.Inner.Attrs().Index, false, nlquery.Attrs{}.Put(unix.IFLA_ADDRESS, p.Inner.Attrs().HardwareAddr...))
-	return errors.Join(err, setHairpin(1))
-}
-
 // Commit marks the attachment as finished. It is the last act of an ADD.
+//
+// Hairpin mode starts only here. It would send the container its own
+// announcements, and the kernel would log that someone "advertised our address".
 func (p *Pair) Commit() error {
-	if err := p.host.change(p.Outer.Attrs().Index, false, alias(aliasDone, p.record)); err != nil {
+	finished := alias(aliasDone, p.record)
+	if p.hairpin {
+		finished = append(finished, ofPort(nlquery.Attrs{}.Put(nl.IFLA_BRPORT_MODE, 1))...)
+	}
+	if err := p.host.change(p.Outer.Attrs().Index, false, finished); err != nil {
 		return fmt.Errorf("label %s: %w", p.record.Name, err)
 	}
 	return nil

@@ -55,7 +55,7 @@ func (h *Host) VerifyPort(r *state.Record, n *state.Network) ([]drift.Fault, err
 				return err
 			}
 		}
-		return h.plug(veth, bridge, n, r.VLANs, nil, unlock)
+		return h.plug(veth, bridge, n, r.VLANs, nil, unlock.Put(nl.IFLA_BRPORT_MODE, portFlag(n.Link.Hairpin)))
 	}}
 	switch {
 	case veth.Attrs().MasterIndex != bridge.Attrs().Index:

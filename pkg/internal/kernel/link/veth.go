@@ -41,7 +41,7 @@ type Pair struct {
 	wakesBridge bool
 	// muted says that the bridge drops what the container sends, until Settle.
 	muted bool
-	// hairpin says that the bridge sends the container its own broadcasts.
+	// hairpin says that Commit is to turn hairpin mode on.
 	hairpin bool
 }
 
@@ -133,7 +133,7 @@ func (p *Pair) Complete(r *state.Record, n *state.Network, settings config.Inter
 // addressed reports whether r has addresses, or is about to get them from an IPAM plugin.
 func addressed(r *state.Record) bool { return len(r.Addresses) > 0 || r.Delegate != nil }
 
-// plug puts a host veth on the bridge with n's port settings, and brings it up.
+// plug puts a host veth on the bridge with n's isolation, and brings it up.
 // It also sets the given attributes of the link and of the port.
 func (h *Host) plug(veth, bridge netlink.Link, n *state.Network, vlans config.VLANs, also, port nlquery.Attrs) error {
 	index := veth.Attrs().Index
@@ -146,14 +146,19 @@ func (h *Host) plug(veth, bridge netlink.Link, n *state.Network, vlans config.VL
 		err = h.setVLANs(veth, bridge, vlans)
 	}
 	if err == nil {
-		flag := map[bool]byte{true: 1}
-		port = port.Put(nl.IFLA_BRPORT_MODE, flag[n.Link.Hairpin]).Put(nl.IFLA_BRPORT_ISOLATED, flag[n.Isolated()])
-		err = h.change(index, true, ofPort(port))
+		err = h.change(index, true, ofPort(port.Put(nl.IFLA_BRPORT_ISOLATED, portFlag(n.Isolated()))))
 	}
 	if err != nil {
 		return fmt.Errorf("put %s on bridge %s: %w", veth.Attrs().Name, n.Bridge, err)
 	}
 	return nil
+}
+
+func portFlag(on bool) byte {
+	if on {
+		return 1
+	}
+	return 0
 }
 
 func ofPort(attrs nlquery.Attrs) nlquery.Attrs {
