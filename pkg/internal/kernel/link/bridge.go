@@ -272,12 +272,11 @@ func (h *Host) VerifySubnetRoutes(n *state.Network) ([]drift.Fault, error) {
 	if err != nil {
 		return nil, err
 	}
-	routes, err := h.routes(bridge.Attrs().Index)
+	routed, err := h.raw.Destinations(nlquery.RouteFilter{Type: unix.RTN_UNICAST, Link: bridge.Attrs().Index})
 	var faults []drift.Fault
 	for _, gateway := range gateways(n) {
 		subnet := gateway.Masked()
-		if slices.ContainsFunc(addresses, func(a Address) bool { return a.Prefix == gateway }) && !gateway.IsSingleIP() &&
-			!slices.ContainsFunc(routes, func(r route) bool { return r.dst == subnet }) {
+		if slices.ContainsFunc(addresses, func(a Address) bool { return a.Prefix == gateway }) && !gateway.IsSingleIP() && !slices.Contains(routed, subnet) {
 			faults = append(faults, drift.Fault{
 				Piece: drift.Route, Network: n.Name, Text: fmt.Sprintf("the host lacks its route to %s by bridge %s", subnet, n.HostLink()),
 				Mend: func() error { // as the kernel's own, so that it goes with the address

@@ -2,16 +2,13 @@ package nat
 
 import (
 	"errors"
-	"fmt"
 	"maps"
 	"net/netip"
 	"slices"
 
-	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
 	"github.com/gangway-cni/gangway/pkg/internal/config"
-	"github.com/gangway-cni/gangway/pkg/internal/ipconv"
 	"github.com/gangway-cni/gangway/pkg/internal/journal"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nft"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nlquery"
@@ -199,18 +196,10 @@ func familiesOf(elements []Element) []family {
 
 // localAddresses returns what "fib daddr type local" matches.
 func localAddresses() ([]netip.Prefix, error) {
-	routes, err := nlquery.Whole(func() ([]netlink.Route, error) {
-		return netlink.RouteListFiltered(netlink.FAMILY_ALL,
-			&netlink.Route{Table: unix.RT_TABLE_LOCAL, Type: unix.RTN_LOCAL}, netlink.RT_FILTER_TABLE|netlink.RT_FILTER_TYPE)
-	})
+	conn, err := nlquery.Dial(unix.NETLINK_ROUTE)
 	if err != nil {
-		return nil, fmt.Errorf("list local addresses: %w", err)
+		return nil, err
 	}
-	var local []netip.Prefix
-	for _, route := range routes {
-		if route.Dst != nil {
-			local = append(local, ipconv.Prefix(*route.Dst))
-		}
-	}
-	return local, nil
+	defer conn.Close()
+	return conn.Destinations(nlquery.RouteFilter{Table: unix.RT_TABLE_LOCAL, Type: unix.RTN_LOCAL})
 }
