@@ -119,6 +119,7 @@ else
 
 	unpack containerd containerd containerd-shim-runc-v2 ctr
 	unpack runc runc
+	unpack prometheus promtool
 	unpack docker.io dockerd docker docker-proxy
 	conda kubernetes-node 1.34.3 kubelet kube-proxy
 	conda kubernetes-client 1.34.3 kubectl

@@ -129,6 +129,9 @@ func (r *request) report(err error) {
 	if r.command == "STATUS" && code != types.ErrLimitedConnectivity && code != types.ErrIncompatibleCNIVersion {
 		code = types.ErrPluginNotAvailable
 	}
+	if _, known := verbs()[r.command]; known {
+		journal.Failed(r.command).Count()
+	}
 	journal.Failure("%s %s %s %s failed: %s", r.Role, r.command, r.Key.ContainerID, r.Key.IfName, text)
 	out := json.NewEncoder(os.Stdout)
 	out.SetEscapeHTML(false)

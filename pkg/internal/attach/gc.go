@@ -42,6 +42,7 @@ func (h *Host) GC(call Call, hints config.Hints) error {
 			done, err := removeListed(h.inv, a.Record, call.Role, hints.Bridge)
 			errs = append(errs, err)
 			if done {
+				journal.Reclaim.Count()
 				journal.Notice("reclaimed %s, which the runtime no longer lists", a.Record)
 			}
 		}

@@ -45,6 +45,7 @@ func evict(h *inventory.Host, r *state.Record, expected Life, why string) (bool,
 	if err := remove(h, removal{record: now, parts: config.AllParts}); err != nil {
 		return false, fmt.Errorf("reclaim %s: %w", r, err)
 	}
+	journal.Reclaim.Count()
 	journal.Notice("reclaimed %s, %s", r, why)
 	return true, nil
 }

@@ -20,8 +20,21 @@ const mostRounds = 3
 // Repair mends the host for every live attachment, and removes what has no
 // owner. It returns what it mended, and an error that names what it could not.
 func (h *Host) Repair() (mended []drift.Fault, err error) {
+	w := h.repair()
+	w.log()
+	return w.found, w.unmended()
+}
+
+// RepairUnlogged is Repair for a caller whose own output goes to the system's log.
+func (h *Host) RepairUnlogged() (mended []drift.Fault, err error) {
+	w := h.repair()
+	w.count()
+	return w.found, w.unmended()
+}
+
+func (h *Host) repair() *walk {
 	w := &walk{ended: true}
-	err = h.inv.Update(func(tx *inventory.Tx) error {
+	err := h.inv.Update(func(tx *inventory.Tx) error {
 		w = repairInside(tx).after(w.found)
 		return w.join(failure.isBusy) // so that Update waits for a lease folder, and comes again
 	})
@@ -31,8 +44,7 @@ func (h *Host) Repair() (mended []drift.Fault, err error) {
 	if !w.ended {
 		w.add(catchUp(h.inv))
 	}
-	w.log()
-	return w.found, w.unmended()
+	return w
 }
 
 // update is Update for a change that may leave the plan dirty. It ends with the repair.

@@ -27,8 +27,13 @@ type View struct {
 }
 
 // View reads the attachments and the networks. It changes nothing.
-func (h *Host) View() (view View, err error) {
-	err = h.inv.Read(func(tx *inventory.Tx) error {
+func (h *Host) View() (View, error) { return viewBy(h.inv.Read) }
+
+// Peek is View without the host's lock. It holds nobody up, and may see a call halfway.
+func (h *Host) Peek() (View, error) { return viewBy(h.inv.Peek) }
+
+func viewBy(read func(func(*inventory.Tx) error) error) (view View, err error) {
+	err = read(func(tx *inventory.Tx) error {
 		all, err := tx.All()
 		if err != nil {
 			return err

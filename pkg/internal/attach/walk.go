@@ -199,10 +199,21 @@ func (w *walk) unmended() error {
 	return errors.Join(w.failure(), left)
 }
 
-// log tells syslog of a repair.
+// count is log for a caller that reports the repair itself.
+func (w *walk) count() {
+	if len(w.found) > 0 {
+		journal.Repair.Count()
+	}
+	if w.unmended() != nil {
+		journal.FailedRepair.Count()
+	}
+}
+
+// log tells syslog of a repair, and counts it.
 func (w *walk) log() {
 	drift.Log(w.found)
 	if err := w.unmended(); err != nil {
+		journal.FailedRepair.Count()
 		journal.Failure("repair: %v", err)
 	}
 }

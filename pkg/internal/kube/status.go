@@ -13,7 +13,9 @@ import (
 	"sync"
 	"time"
 
+	"github.com/gangway-cni/gangway/pkg/internal/attach"
 	"github.com/gangway-cni/gangway/pkg/internal/journal"
+	"github.com/gangway-cni/gangway/pkg/internal/ops/metrics"
 	"github.com/gangway-cni/gangway/pkg/internal/version"
 )
 
@@ -111,8 +113,14 @@ func (s *status) serve(ctx context.Context, address string) error {
 		fmt.Fprintln(w, "ok")
 	})
 	mux.HandleFunc("GET /metrics", func(w http.ResponseWriter, _ *http.Request) {
+		page, err := attach.With(metrics.Collect)
+		if err != nil {
+			slog.Error("cannot read the host's metrics", "err", err)
+			page = &metrics.Page{}
+		}
+		s.collect(page)
 		w.Header().Set("Content-Type", "text/plain; version=0.0.4")
-		_, _ = io.WriteString(w, s.metrics())
+		_, _ = io.WriteString(w, page.String())
 	})
 	server := &http.Server{Handler: mux, ReadTimeout: 10 * time.Second, WriteTimeout: 10 * time.Second}
 	context.AfterFunc(ctx, func() { server.Close() })
@@ -120,30 +128,28 @@ func (s *status) serve(ctx context.Context, address string) error {
 	return nil
 }
 
-func (s *status) metrics() string {
+// collect adds the agent's own metrics to page.
+func (s *status) collect(page *metrics.Page) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	var out strings.Builder
-	metric := func(name, kind, help string, samples map[string]any) {
-		fmt.Fprintf(&out, "# HELP gangway_agent_%[1]s %[3]s\n# TYPE gangway_agent_%[1]s %[2]s\n", name, kind, help)
-		for _, labels := range slices.Sorted(maps.Keys(samples)) {
-			fmt.Fprintf(&out, "gangway_agent_%s%s %v\n", name, labels, samples[labels])
-		}
-	}
-	ready := 1 - min(len(s.problems()), 1)
-	runs, failures, seconds := map[string]any{}, map[string]any{}, map[string]any{}
-	for name, t := range s.tasks {
-		labels := fmt.Sprintf("{task=%q}", name)
-		runs[labels], failures[labels], seconds[labels] = t.runs, t.failures, t.spent.Seconds()
-	}
 	f := s.figures
-	metric("info", "gauge", "The agent's release.", map[string]any{fmt.Sprintf("{version=%q}", version.Version): 1})
-	metric("ready", "gauge", "Whether the node is in step with the cluster as last heard.", map[string]any{"": ready})
-	metric("objects", "gauge", "Objects that the agent holds.", map[string]any{`{kind="node"}`: f.nodes, `{kind="pod"}`: f.pods, `{kind="networkpolicy"}`: f.policies})
-	metric("routes", "gauge", "Routes to other nodes.", map[string]any{`{via="link"}`: f.directRoutes, `{via="tunnel"}`: f.tunnelRoutes})
-	metric("repairs_total", "counter", "Faults mended in the plugin's rules and links.", map[string]any{"": f.repairs})
-	metric("task_runs_total", "counter", "Runs of each task.", runs)
-	metric("task_failures_total", "counter", "Runs that failed.", failures)
-	metric("task_seconds_total", "counter", "Time spent in each task.", seconds)
-	return out.String()
+	page.Metric("agent_info", metrics.Gauge, "The agent's release.").Add(1, "version", version.Version)
+	page.Metric("agent_ready", metrics.Gauge, "Whether the node is in step with the cluster as last heard.").Add(float64(1 - min(len(s.problems()), 1)))
+	objects := page.Metric("agent_objects", metrics.Gauge, "Objects that the agent holds.")
+	objects.Add(float64(f.nodes), "kind", "node")
+	objects.Add(float64(f.pods), "kind", "pod")
+	objects.Add(float64(f.policies), "kind", "networkpolicy")
+	routes := page.Metric("agent_routes", metrics.Gauge, "Routes to other nodes.")
+	routes.Add(float64(f.directRoutes), "via", "link")
+	routes.Add(float64(f.tunnelRoutes), "via", "tunnel")
+	page.Metric("agent_repairs_total", metrics.Counter, "Faults mended in the plugin's rules and links.").Add(float64(f.repairs))
+	runs := page.Metric("agent_task_runs_total", metrics.Counter, "Runs of each task.")
+	failures := page.Metric("agent_task_failures_total", metrics.Counter, "Runs that failed.")
+	seconds := page.Metric("agent_task_seconds_total", metrics.Counter, "Time spent in each task.")
+	for _, name := range slices.Sorted(maps.Keys(s.tasks)) {
+		t := s.tasks[name]
+		runs.Add(float64(t.runs), "task", name)
+		failures.Add(float64(t.failures), "task", name)
+		seconds.Add(t.spent.Seconds(), "task", name)
+	}
 }

@@ -67,10 +67,18 @@ func (h *Host) CurrentPlan() (plan *state.Plan, err error) {
 	return plan, err
 }
 
+// Peek is Read without the lock. It holds nobody up, and may see a call halfway.
+func (h *Host) Peek(f func(*Tx) error) error { return h.run(&Tx{readOnly: true}, f) }
+
 func (h *Host) transact(tx *Tx, f func(*Tx) error) (err error) {
 	if tx.lock, err = state.LockHost(); err != nil {
 		return err
 	}
+	defer tx.lock.Unlock()
+	return h.run(tx, f)
+}
+
+func (h *Host) run(tx *Tx, f func(*Tx) error) (err error) {
 	defer tx.close()
 	if tx.Plan, err = state.LoadPlan(h.Links.Origin); err != nil {
 		return err
@@ -94,7 +102,6 @@ func (tx *Tx) close() {
 	for _, leases := range tx.leases {
 		leases.Close()
 	}
-	tx.lock.Unlock()
 }
 
 // savePlan stamps each cache as this transaction's own changes leave it. It does

@@ -107,7 +107,7 @@ func (w *watcher) repair() error {
 		return err
 	}
 	defer host.Close()
-	if mended, err := host.Repair(); len(mended) > 0 || err != nil {
+	if mended, err := host.RepairUnlogged(); len(mended) > 0 || err != nil {
 		w.report(mended, err)
 	}
 	var own changes
