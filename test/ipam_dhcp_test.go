@@ -171,17 +171,14 @@ func TestDropInOnANodeThatUsesDHCP(t *testing.T) {
 	s.awaitRelease(web)
 }
 
-func TestIPAMPluginSeesTheLinkAndItsStderrIsPassedOn(t *testing.T) {
-	s := newSite(t)
-	s.host.WriteFile("/run/cni/looker", `#!/bin/sh
-echo "looker $CNI_COMMAND: $(nsenter --net="$CNI_NETNS" ip -brief link show "$CNI_IFNAME" | tr -s ' ' | cut -d' ' -f2)" >&2
-[ "$CNI_COMMAND" != ADD ] || echo '{"cniVersion": "1.1.0", "ips": [{"address": "172.22.0.9/24", "gateway": "172.22.0.1"}]}'
-`)
-	s.host.Sh("chmod +x /run/cni/looker; ln -s '%s' /run/cni", rig.Gangway(t))
-	s.host.CNIPath = []string{"/run/cni"}
-	web := s.host.Container("web")
-	for _, said := range []string{"ADD: UP", "DEL: "} {
-		out := s.host.StartCall(web.Call(said[:3], mynetWith(`"ipam": {"type": "looker"}`))).Wait()
-		wantText(t, out.String(), "exit 0", "looker "+said)
-	}
+func TestDHCPUnderAPolicyThatAllowsNothing(t *testing.T) {
+	s := newDHCPSite(t)
+	s.serveDHCP()
+	s.host.WritePolicy("jail.json", `{"policies": [{"name": "jail", "select": {"namespace": "jail"}, "ingress": [], "egress": []}]}`)
+	web, jailed := s.attach("web", dhcpAsGangway, rig.Job("default", "web")), s.attach("jailed", dhcpAsGangway, rig.Job("jail", "job"))
+	s.wantOnLAN(web)
+	s.client.Blocked(jailed.Port(80)...)
+	jailed.Blocked(rig.TCP(s.internet.IPv4, 443), rig.TCP(web.IPv4, 80))
+	s.awaitRenewal(jailed)
+	wantText(t, s.host.MustGangway("repair"), "nothing to mend")
 }

@@ -6,6 +6,7 @@ import (
 	"strconv"
 
 	"github.com/gangway-cni/gangway/pkg/internal/config"
+	"github.com/gangway-cni/gangway/pkg/internal/ops/validate"
 )
 
 // keep writes out the value that key had by the reference's default. A key that
@@ -32,13 +33,15 @@ func when(applies bool, advice string) string {
 func (m *migration) keepDefaults() {
 	bridge := m.request(config.RoleBridge)
 	link, routed := bridge.Network.Link, !layer2(bridge)
+	// On a LAN with a DHCP server, the router is the gateway.
+	viaHost := routed && !validate.UsesDHCP(bridge)
 	hasDefaultRoute := bridge.IPAM.Delegate != nil ||
 		slices.ContainsFunc(bridge.IPAM.Routes, func(r config.Route) bool { return r.Dst.Bits() == 0 })
 
 	m.keep("bridge", quote(bridge.Network.Bridge), "remove it while no container runs, and the network gets a bridge of its own")
-	m.keep("isGateway", strconv.FormatBool(link.Gateway), when(routed && !link.Gateway, "set it to true to route through the host"))
+	m.keep("isGateway", strconv.FormatBool(link.Gateway), when(viaHost && !link.Gateway, "set it to true to route through the host"))
 	m.keep("isDefaultGateway", "false", when(routed && !hasDefaultRoute, "set it to true to give containers a default route"))
-	m.keep("ipMasq", "false", when(routed, "set it to true unless the subnet is routed to this host"))
+	m.keep("ipMasq", "false", when(viaHost, "set it to true unless the subnet is routed to this host"))
 	m.keep("hairpinMode", "false", when(!link.Promisc, "remove it to let a container reach its own published ports"))
 	m.keep("mtu", strconv.Itoa(bridge.Interface.MTU), "remove it to follow the uplink's")
 	m.keep("ingressPolicy", quote(string(config.PolicyOpen)),
@@ -64,8 +67,7 @@ func (m *migration) addressOrder() string {
 	if first := slices.Index(ipv6, true); first >= 0 && slices.Contains(ipv6[first:], false) {
 		return change
 	}
-	delegate := bridge.Request.IPAM.Delegate
-	unknown := delegate != nil && delegate.Type != "dhcp" || m.capabilities.has("ipRanges")
+	unknown := bridge.Request.IPAM.Delegate != nil && !validate.UsesDHCP(bridge.Request) || m.capabilities.has("ipRanges")
 	return when(unknown, "if IPv6 comes first in what the IPAM plugin or the runtime gives, "+change)
 }
 

@@ -177,6 +177,15 @@ func TestFoldSaysWhenTheOrderOfAddressesChanges(t *testing.T) {
 	}
 }
 
+func TestFoldGivesNoAdviceToRouteALANThatHasDHCP(t *testing.T) {
+	for ipam, want := range map[string]bool{leases: true, `"ipam":{"type":"dhcp"}`: false} {
+		result, err := fold("a.conflist", list(`{"type":"bridge",`+ipam+`}`))
+		if got := strings.Contains(fmt.Sprint(result.Notes), "set it to true"); err != nil || got != want {
+			t.Errorf("%s: got %q, %v", ipam, result.Notes, err)
+		}
+	}
+}
+
 func TestFoldKeepsEverySetting(t *testing.T) {
 	r := rand.New(rand.NewPCG(1, 2))
 	// Any key may land in any entry: where it is not that plugin's, it must not come to life.
@@ -187,6 +196,8 @@ func TestFoldKeepsEverySetting(t *testing.T) {
 		`"ingressPolicy":"same-bridge"`, `"iptablesAdminChainName":"OPS"`, `"firewalldZone":"dmz"`, `"SNAT":false`, `"masqAll":true`,
 		`"conditionsV4":["!","-d","127.0.0.1"]`, `"conditionsV6":["-i","eth+"]`, `"nonMasqueradeCIDRs":["::/0"]`,
 		`"markMasqBit":0`, `"clusterCIDRs":["10.0.0.0/8"]`, `"takeOverHostPorts":false`,
+		`"vlan":7`, `"preserveDefaultVlan":false`, `"ipspoofchk":true`, `"conditionsV4":["!","-s","10.9.0.0/16"]`, `"conditionsV6":["-i","eth0"]`,
+		`"nonMasqueradeCIDRs":["10.0.0.0/8"]`, `"snatAddresses":["192.0.2.10"]`,
 	}
 	entry := func(role string, oneOf ...string) string {
 		members := []string{fmt.Sprintf(`"type":%q`, role), oneOf[r.IntN(len(oneOf))]}
