@@ -120,7 +120,8 @@ test-kernels: test-setup
 # gangway beside its peers, for docs/performance.md. For example: make bench TESTFLAGS='-run OnePort -rounds 20'
 .PHONY: bench
 bench: test-setup agent test-images
-	@scripts/need.sh time
+	@scripts/need.sh time prlimit
+	$(GOBUILD) -tags bench -ldflags '-s -w' -o .tools/floor ./test/bench/floor
 	programs=$$(scripts/e2e-setup.sh --bench) && cd test/bench && \
 		PATH="$$PATH:$$programs" $(GOTEST) -tags bench -timeout 60m $(TESTFLAGS) -chart '$(CURDIR)/docs/add-time.svg'
 
