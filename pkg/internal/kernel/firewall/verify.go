@@ -52,9 +52,6 @@ func Verify(reader ruleset.Reader, plan *state.Plan) ([]drift.Fault, error) {
 	return append(faults, verifyFirewalld(reader, plan)...), nil
 }
 
-// LegacyShape is iptables.LegacyDigest.
-func LegacyShape() string { return iptables.LegacyDigest() }
-
 // StandingAdminChain returns the admin chain that the host's rules send n's
 // traffic to, or "" if none can be read.
 func StandingAdminChain(reader ruleset.Reader, n config.Network) string {

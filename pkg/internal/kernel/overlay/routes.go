@@ -29,6 +29,10 @@ func open() (*host, error) {
 	if err != nil {
 		return nil, fmt.Errorf("open netlink: %w", err)
 	}
+	if err := handle.SetSocketTimeout(nlquery.Timeout); err != nil {
+		handle.Close()
+		return nil, fmt.Errorf("open netlink: %w", err)
+	}
 	return &host{nl: handle}, nil
 }
 

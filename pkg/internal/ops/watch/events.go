@@ -10,7 +10,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/gangway-cni/gangway/pkg/internal/kernel/firewall"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel/iptables"
 )
 
 const (
@@ -92,12 +92,12 @@ func (e *events) listenForLegacy() error {
 		return os.NewSyscallError("inotify", err)
 	}
 	e.sources = append(e.sources, source{fd, func(c *changes, _ []byte) {
-		if shape := firewall.LegacyShape(); shape != e.legacy {
-			e.legacy, c.Rules = shape, true
+		if digest := iptables.LegacyDigest(); digest != e.legacy {
+			e.legacy, c.Rules = digest, true
 		}
 	}})
 	_, err = unix.InotifyAddWatch(fd, lockDir, unix.IN_CLOSE)
-	e.legacy = firewall.LegacyShape()
+	e.legacy = iptables.LegacyDigest()
 	return os.NewSyscallError("watch "+lockDir, err)
 }
 
