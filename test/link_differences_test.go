@@ -68,6 +68,26 @@ func TestCheckFollowsALaterPluginsAddress(t *testing.T) {
 	wantCNIError(t, check("172.22.0.98/24"), "172.22.0.98/24")
 }
 
+func TestNetnsOverride(t *testing.T) {
+	s := newNamesSite(t)
+	for _, plugin := range []string{"gangway", "bridge", "loopback"} {
+		call := rig.Call{
+			Plugin: plugin, Command: "ADD", ContainerID: "host", NetNS: "/proc/self/ns/net", IfName: "mgmt0",
+			Stdin: `{"cniVersion": "1.0.0", "name": "mynet", "ipam": {}}`,
+		}
+		_, err := s.host.Invoke(call)
+		wantCNIError(t, err, "host's own")
+		call.Env = []string{"CNI_NETNS_OVERRIDE=True"}
+		for _, call.Command = range []string{"ADD", "CHECK", "DEL"} {
+			s.mustInvoke(call)
+			if has := strings.Contains(s.host.Run("ip", "link"), "mgmt0"); has != (plugin != "loopback" && call.Command != "DEL") {
+				t.Errorf("%s: after %s, that the host has mgmt0 is %v", plugin, call.Command, has)
+			}
+		}
+	}
+	wantText(t, s.host.Run("ip", "link", "show", "lo"), "UP")
+}
+
 func addReadOnly(host *rig.Host, c *rig.Container, conflist string) rig.Output {
 	call := c.Call("ADD", conflist, rig.Publish(8080, 80))
 	call.Wrapper = []string{"unshare", "--mount", "sh", "-ec", `mount --bind -o ro /proc/sys /proc/sys; exec "$0"`}

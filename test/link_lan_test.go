@@ -51,6 +51,24 @@ func TestContainersAsMachinesOfTheLAN(t *testing.T) {
 	s.wantRefused(third, conflist, sending(rig.Arg("IP", s.host.IPv4.String())), "is the host's")
 }
 
+func TestLANKeepsItsOwnRouteLocalnet(t *testing.T) {
+	for _, before := range []string{"0", "1"} {
+		t.Run(before, func(t *testing.T) {
+			s := newSite(t)
+			s.bridgeTheLAN()
+			s.host.SetSysctl("ipv4/conf/br0/route_localnet", before)
+			conflist := mynetWith(onTheLAN, `"isGateway": true`, ipamV4)
+			web := s.attach("web", conflist, rig.Publish(8080, 80))
+			s.host.Reaches(rig.TCP(rig.Localhost4, 8080), "web")
+			web.MustDel(conflist)
+			s.host.MustGangway("repair")
+			if after := s.host.Sysctl("ipv4/conf/br0/route_localnet"); after != before {
+				t.Errorf("route_localnet is %s", after)
+			}
+		})
+	}
+}
+
 func TestIPv6StaysOffOnTheLAN(t *testing.T) {
 	s := newSite(t)
 	s.bridgeTheLAN()

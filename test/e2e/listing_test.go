@@ -21,7 +21,7 @@ func listedNetwork(n int, keys string) string {
 // kind of rule and set. listedSetups is for what no key brings about.
 var (
 	listedKeys = []string{
-		`"macspoofchk": true`,
+		`"ipspoofchk": true`,
 		`"masqAll": true, "portIsolation": true, "ingressCIDRs": ["10.0.0.0/8", "11.0.0.1/32", "240.0.0.0/4", "::/0"]`,
 		`"ingressPolicy": "isolated", "clusterCIDRs": ["10.244.0.0/16", "fd44::/48"], "nonMasqueradeCIDRs": ["0.0.0.0/1", "fd45::/48"]`,
 		`"snatAddresses": ["192.0.2.10", "2001:db8:1::a"], "snat": false`,

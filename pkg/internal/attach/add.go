@@ -133,7 +133,7 @@ func (h *Host) SetUp(request *config.Request) (bool, error) {
 // open checks the input that config could not, having no I/O.
 func (a *addition) open() (err error) {
 	if a.parts.Has(config.PartLink) {
-		if a.sandbox, err = link.OpenSandbox(a.call.Netns); err != nil {
+		if a.sandbox, err = link.OpenNetns(a.call.Netns); err != nil {
 			return err
 		}
 	}

@@ -87,7 +87,9 @@ func verifyBridge(tx *inventory.Tx, s subject) ([]drift.Fault, error) {
 // openLoopback comes after the tables, since route_localnet must wait for its guard.
 func openLoopback(tx *inventory.Tx, d *draft) error {
 	n := d.change.Network
-	n.Loopback = n.Loopback || d.record.NeedsLoopback(n)
+	if d.record.NeedsLoopback(n) {
+		network.WantLoopback(tx.Plan, n)
+	}
 	return ensureOrWarn(append(network.VerifyLoopback(n), network.VerifyOwnLoopback(tx, d.record, n)...), nil)
 }
 
