@@ -39,11 +39,14 @@ it was installed is left. While containers are attached, nothing is removed.`,
 				return err
 			}
 			defer host.Close()
+			hadAgent := overlay.Present(host.Ruleset())
 			if err := host.Purge(); err != nil {
 				return err
 			}
-			if err := overlay.Remove(host.Ruleset()); err != nil {
-				return err
+			if hadAgent {
+				if err := overlay.Remove(host.Ruleset()); err != nil {
+					return err
+				}
 			}
 			ledger.Changes = append(ledger.Changes, "removed gangway's rules, bridges and state")
 			return ledger.Uninstall(paths)

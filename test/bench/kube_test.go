@@ -66,7 +66,7 @@ func (a *measuredAgent) start() time.Duration {
 	return a.timed(func() {
 		a.process = a.host.Start(exec.Command(rig.Path(a.t, "bin", "gangway-agent"), "--node", "n0", "--kubeconfig", a.api.Kubeconfig,
 			"--cni-bin-dir", "/var/lib/bin", "--cni-conf-dir", "/var/lib/net.d"))
-	}, func() bool { return a.metric("ready") == 1 })
+	}, func() bool { return a.get("/readyz") == "ok\n" })
 }
 
 func (a *measuredAgent) stop() {
@@ -88,10 +88,12 @@ func (a *measuredAgent) timed(act func(), done func() bool) time.Duration {
 	return time.Since(began)
 }
 
-// metric returns -1 while the agent does not answer.
+func (a *measuredAgent) get(path string) string {
+	return a.host.Try("curl", "-s", "--noproxy", "*", "http://127.0.0.1:9642"+path).Stdout
+}
+
 func (a *measuredAgent) metric(name string) float64 {
-	text := a.host.Try("curl", "-s", "--noproxy", "*", "http://127.0.0.1:9642/metrics").Stdout
-	return numberAfter("\ngangway_agent_"+name, text)
+	return numberAfter("\ngangway_agent_"+name, a.get("/metrics"))
 }
 
 func numberAfter(label, text string) float64 {

@@ -51,6 +51,7 @@ func TestKubernetesAgent(t *testing.T) {
 				{"while the agent is down", s.agentDown, "iptables"},
 				{"damage, with the API server lost", s.damage, "nftables"},
 				{"a rolling upgrade", s.upgrade, "nftables"},
+				{"policy switched off", s.policyOff, "nftables"},
 				{"a change of pod range", s.rangeChange, "nftables"},
 				{"removal", s.removal, "iptables"},
 			} {
@@ -175,13 +176,12 @@ func (s *kubeStory) damage() {
 		s.node1.Run("sh", "-ec", harm)
 		s.awaitTruth(onlyCAndD)
 	}
-	s.node1.Run("nft", "list", "table", "inet", "gangway_nodes")
+	s.client.Blocked(s.b.Port(kubePodPort)...)
 	s.host.Run("iptables", "-D", "INPUT", "-i", rig.Uplink, "-j", "DROP")
-	s.enforce(noPolicy)
 }
 
+// upgrade keeps the policy that damage left.
 func (s *kubeStory) upgrade() {
-	s.enforce(onlyCAndD)
 	for _, node := range s.nodes {
 		node.importImage(testImage(s.t, "image-next.tar"))
 	}
@@ -202,8 +202,18 @@ func (s *kubeStory) upgrade() {
 		}
 	}
 	s.awaitTruth(onlyCAndD)
-	s.enforce(noPolicy)
-	s.client.ReachesAll(s.a.Port(kubePodPort), "a") // by --ingress-cidr
+	s.client.ReachesAll(s.b.Port(kubePodPort), "b") // by --ingress-cidr
+}
+
+func (s *kubeStory) policyOff() {
+	s.kubectl("", "-n", "kube-system", "patch", "daemonset", "gangway", "--type=json", "-p", `[
+		{"op": "replace", "path": "/spec/updateStrategy/rollingUpdate/maxUnavailable", "value": "100%"},
+		{"op": "add", "path": "/spec/template/spec/containers/0/args/-", "value": "--network-policy=false"}]`)
+	s.awaitTruth(noPolicy)
+	s.awaitAgents(s.nodes...)
+	if left := s.node1.Snapshot().Matching("gangway_kube"); len(left) > 0 {
+		s.t.Errorf("node1 still has %v", left)
+	}
 }
 
 func (s *kubeStory) rangeChange() {

@@ -162,6 +162,7 @@ spec:
 
 func (s *kubeStory) agentDown() {
 	s.enforce(onlyCAndD)
+	s.node1.Run("grep", "needsAgent", kubeConfDir+"/10-gangway.conflist")
 	// The node has its own processes, so this finds no other agent.
 	agent := strings.TrimSpace(s.node1.Run("busybox", "pidof", "gangway-agent"))
 	// Stopped in the middle of a task, it would hold the host's lock.

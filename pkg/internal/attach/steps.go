@@ -89,6 +89,7 @@ const (
 func steps() []step {
 	return []step{
 		{name: "record", scope: ofAttachment, parts: config.AllParts, claim: claimRecord, apply: writeRecord, forget: dropRecord},
+		{name: "the agent's rules", scope: ofAttachment, parts: config.PartLink, claim: claimAgent, finish: endInheritedFlows},
 		{name: "lost records", scope: ofHost, verify: everywhere((*inventory.Tx).VerifyRecords)},
 		{name: "network", scope: ofNetwork, parts: state.Networked, claim: claimNetwork, apply: planNetwork, forget: leaveNetwork},
 		{name: "addresses", scope: ofAttachment, parts: config.PartAddress, claim: claimAddresses, apply: leaseAddresses,

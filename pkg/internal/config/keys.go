@@ -20,7 +20,7 @@ var (
 	portmapKeys  = []string{
 		"backend", "snat", "masqAll", "markMasqBit", "externalSetMarkChain", "conditionsV4", "conditionsV6",
 	}
-	ownKeys = []string{"clusterCIDRs", "ingressCIDRs", "nonMasqueradeCIDRs", "snatAddresses", "takeOverHostPorts", "repairOnCheck"}
+	ownKeys = []string{"clusterCIDRs", "ingressCIDRs", "nonMasqueradeCIDRs", "snatAddresses", "takeOverHostPorts", "repairOnCheck", "needsAgent"}
 
 	// foreignKeys belong to runtimes and to other reference plugins. However
 	// close to a key of gangway's, they are not misspellings.

@@ -77,6 +77,7 @@ func (p *parser) request(entry gjson.Result, top fields, cniArgs string) *Reques
 	p.members(top["capabilities"], Capabilities, func(_ string, v gjson.Result) { p.flag(v, false) })
 	req.Workload = p.workload(in.env)
 	p.flag(top["repairOnCheck"], false)
+	req.NeedsAgent = p.flag(top["needsAgent"], false)
 
 	if parts.Has(PartAddress) {
 		in.args = p.args(top["args"])

@@ -71,6 +71,8 @@ type Request struct {
 	// Ports holds no duplicates, and no two entries that claim one host port,
 	// except that under RolePortmap one with an address may precede a wildcard.
 	Ports []Port
+	// NeedsAgent refuses ADD while the host lacks the rules of gangway-agent.
+	NeedsAgent bool
 	// TakeOverHostPorts publishes a port although a host process listens on it.
 	TakeOverHostPorts bool
 	// DNS is the dns capability or, failing that, the dns key. When it is

@@ -73,7 +73,9 @@ type agent struct {
 	// topology and entry are the latest in which this node had a place.
 	topology topology
 	entry    entry
-	mtu      int
+	// mtu and unreachable are as the routes last left them.
+	unreachable []string
+	mtu         int
 }
 
 // Run is the agent's life, which lasts until ctx ends.

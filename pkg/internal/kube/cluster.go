@@ -61,9 +61,9 @@ func (c *cluster) setNode(k key, n *node) {
 		return
 	}
 	c.topologyChanged = true
-	if n != nil && len(n.addrs) > 0 {
+	if n.routable() {
 		delete(c.departed, k.Name)
-	} else if old != nil && len(old.addrs) > 0 {
+	} else if old.routable() {
 		c.departed[k.Name] = &node{addrs: old.addrs}
 	}
 }
@@ -96,11 +96,18 @@ func (c *cluster) setPod(k key, p *pod) {
 
 // addressChanged notes that a pod on a node took addr or gave it up.
 func (c *cluster) addressChanged(addr netip.Addr, node string) {
-	c.topologyChanged = c.topologyChanged || !c.node(node).holds(addr) || len(c.claims[addr]) > 1
+	c.topologyChanged = c.topologyChanged || c.isStray(addr, node)
 	for _, k := range c.claims[addr] {
 		c.changedPods[k] = true
-		c.topologyChanged = c.topologyChanged || !c.node(c.pods[k].node).holds(addr)
+		c.topologyChanged = c.topologyChanged || c.isStray(addr, c.pods[k].node)
 	}
+}
+
+// isStray reports whether a pod's address lies outside its node's CIDRs. The pods
+// of a node that never had one are on some other network.
+func (c *cluster) isStray(addr netip.Addr, name string) bool {
+	n := c.node(name)
+	return c.departed[name] != nil || n.routable() && !n.holds(addr)
 }
 
 // owner returns the newest of the pods that claim addr.
@@ -159,7 +166,7 @@ func (c *cluster) topology() (topology, error) {
 	t.Self = overlay.Node{Name: c.self, Addrs: self.addrs, Subnets: self.subnets}
 	peers := maps.Clone(c.departed)
 	for k, n := range c.nodes {
-		if len(n.addrs) > 0 {
+		if len(n.addrs) > 0 && peers[k.Name] == nil {
 			peers[k.Name] = n
 		}
 	}
@@ -184,7 +191,7 @@ func (c *cluster) strays(self *node) map[string][]netip.Prefix {
 	strays := map[string][]netip.Prefix{}
 	for addr := range c.claims {
 		name := c.pods[c.owner(addr)].node
-		if !c.node(name).holds(addr) && !self.holds(addr) && !nodeAddrs[addr] && addr.IsGlobalUnicast() {
+		if c.isStray(addr, name) && !self.holds(addr) && !nodeAddrs[addr] && addr.IsGlobalUnicast() {
 			strays[name] = append(strays[name], netip.PrefixFrom(addr, addr.BitLen()))
 		}
 	}

@@ -74,6 +74,12 @@ func TestTopology(t *testing.T) {
 	want(true, "[{b [192.0.2.3] [10.0.3.0/24]}] [10.0.7.7/32]")
 	c.setNode(key{Name: "b"}, nil)
 	want(true, "[] [10.0.7.7/32]")
+
+	t.Log("a node with no CIDR is admitted, and its pods are left to other routes")
+	c.addNode("virtual", "192.0.2.9", "")
+	want(true, "[{virtual [192.0.2.9] []}] [10.0.7.7/32]")
+	c.addPod("x", "elsewhere", "virtual", "172.16.0.1")
+	want(false, "[{virtual [192.0.2.9] []}] [10.0.7.7/32]")
 }
 
 func TestConflistOfALargeClusterIsValid(t *testing.T) {

@@ -33,6 +33,7 @@ type entry struct {
 	Capabilities map[string]bool `json:"capabilities"`
 	MTU          int             `json:"mtu"`
 	SpoofCheck   bool            `json:"ipspoofchk,omitzero"`
+	NeedsAgent   bool            `json:"needsAgent,omitzero"`
 	ClusterCIDRs []netip.Prefix  `json:"clusterCIDRs"`
 	IngressCIDRs []netip.Prefix  `json:"ingressCIDRs"`
 	IPAM         struct {

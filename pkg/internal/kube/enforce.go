@@ -36,7 +36,8 @@ func newEnforcer(c *cluster, tables *nat.Tables, links *link.Host) *enforcer {
 
 func (e *enforcer) sync() error {
 	if !e.current && len(e.cluster.policies) > 0 {
-		if err := e.readAttachments(); err != nil {
+		// An ADD may have made the bridge anew, and its pod is about to be opened.
+		if err := errors.Join(filterBridge(e.links), e.readAttachments()); err != nil {
 			return err
 		}
 	}
@@ -56,8 +57,8 @@ func (e *enforcer) sync() error {
 		slog.Warn("could not change a few pods' rules, so writing all", "err", err)
 	}
 	e.program = nil
-	rules := e.ruleset()
-	if !link.HasBridgeNetfilter() {
+	rules, filtered := e.ruleset(), link.HasBridgeNetfilter()
+	if !filtered {
 		for _, a := range e.attachments {
 			rules.Unfiltered = append(rules.Unfiltered, a.veth)
 		}
@@ -65,10 +66,9 @@ func (e *enforcer) sync() error {
 	if err := e.kernel.Sync(rules); err != nil {
 		return err
 	}
-	if e.enforcing && !link.HasBridgeNetfilter() {
-		return errors.New("without the kernel module br_netfilter, pods that a policy selects are cut off from the others on this node")
+	if filtered { // Update knows nothing of Unfiltered
+		e.program = policy.Compile(rules.Policies)
 	}
-	e.program = policy.Compile(rules.Policies)
 	return nil
 }
 
@@ -112,15 +112,24 @@ func attachmentOf(r *state.Record) attachment {
 	return a
 }
 
-// filterBridge sends the traffic between this node's pods through netfilter,
-// which Services and policy both need.
+// loadBridgeNetfilter loads the module that Services and policy both need.
+func loadBridgeNetfilter() error {
+	if link.HasBridgeNetfilter() {
+		return nil
+	}
+	ctx, cancel := context.WithTimeout(context.Background(), longestPause)
+	defer cancel()
+	if out, err := exec.CommandContext(ctx, "modprobe", "br_netfilter").CombinedOutput(); err != nil {
+		return fmt.Errorf("modprobe br_netfilter: %w: %s; install the kernel's modules, or pods on this node cannot reach each other through a Service or under a policy",
+			err, strings.TrimSpace(string(out)))
+	}
+	return nil
+}
+
+// filterBridge sends the traffic between this node's pods through netfilter, if the kernel can.
 func filterBridge(links *link.Host) error {
 	if !link.HasBridgeNetfilter() {
-		ctx, cancel := context.WithTimeout(context.Background(), longestPause)
-		defer cancel()
-		if out, err := exec.CommandContext(ctx, "modprobe", "br_netfilter").CombinedOutput(); err != nil {
-			return fmt.Errorf("modprobe br_netfilter: %w: %s; install the kernel's modules on the node", err, strings.TrimSpace(string(out)))
-		}
+		return nil
 	}
 	faults, err := links.VerifyNetfilter(bridgeName, false)
 	if err != nil {

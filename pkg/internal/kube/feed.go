@@ -8,6 +8,8 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 	networkingv1 "k8s.io/api/networking/v1"
+	"k8s.io/apimachinery/pkg/api/meta"
+	metainternalversion "k8s.io/apimachinery/pkg/apis/meta/internalversion"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/fields"
 	"k8s.io/apimachinery/pkg/runtime"
@@ -72,17 +74,44 @@ type feed[O apiObject, T any] struct {
 func startFeed[O apiObject, T any](ctx context.Context, a *agent, client cache.Getter, resource string, example O, read func(O) *T, held map[key]*T, set func(key, *T)) {
 	a.unlisted[resource] = true
 	source := cache.NewListWatchFromClient(client, resource, metav1.NamespaceAll, fields.Everything())
+	store, listPage := &feed[O, T]{a, resource, read, held, set}, source.ListWithContextFunc
+	source.ListWithContextFunc = func(ctx context.Context, _ metav1.ListOptions) (runtime.Object, error) {
+		return store.list(ctx, listPage)
+	}
 	// Policy is stale until the agent is back in touch, so it waits 5 to 10 s at most, not the usual 30 to 60.
 	backoff := &wait.Backoff{Duration: 500 * time.Millisecond, Factor: 2, Jitter: 1, Cap: 5 * time.Second, Steps: math.MaxInt32}
-	store := &feed[O, T]{a, resource, read, held, set}
 	go cache.NewReflectorWithOptions(source, example, store, cache.ReflectorOptions{Name: resource, Backoff: backoff}).RunWithContext(ctx)
 }
 
-// reduced is what the reflector holds of an object while a list streams in.
+// list serves an API server that cannot stream its lists. It reduces each page
+// before it asks for the next, where the reflector would hold every object whole.
+func (f *feed[O, T]) list(ctx context.Context, listPage cache.ListWithContextFunc) (runtime.Object, error) {
+	all, options := &metainternalversion.List{}, metav1.ListOptions{Limit: 500}
+	for {
+		page, err := listPage(ctx, options)
+		if err != nil {
+			return nil, err
+		}
+		err = meta.EachListItem(page, func(object runtime.Object) error {
+			all.Items = append(all.Items, f.reduce(object))
+			return nil
+		})
+		place := page.(metav1.ListInterface)
+		all.ResourceVersion, options.Continue = place.GetResourceVersion(), place.GetContinue()
+		if err != nil || options.Continue == "" {
+			return all, err
+		}
+	}
+}
+
+// reduced is what the reflector holds of an object while a list comes in.
 type reduced[T any] struct {
 	metav1.ObjectMeta
 	value *T
 }
+
+func (r *reduced[T]) GetObjectKind() schema.ObjectKind { return schema.EmptyObjectKind }
+func (r *reduced[T]) DeepCopyObject() runtime.Object   { return new(*r) }
 
 func (f *feed[O, T]) reduce(object any) *reduced[T] {
 	if whole, ok := object.(O); ok {

@@ -42,8 +42,10 @@ func readNode(n *corev1.Node) *node {
 	return &out
 }
 
+func (n *node) routable() bool { return n != nil && len(n.addrs) > 0 && len(n.subnets) > 0 }
+
 func (n *node) holds(addr netip.Addr) bool {
-	return n != nil && slices.ContainsFunc(n.subnets, func(p netip.Prefix) bool { return p.Contains(addr) })
+	return slices.ContainsFunc(n.subnets, func(p netip.Prefix) bool { return p.Contains(addr) })
 }
 
 type pod struct {

@@ -43,7 +43,7 @@ type delta struct {
 	// policies says that more than the workloads changed.
 	policies      bool
 	before, after []policy.Workload
-	// released are the addresses that have left their pods.
+	// released are the addresses that have left pods on other nodes. ADD sees to this node's.
 	released []netip.Addr
 }
 
@@ -69,9 +69,6 @@ func (r *resolver) refresh(attachments []attachment) delta {
 	}
 	for _, name := range unionKeys(r.local, local) {
 		d.note(r.local[name], local[name])
-		if old := r.local[name]; !slices.ContainsFunc(attachments, func(a attachment) bool { return a.veth == old.Veth }) {
-			d.released = append(d.released, old.Addrs...)
-		}
 	}
 	for _, addr := range unionKeys(r.localAddrs, addrs) {
 		for _, k := range c.claims[addr] {

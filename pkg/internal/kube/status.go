@@ -35,7 +35,7 @@ type taskStatus struct {
 	problem string
 }
 
-type figures struct{ nodes, pods, policies, directRoutes, tunnelRoutes, repairs int }
+type figures struct{ nodes, pods, policies, directRoutes, tunnelRoutes, unreachable, repairs int }
 
 func (s *status) update(change func(*figures)) {
 	s.mu.Lock()
@@ -142,6 +142,7 @@ func (s *status) collect(page *metrics.Page) {
 	routes := page.Metric("agent_routes", metrics.Gauge, "Routes to other nodes.")
 	routes.Add(float64(f.directRoutes), "via", "link")
 	routes.Add(float64(f.tunnelRoutes), "via", "tunnel")
+	page.Metric("agent_unreachable_nodes", metrics.Gauge, "Nodes that have no address in the tunnel's family.").Add(float64(f.unreachable))
 	page.Metric("agent_repairs_total", metrics.Counter, "Faults mended in the plugin's rules and links.").Add(float64(f.repairs))
 	runs := page.Metric("agent_task_runs_total", metrics.Counter, "Runs of each task.")
 	failures := page.Metric("agent_task_failures_total", metrics.Counter, "Runs that failed.")

@@ -13,6 +13,7 @@ type tasks uint32
 
 const (
 	taskTopology tasks = 1 << iota
+	taskModule
 	taskPolicy
 	taskGuard
 	taskRoutes
@@ -36,11 +37,12 @@ type task struct {
 // The order never opens a way before its rules stand: the conflist, which lets
 // the runtime start pods, comes last.
 var taskTable = []task{
+	{taskModule, "module", (*agent).syncModule, 0},
 	{taskPolicy, "policy", (*agent).syncPolicy, 0},
 	{taskTopology, "nodes", (*agent).syncTopology, 0},
-	{taskGuard, "guard", (*agent).syncGuard, taskTopology},
+	{taskGuard, "guard", (*agent).syncGuard, taskTopology | taskPolicy},
 	{taskRoutes, "routes", (*agent).syncRoutes, taskGuard},
-	{taskNetwork, "network", (*agent).syncNetwork, taskGuard | taskPolicy},
+	{taskNetwork, "network", (*agent).syncNetwork, taskGuard},
 }
 
 // work runs the tasks that are due, and returns those that failed.
@@ -66,6 +68,14 @@ func (a *agent) work() (failed tasks) {
 	a.status.update(func(f *figures) { f.nodes, f.pods, f.policies = len(c.nodes), len(c.pods), len(c.policies) })
 	a.status.wait("")
 	return failed
+}
+
+func (a *agent) syncModule() error {
+	err := loadBridgeNetfilter()
+	if err == nil {
+		a.due |= taskPolicy | rereadVeths | taskNetwork
+	}
+	return err
 }
 
 func (a *agent) syncPolicy() error {
@@ -113,13 +123,20 @@ func (a *agent) syncRoutes() error {
 	if result.Changes > 0 {
 		slog.Info("changed routes", "changed", result.Changes, "total", len(result.Routes))
 	}
+	// That is the other node's fault, and must not make every agent unready.
+	if len(result.Unreachable) > 0 && !slices.Equal(result.Unreachable, a.unreachable) {
+		slog.Error("some nodes have no address in the tunnel's family, so their pods are out of reach; give their kubelets one with --node-ip", "nodes", result.Unreachable)
+	}
+	a.unreachable = result.Unreachable
 	tunnelled := 0
 	for _, r := range result.Routes {
 		if r.Tunnel {
 			tunnelled++
 		}
 	}
-	a.status.update(func(f *figures) { f.directRoutes, f.tunnelRoutes = len(result.Routes)-tunnelled, tunnelled })
+	a.status.update(func(f *figures) {
+		f.directRoutes, f.tunnelRoutes, f.unreachable = len(result.Routes)-tunnelled, tunnelled, len(result.Unreachable)
+	})
 	return err
 }
 
@@ -128,7 +145,7 @@ func (a *agent) syncNetwork() error {
 		return errors.New("the pods' MTU is not known until the node's uplink is found")
 	}
 	e := a.entry
-	e.MTU, e.SpoofCheck = a.mtu, a.NetworkPolicy
+	e.MTU, e.SpoofCheck, e.NeedsAgent = a.mtu, a.NetworkPolicy, a.enforcer.enforcing
 	file, err := e.conflist()
 	if err != nil {
 		return err

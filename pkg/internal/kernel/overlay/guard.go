@@ -18,9 +18,6 @@ var GuardTable = ruleset.Table{Family: unix.NFPROTO_INET, Name: "gangway_nodes"}
 const PolicyTable = "gangway_kube"
 
 func removeTables(reader ruleset.Reader) error {
-	if _, err := reader.Generation(); err != nil {
-		return nil // a kernel with no nf_tables has no tables
-	}
 	conn := nft.New(reader)
 	defer conn.Close()
 	return conn.Apply(nft.Table{ID: GuardTable},

@@ -3,7 +3,6 @@ package overlay
 import (
 	"fmt"
 	"net/netip"
-	"strings"
 	"testing"
 	"time"
 
@@ -139,12 +138,8 @@ func TestOneBadNodeHoldsUpNoOther(t *testing.T) {
 	a, b := newMember(lan.Host("a"), 1), newMember(lan.Host("b"), 2)
 	b.sync(Auto, a)
 	odd := &member{Node: Node{"odd", []netip.Addr{netip.MustParseAddr("2001:db8:9::1")}, []netip.Prefix{netip.MustParsePrefix("10.244.9.0/24")}}}
-	err := a.host.Do(func() error {
-		_, err := Sync(a.view(Auto, odd, b))
-		return err
-	})
-	if err == nil || !strings.Contains(err.Error(), "node odd has no address in the family") {
-		t.Errorf("got %v, want an error that names the node", err)
+	if got := a.sync(Auto, odd, b).Unreachable; len(got) != 1 || got[0] != "odd" {
+		t.Errorf("got %v out of reach, want odd", got)
 	}
 	a.pod.ReachesAll(b.pod.Port(80), "pod2")
 }

@@ -3,8 +3,6 @@
 package overlay
 
 import (
-	"errors"
-	"fmt"
 	"net/netip"
 	"slices"
 )
@@ -99,10 +97,9 @@ func (c Cluster) mtu(u uplinks) int {
 	}
 }
 
-// plan chooses the way to each subnet. Its error names the nodes that have none.
-func (c Cluster) plan(u uplinks) ([]Route, error) {
-	var routes []Route
-	var errs []error
+// plan chooses the way to each subnet. It also returns the nodes that the tunnel
+// cannot reach, as they have no address in its family.
+func (c Cluster) plan(u uplinks) (routes []Route, unreachable []string) {
 	local := c.underlay(u).prefix.Addr()
 	for _, peer := range c.Peers {
 		for _, subnet := range peer.Subnets {
@@ -116,11 +113,11 @@ func (c Cluster) plan(u uplinks) ([]Route, error) {
 			}
 			remote, ok := peer.addr(local.Is6())
 			if !ok {
-				errs = append(errs, fmt.Errorf("no tunnel to %s: node %s has no address in the family of %s; give its kubelet one with --node-ip", subnet, peer.Name, local))
+				unreachable = append(unreachable, peer.Name)
 				continue
 			}
 			routes = append(routes, Route{subnet, peer.Name, remote, true})
 		}
 	}
-	return routes, errors.Join(errs...)
+	return routes, slices.Compact(unreachable)
 }

@@ -41,6 +41,8 @@ type Result struct {
 	// MTU is the pods', or 0 if the uplink was not found.
 	MTU    int
 	Routes []Route
+	// Unreachable names the nodes that need the tunnel, and have no address in its family.
+	Unreachable []string
 	// Changes counts the routes that were written or removed.
 	Changes int
 }
@@ -68,8 +70,16 @@ func Sync(c Cluster) (Result, error) {
 			want[r.Subnet] = hop{index: tunnel, gateway: r.nextHop()}
 		}
 	}
-	err = errors.Join(unreachable, tunnelErr, h.syncRoutes(want, tunnel), publish(routes))
-	return Result{c.mtu(links), routes, h.changes}, err
+	err = errors.Join(tunnelErr, h.syncRoutes(want, tunnel), publish(routes))
+	return Result{c.mtu(links), routes, unreachable, h.changes}, err
+}
+
+// Present reports whether the agent has run on this host. If not, any route with
+// Protocol is another program's.
+func Present(reader ruleset.Reader) bool {
+	_, synced, err := Wanted()
+	guard, _ := reader.Table(GuardTable) // a kernel with no nf_tables has no tables
+	return synced || err != nil || guard.Exists
 }
 
 // Remove deletes the routes, the tunnel and the agent's tables.
