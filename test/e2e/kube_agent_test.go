@@ -46,6 +46,7 @@ func TestKubernetesAgent(t *testing.T) {
 				{"doctor and ls", s.doctor, ""},
 				{"a hostPort that a host process holds", s.heldHostPort, "iptables"},
 				{"the example pod", s.examplePod, "iptables"},
+				{"bandwidth", s.bandwidth, "iptables"},
 				{"NetworkPolicy", s.truthTables, ""},
 				{"new pods under policy", s.newPods, "iptables"},
 				{"while the agent is down", s.agentDown, "iptables"},

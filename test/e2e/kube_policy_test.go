@@ -59,6 +59,8 @@ func (s *kubeStory) truthTables() {
 	}
 
 	s.enforce(onlyCAndD)
+	s.node1.Diagnose().WantNone()
+	s.node1.Diagnose("--port", "7001").Want("note", "network-policy", "default/a")
 	withoutD := truthTable{name: "pod d is not selected", allows: func(f flow) bool { return f.to != "a" || f.from == "c" }}
 	s.kubectl("", "label", "--overwrite", "-n", "other", "pod", "d", "app=b")
 	s.awaitTruth(withoutD)
@@ -175,6 +177,7 @@ func (s *kubeStory) agentDown() {
 	s.c.Blocked(unseen.Port(kubePodPort)...)
 	s.awaitTruth(onlyCAndD)
 
+	s.node1.Diagnose().Want("fault", "network-policy", "default/unseen")
 	s.node1.Sh("ip route del %s", kubeSubnets(2)[0])
 	s.node1.Diagnose().Want("fault", "node-route", "node2", kubeSubnets(2)[0].String())
 

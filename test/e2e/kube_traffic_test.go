@@ -151,3 +151,20 @@ func (s *kubeStory) examplePod() {
 	status := s.await("Running ", "get", "pod", "hello", "-o", "jsonpath={.status.phase} {.status.hostIP}")
 	awaitHello(s.t, s.client, rig.TCP(netip.MustParseAddr(strings.TrimPrefix(status, "Running ")), 8080), "hello")
 }
+
+func (s *kubeStory) bandwidth() {
+	s.create(fmt.Sprintf(`apiVersion: v1
+kind: Pod
+metadata:
+  name: slow
+  labels: {app: slow}
+  annotations: {kubernetes.io/ingress-bandwidth: 10M, kubernetes.io/egress-bandwidth: 20M}
+spec: {nodeName: node2, terminationGracePeriodSeconds: 1, containers: [{name: idle, image: %q}]}
+`, busyboxImage))
+	slow := s.awaitPod("slow", s.node2)
+	defer slow.Release()
+	s.meet(slow, s.c, s.d)
+	if queues := s.node2.Run("tc", "qdisc"); !strings.Contains(queues, "rate 10Mbit") || !strings.Contains(queues, "rate 20Mbit") {
+		s.t.Errorf("want both of the pod's limits, got:\n%s", queues)
+	}
+}

@@ -127,7 +127,7 @@ func (e *exam) report() Report {
 			found = append(found, e.inside(a.Record)...)
 		}
 	}
-	found = slices.Concat(e.missingModules(), found, e.departed(), e.dockerJobs(), e.resolvers(), e.nodeRoutes(), e.transit())
+	found = slices.Concat(e.missingModules(), found, e.departed(), e.dockerJobs(), e.resolvers(), e.nodeRoutes(), e.closedPods(e.view.Attachments...), e.transit())
 	found = complete(append(found, e.unread()...))
 	slices.SortStableFunc(found, func(a, b Finding) int { return cmp.Compare(a.Severity, b.Severity) })
 	return Report{len(e.view.Networks), len(e.view.Attachments), found}

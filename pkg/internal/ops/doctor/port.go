@@ -146,6 +146,7 @@ func (e *exam) follow(a attach.Attachment, port config.Port) Path {
 	}
 	path.step("firewall", passage, drops...)
 	e.followPolicy(&path, a, port)
+	e.followNetworkPolicy(&path, a)
 	alone := []attach.Attachment{a}
 	astray, routing := e.astray(n, ports), slices.Concat(unforwarded(n, flows), e.unrouted(n, ports), e.detours(n, alone))
 	if astray {

@@ -1,0 +1,24 @@
+package policy
+
+import "github.com/gangway-cni/gangway/pkg/internal/kernel/nft"
+
+// Standing is how the kernel's tables treat one veth.
+type Standing struct {
+	// Unknown says that the veth is no workload's.
+	Unknown bool
+	// IngressLimited says that some policy selects it for ingress.
+	IngressLimited bool
+}
+
+// Standing reads the kernel, for a program that does not have the ruleset.
+func (e *Enforcer) Standing(veth string) (s Standing, err error) {
+	holds := func(set nft.Set) bool {
+		var found []nft.Element
+		if err == nil {
+			found, err = e.conn.Find(e.bridge, set.Name, []string{string(nft.Ifname(veth))})
+		}
+		return len(found) > 0
+	}
+	s.Unknown, s.IngressLimited = !holds(vethsSet), holds(limitedVeths(Ingress))
+	return s, err
+}
