@@ -22,7 +22,7 @@ func hasConditions(n *state.Network) bool {
 }
 
 func (f family) conditionsIn(n *config.Network) *config.Conditions {
-	if f.ipv6 {
+	if f.IPv6 {
 		return &n.Publish.ConditionsV6
 	}
 	return &n.Publish.ConditionsV4
@@ -59,7 +59,7 @@ func conditionChain(n *state.Network, f family) string {
 func conditionChains(n *state.Network) []nft.Chain {
 	var chains []nft.Chain
 	for _, f := range families {
-		c := n.Publish.Conditions(f.ipv6)
+		c := n.Publish.Conditions(f.IPv6)
 		if !c.Any() {
 			continue
 		}
@@ -102,7 +102,7 @@ func toConditions(networks []*state.Network, f family, withAddress bool) []nft.R
 	}
 	var rules []nft.Rule
 	for _, n := range networks {
-		if n.Publish.Conditions(f.ipv6).Any() {
+		if n.Publish.Conditions(f.IPv6).Any() {
 			portMap := f.portMap(withAddress)
 			rules = append(rules, of(n, "conditions on "+portMap, f.Only(), nft.In(conditionalSet(n, portMap), key...), nft.Jump(conditionChain(n, f))))
 		}
@@ -124,7 +124,7 @@ func conditionalSets(n *state.Network, networks []*state.Network, ports map[Slot
 		sets = append(sets, nft.Set{Name: name, Network: n.Name, Key: key, Declared: true, Elements: keys[name]})
 	}
 	for _, f := range families {
-		if n.Publish.Conditions(f.ipv6).Any() {
+		if n.Publish.Conditions(f.IPv6).Any() {
 			add(f.portMap(false), nftables.TypeInetProto, nftables.TypeInetService)
 			add(f.portMap(true), f.AddrType, nftables.TypeInetProto, nftables.TypeInetService)
 		}

@@ -60,7 +60,7 @@ func (t *Tables) ForgetAddresses(addrs []netip.Addr) error {
 		}
 	}
 	used := slices.DeleteFunc(slices.Clone(families), func(f family) bool {
-		return !slices.ContainsFunc(addrs, func(addr netip.Addr) bool { return addr.Is6() == f.ipv6 })
+		return !slices.ContainsFunc(addrs, func(addr netip.Addr) bool { return addr.Is6() == f.IPv6 })
 	})
 	return t.forget(anyProtocol, used, patterns, func(f flow) bool {
 		return slices.Contains(addrs, f.from.Addr()) || slices.Contains(addrs, f.target.Addr())
@@ -85,7 +85,7 @@ func (t *Tables) forget(protocol config.Protocol, families []family, patterns []
 		return nil
 	}
 	for _, f := range families {
-		if !f.ipv6 && t.flush(protocol, patterns) {
+		if !f.IPv6 && t.flush(protocol, patterns) {
 			continue
 		}
 		var deletions []nlquery.Attrs
@@ -99,7 +99,7 @@ func (t *Tables) forget(protocol config.Protocol, families []family, patterns []
 			found.from, found.to = parseTuple(orig)
 			found.target, found.via = parseTuple(attrs.Get(nl.CTA_TUPLE_REPLY))
 			if stale(found) {
-				request := nlquery.NetfilterHeader(f.proto).Nest(nl.CTA_TUPLE_ORIG, orig).Put(nl.CTA_ID, attrs.Get(nl.CTA_ID)...)
+				request := nlquery.NetfilterHeader(f.Proto).Nest(nl.CTA_TUPLE_ORIG, orig).Put(nl.CTA_ID, attrs.Get(nl.CTA_ID)...)
 				if zone := attrs.Get(nl.CTA_ZONE); zone != nil {
 					request = request.Put(nl.CTA_ZONE, zone...)
 				}
@@ -156,7 +156,7 @@ func (p pattern) request(f family, protocol config.Protocol) nlquery.Attrs {
 	}
 	orig, origFields := tuple(p.from, p.to)
 	reply, replyFields := tuple(p.target, netip.AddrPort{})
-	request := nlquery.NetfilterHeader(f.proto).Nest(nl.CTA_TUPLE_ORIG, orig).Nest(nl.CTA_TUPLE_REPLY, reply).
+	request := nlquery.NetfilterHeader(f.Proto).Nest(nl.CTA_TUPLE_ORIG, orig).Nest(nl.CTA_TUPLE_REPLY, reply).
 		Nest(attrFilter, nlquery.Attrs{}.PutNative(attrFilterOrig, origFields).PutNative(attrFilterReply, replyFields))
 	if p.status != 0 {
 		status := binary.BigEndian.AppendUint32(nil, p.status)

@@ -9,17 +9,15 @@ import (
 // family is what differs between IPv4 and IPv6.
 type family struct {
 	nft.Family
-	ipv6  bool
-	proto uint8
 	// onLink is never masqueraded, since it does not leave the bridge.
 	onLink []netip.Prefix
 }
 
 var (
-	ip4 = family{nft.IP4, false, nft.IP4.Proto, []netip.Prefix{
+	ip4 = family{nft.IP4, []netip.Prefix{
 		netip.PrefixFrom(netip.AddrFrom4([4]byte{224}), 4), netip.PrefixFrom(netip.AddrFrom4([4]byte{255, 255, 255, 255}), 32),
 	}}
-	ip6 = family{nft.IP6, true, nft.IP6.Proto, []netip.Prefix{
+	ip6 = family{nft.IP6, []netip.Prefix{
 		netip.PrefixFrom(netip.AddrFrom16([16]byte{0xff}), 8), linkLocal6,
 	}}
 	families = []family{ip4, ip6}
@@ -44,7 +42,4 @@ func familyOf(addr netip.Addr) family {
 const (
 	is    = nft.Is
 	isNot = nft.IsNot
-
-	ctStatusSNAT = nft.StatusSNAT
-	ctStatusDNAT = nft.StatusDNAT
 )

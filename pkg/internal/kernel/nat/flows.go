@@ -113,7 +113,7 @@ func (t *Tables) forgetTargets(protocol config.Protocol, removed []Element) erro
 	for _, e := range removed {
 		b, _ := e.Binding()
 		if b.Target.Addr().Is4() && !targets[b.Target] {
-			patterns = append(patterns, pattern{target: b.Target, status: ctStatusDNAT}, pattern{from: b.Target, status: ctStatusSNAT})
+			patterns = append(patterns, pattern{target: b.Target, status: nft.StatusDNAT}, pattern{from: b.Target, status: nft.StatusSNAT})
 		}
 		targets[b.Target] = true
 	}
@@ -172,7 +172,7 @@ func astray(protocol config.Protocol, f flow, published map[Slot]Element) bool {
 func wantsMasquerade(f flow, networks []*state.Network) bool {
 	family := familyOf(f.from.Addr())
 	return slices.ContainsFunc(networks, func(n *state.Network) bool {
-		return n.Link.Masquerade && within(n.Prefixes(family.ipv6), f.from.Addr()) && !within(unmasqueraded(n, family), f.target.Addr())
+		return n.Link.Masquerade && within(n.Prefixes(family.IPv6), f.from.Addr()) && !within(unmasqueraded(n, family), f.target.Addr())
 	})
 }
 

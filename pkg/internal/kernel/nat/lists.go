@@ -32,7 +32,7 @@ func (l list) setName(n *state.Network, f family) string {
 }
 
 func (l list) has(n *state.Network, f family) bool {
-	return len(state.OfFamily(*l.in(&n.Network), f.ipv6)) > 0
+	return len(state.OfFamily(*l.in(&n.Network), f.IPv6)) > 0
 }
 
 // excludes is "field != @list", and nothing where the list is empty.
@@ -52,7 +52,7 @@ func listSets(n *state.Network) []nft.Set {
 		sets = append(sets, set)
 	}
 	for _, f := range families {
-		if subnets := n.Prefixes(f.ipv6); len(subnets) > 1 {
+		if subnets := n.Prefixes(f.IPv6); len(subnets) > 1 {
 			add(f, subnetSet(n, f), subnets)
 		}
 		for _, l := range lists {
@@ -68,7 +68,7 @@ func subnetSet(n *state.Network, f family) string { return nameFor(n.Network, "s
 
 // inSubnets compares field with n's subnets of one family, and is nothing where there are none.
 func inSubnets(n *state.Network, f family, field nft.Field, op expr.CmpOp) nft.Phrase {
-	switch subnets := n.Prefixes(f.ipv6); {
+	switch subnets := n.Prefixes(f.IPv6); {
 	case len(subnets) <= 1:
 		return field.Prefix(op, subnets...)
 	case op == is:
@@ -82,7 +82,7 @@ func inSubnets(n *state.Network, f family, field nft.Field, op expr.CmpOp) nft.P
 func familiesOn(n *state.Network) []family {
 	var found []family
 	for _, f := range families {
-		if len(n.Prefixes(f.ipv6)) > 0 {
+		if len(n.Prefixes(f.IPv6)) > 0 {
 			found = append(found, f)
 		}
 	}

@@ -18,11 +18,11 @@ var protocols = []config.Protocol{config.TCP, config.UDP, config.SCTP}
 // portMap names the map of f's ports that have, or lack, a host address.
 func (f family) portMap(withAddress bool) string {
 	switch {
-	case withAddress && f.ipv6:
+	case withAddress && f.IPv6:
 		return "address_ports6"
 	case withAddress:
 		return "address_ports4"
-	case f.ipv6:
+	case f.IPv6:
 		return "ports6"
 	default:
 		return "ports4"

@@ -28,12 +28,12 @@ func (b Binding) Port() config.Port {
 func PortElements(r *state.Record) []Element {
 	var elements []Element
 	for _, f := range families {
-		target, ok := r.Addr(f.ipv6)
+		target, ok := r.Addr(f.IPv6)
 		if !ok {
 			continue
 		}
 		for p := range r.Ports.All() {
-			if !p.HostIP.IsValid() || p.HostIP.Is6() == f.ipv6 {
+			if !p.HostIP.IsValid() || p.HostIP.Is6() == f.IPv6 {
 				value := appendPort(target.Prefix.Addr().AsSlice(), p.ContainerPort)
 				elements = append(elements, Element{f.slot(p.Protocol, p.HostIP, p.HostPort), string(value), r.Name})
 			}

@@ -102,7 +102,7 @@ func published(networks []*state.Network) []nft.Rule {
 				rewrites = append(rewrites, of(n, "masquerade every "+f.String()+" client", f.Only(), to, nft.Masquerade()))
 			default:
 				rewrites = append(rewrites, of(n, "masquerade "+f.String()+" hairpin", f.Only(), inSubnets(n, f, f.Src(), is), to, nft.Masquerade()))
-				if !f.ipv6 {
+				if !f.IPv6 {
 					rewrites = append(rewrites, of(n, "masquerade loopback", f.Only(), f.Saddr(is, loopback4), to, nft.Masquerade()))
 				}
 			}
@@ -122,7 +122,7 @@ func postrouting(networks []*state.Network) []nft.Rule {
 		for _, f := range familiesOn(n) {
 			rewrite := nft.Masquerade()
 			for _, addr := range n.Egress.SNATAddresses {
-				if addr.Is6() == f.ipv6 {
+				if addr.Is6() == f.IPv6 {
 					rewrite = nft.SNAT(addr)
 				}
 			}
@@ -140,5 +140,5 @@ func egress(n *state.Network, f family) nft.Phrase {
 
 // unmasqueraded returns the destinations that egress leaves out.
 func unmasqueraded(n *state.Network, f family) []netip.Prefix {
-	return slices.Concat(n.Prefixes(f.ipv6), f.onLink, n.Firewall.ClusterCIDRs, n.Egress.NonMasqueradeCIDRs)
+	return slices.Concat(n.Prefixes(f.IPv6), f.onLink, n.Firewall.ClusterCIDRs, n.Egress.NonMasqueradeCIDRs)
 }

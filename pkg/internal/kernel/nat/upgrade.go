@@ -127,7 +127,7 @@ func (rules oldRules) recall(n *config.Network) {
 		for _, f := range families {
 			// A family in which every source is admitted has no rule.
 			admitted := []netip.Prefix{f.everywhere()}
-			if at := slices.IndexFunc(publishedOnly, func(r oldRule) bool { return r.ipv6 == f.ipv6 }); at >= 0 {
+			if at := slices.IndexFunc(publishedOnly, func(r oldRule) bool { return r.ipv6 == f.IPv6 }); at >= 0 {
 				admitted = publishedOnly[at].sources
 			}
 			fw.IngressCIDRs = append(fw.IngressCIDRs, unknown(admitted)...)
