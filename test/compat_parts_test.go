@@ -161,3 +161,21 @@ func TestTwoHostNamespacesShareTheStateFolder(t *testing.T) {
 		}
 	}
 }
+
+func TestTwoHostNamespacesShareOneFolderOfLeases(t *testing.T) {
+	s := newSite(t)
+	web, twin := s.attach("web", mynet, rig.Publish(8080, 80)), s.reborn("web", "twin")
+	wrapper := []string{"nsenter", "--net=" + s.host.Container("nested").NetNS}
+	for _, verb := range []string{"DEL", "ADD", "CHECK", "DEL", "DEL"} {
+		call := twin.Call(verb, mynet)
+		call.Wrapper = wrapper
+		s.mustInvoke(call)
+		s.host.MustGangway("repair")
+		if verb == "DEL" {
+			s.wantLeases(web.IPv4.String(), web.IPv6.String())
+		} else {
+			s.wantLeases(web.IPv4.String(), web.IPv4.Next().String(), web.IPv6.String(), web.IPv6.Next().String())
+		}
+	}
+	s.wantWorking(web, 8080)
+}

@@ -35,7 +35,7 @@ func newDHCPSite(t *testing.T) *site {
 		ip link set eth0 master br0
 		ip addr add %s/24 dev br0
 		ip route add default via %s
-		iptables -P FORWARD ACCEPT`, s.host.IPv4, s.lan.Router.IPv4)
+		iptables -A FORWARD -i br0 -o br0 -j ACCEPT`, s.host.IPv4, s.lan.Router.IPv4)
 	s.host.Start(exec.Command("sh", "-c", `exec "$0" daemon -timeout 1s -resendmax 1s -resendtimeout 60s 2>`+dhcpDaemonLog, filepath.Join(rig.ReferenceDir(t), "dhcp")))
 	s.await(s.host.Node, "test -S /run/cni/dhcp.sock")
 	return s
