@@ -54,12 +54,10 @@ type draft struct {
 	// record replaces previous, which may be nil.
 	record, previous *state.Record
 
-	change    network.Change
-	addresses address.Claimed
-	ports     ports.Claimed
-	// policy is what the claim made of policyFiles.
+	change      network.Change
+	addresses   address.Claimed
+	ports       ports.Claimed
 	policyFiles policies.Reading
-	policy      policies.Claimed
 	// routes are those to report.
 	routes []config.Route
 

@@ -14,11 +14,12 @@ import (
 // policyDrifted reads the files, once for the whole ADD. An invalid one is the claim's to refuse.
 func policyDrifted(tx *inventory.Tx, d *draft) (bool, error) {
 	d.policyFiles = policies.Read()
+	d.policyFiles.ParseAhead()
 	return !d.policyFiles.InForce(tx.Plan) && d.policyFiles.Valid() || tx.Plan.Policy.Unfiltered, nil
 }
 
-func claimPolicy(tx *inventory.Tx, d *draft) (_ []inventory.Conflict, err error) {
-	d.policy, err = policies.Claim(tx, d.policyFiles, d.record, d.change.Network)
+func claimPolicy(tx *inventory.Tx, d *draft) ([]inventory.Conflict, error) {
+	err := d.policyFiles.Claim(tx, d.record, d.change.Network)
 	if d.parts.Has(config.PartLink) && tx.Plan.Policy.Active {
 		d.change.Network.SpoofCheck = true
 	}
@@ -33,7 +34,7 @@ func applyPolicy(tx *inventory.Tx, d *draft) error {
 	}
 	n := d.change.Network.Clone()
 	used := !d.addresses.Fresh || slices.ContainsFunc(d.record.Addresses, func(a state.Address) bool { return !n.Use(a.Prefix.Addr()) })
-	return d.policy.Apply(tx, d.record, d.previous, used)
+	return d.policyFiles.Apply(tx, d.record, d.previous, used)
 }
 
 func leavePolicy(tx *inventory.Tx, m removal) error {

@@ -20,34 +20,23 @@ func invalid(fault error) error {
 	return cnierr.New(types.ErrInvalidNetworkConfig, "invalid policy file: %w", fault)
 }
 
-// Claimed is the policies that an ADD goes by.
-type Claimed struct {
-	// set is nil on a host with no policy.
-	set *files.Set
-}
-
 // Claim refuses r while a file is invalid, or if its policies could not be
 // enforced. n is its network as the ADD would leave it, or nil.
-func Claim(tx *inventory.Tx, reading Reading, r *state.Record, n *state.Network) (Claimed, error) {
-	set, err := files.Parse(reading.sources)
+func (reading Reading) Claim(tx *inventory.Tx, r *state.Record, n *state.Network) error {
+	obstacle, err := netfilterObstacle(tx, n)
+	if err != nil || reading.InForce(tx.Plan) && obstacle == "" && uncovered(r) == "" {
+		return err
+	}
+	set, err := reading.parse()
 	switch {
 	case err != nil:
-		return Claimed{}, invalid(err)
+		return invalid(err)
 	case !reading.InForce(tx.Plan):
-		return Claimed{}, fmt.Errorf("a policy file is being changed: %w", state.ErrChanged)
-	case len(set.Policies) == 0:
-		return Claimed{}, nil
-	case len(limiting(set, r)) == 0:
-		return Claimed{set}, nil
+		return fmt.Errorf("a policy file is being changed: %w", state.ErrChanged)
+	case obstacle != "" && len(limiting(set, r)) > 0:
+		return cnierr.New(types.ErrPluginNotAvailable, "%s is under a policy, and %s", r, obstacle)
 	}
-	if err := requireCoverage(set, r); err != nil {
-		return Claimed{}, err
-	}
-	obstacle, err := netfilterObstacle(tx, n)
-	if obstacle != "" {
-		err = cnierr.New(types.ErrPluginNotAvailable, "%s is under a policy, and %s", r, obstacle)
-	}
-	return Claimed{set}, err
+	return requireCoverage(set, r)
 }
 
 func requireCoverage(set *files.Set, r *state.Record) error {
@@ -68,14 +57,18 @@ func EnsureNetfilter(tx *inventory.Tx, n *state.Network) error {
 
 // Apply puts r under its policies, in place of previous, which may be nil. used
 // says that one of its addresses may have had another owner.
-func (c Claimed) Apply(tx *inventory.Tx, r, previous *state.Record, used bool) error {
-	if c.set == nil {
+func (reading Reading) Apply(tx *inventory.Tx, r, previous *state.Record, used bool) error {
+	set, err := reading.parse()
+	if err != nil {
+		return invalid(err)
+	}
+	if len(set.Policies) == 0 {
 		return nil
 	}
-	program, w := policy.Compile(model(c.set)), workload(c.set, r)
+	program, w := policy.Compile(model(set)), workload(set, r)
 	var before []policy.Workload
 	if previous != nil {
-		before = append(before, workload(c.set, previous))
+		before = append(before, workload(set, previous))
 	}
 	if err := enforcer(tx).Update(program, before, []policy.Workload{w}); err != nil {
 		_ = tx.MarkDirty() // the repair that ends the rollback lets the next try succeed

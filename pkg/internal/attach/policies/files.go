@@ -6,6 +6,8 @@
 package policies
 
 import (
+	"sync"
+
 	"golang.org/x/sys/unix"
 
 	"github.com/gangway-cni/gangway/pkg/internal/attach/inventory"
@@ -26,19 +28,30 @@ func enforcer(tx *inventory.Tx) *policy.Enforcer { return policy.NewEnforcer(Tab
 type Reading struct {
 	sources []files.Source
 	digest  string
+	// parse does its work once.
+	parse func() (*files.Set, error)
 }
 
 // Read reads the files. On a host that has no folder for them, that is one system call.
 func Read() Reading { return newReading(files.Read(files.Dir)) }
 
-func newReading(sources []files.Source) Reading { return Reading{sources, files.Digest(sources)} }
+func newReading(sources []files.Source) Reading {
+	return Reading{sources, files.Digest(sources), sync.OnceValues(func() (*files.Set, error) { return files.Parse(sources) })}
+}
+
+// ParseAhead has the files parsed while the caller gets on with other work.
+func (reading Reading) ParseAhead() {
+	if len(reading.sources) > 0 {
+		go func() { _, _ = reading.parse() }() // whoever needs the result hears of an error
+	}
+}
 
 // InForce reports whether the files are the ones that the plan goes by.
-func (r Reading) InForce(plan *state.Plan) bool { return r.digest == plan.Policy.Digest }
+func (reading Reading) InForce(plan *state.Plan) bool { return reading.digest == plan.Policy.Digest }
 
 // Valid reports whether a repair could take the files into force.
-func (r Reading) Valid() bool {
-	_, err := files.Parse(r.sources)
+func (reading Reading) Valid() bool {
+	_, err := reading.parse()
 	return err == nil
 }
 
@@ -57,14 +70,14 @@ func InForce(tx *inventory.Tx) *files.Set {
 	if !reading.InForce(tx.Plan) {
 		return nil
 	}
-	set, _ := files.Parse(reading.sources) // only another release can have taken invalid files into force
+	set, _ := reading.parse() // only another release can have taken invalid files into force
 	return set
 }
 
 // VerifyFiles finds files that are invalid, or are not yet in force.
 func VerifyFiles(tx *inventory.Tx) ([]drift.Fault, error) {
 	reading := Read()
-	set, err := files.Parse(reading.sources)
+	set, err := reading.parse()
 	switch {
 	case err != nil:
 		return []drift.Fault{{Piece: drift.Policy, Text: invalid(err).Error()}}, keepSpoofChecks(tx)

@@ -151,7 +151,7 @@ func (r *reader) badKey(key gjson.Result, text string) {
 func suggest(key string, fields []field) string {
 	var known []string
 	for _, f := range fields {
-		known = append(known, f.key)
+		known = append(known, strings.Clone(f.key)) // or every caller's values would move to the heap
 	}
 	if meant := config.NearMiss(key, known); meant != "" {
 		return fmt.Sprintf("did you mean %q?", meant)
