@@ -83,6 +83,18 @@ apt_install() {
 	DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=300 install --yes --no-install-recommends "$1"
 }
 
+# from_suite SUITE PACKAGE SUFFIX PROGRAM...
+# Provides each program of another Debian suite's package as PROGRAM-SUFFIX.
+from_suite() {
+	suite=$1 package=$2 suffix=$3
+	shift 3
+	for program; do
+		have "$program-$suffix" && continue
+		"$(dirname "$0")/fetch-debian.sh" "$suite" "$package" "$cache/$package-$suite" "$@"
+		ln -sf "$cache/$package-$suite/$program" "$cache/bin/$program-$suffix"
+	done
+}
+
 # unpack PACKAGE[,PACKAGE]... PROGRAM...
 # Provides programs from Debian packages without installing those.
 unpack() {
@@ -125,15 +137,14 @@ else
 	conda kubernetes-client 1.34.3 kubectl
 
 	for pair in bullseye=0.9.8 bookworm=1.0.6 trixie=1.1.3; do
-		name=nft-${pair#*=}
-		have "$name" && continue
-		"$(dirname "$0")/fetch-nft.sh" "${pair%=*}" "$cache/nft-${pair%=*}"
-		ln -sf "$cache/nft-${pair%=*}/nft" "$cache/bin/$name"
+		from_suite "${pair%=*}" nftables "${pair#*=}" nft
 	done
+	debian dbus-daemon dbus-daemon
+	from_suite trixie network-manager trixie NetworkManager nmcli
+	from_suite trixie systemd trixie systemd-networkd
 fi
 
 if [ "$firewalls" = 1 ]; then
-	debian dbus-daemon dbus-daemon
 	python python3-dbus dbus
 	python python3-gi gi
 	unpack firewalld,python3-firewall,python3-nftables firewalld firewall-cmd

@@ -1,13 +1,14 @@
 #!/bin/sh
-# fetch-nft.sh SUITE FOLDER
-# Unpacks the nft of a Debian suite, with its libraries, and makes FOLDER/nft run
-# it. It installs nothing, and running it again fetches nothing.
+# fetch-debian.sh SUITE PACKAGE FOLDER PROGRAM...
+# Unpacks a package of a Debian suite, with its libraries, and makes FOLDER/PROGRAM
+# run each program. It installs nothing, and running it again fetches nothing.
 set -eu
 
-suite=$1 folder=$2
-[ ! -x "$folder/nft" ] || exit 0
+suite=$1 package=$2 folder=$3
+shift 3
+[ ! -x "$folder/$1" ] || exit 0
 command -v apt-get >/dev/null || {
-	echo "$0: the nft of Debian $suite can be fetched only with apt-get" >&2
+	echo "$0: $package of Debian $suite can be fetched only with apt-get" >&2
 	exit 1
 }
 
@@ -24,7 +25,7 @@ apt_get() {
 		-o APT::Sandbox::User="$(id -un)" -o Debug::NoLocking=1 -o Acquire::Languages=none "$@"
 }
 apt_get update
-apt_get install --yes --download-only --no-install-recommends nftables
+apt_get install --yes --download-only --no-install-recommends "$package"
 for deb in "$folder"/apt/archives/*.deb; do
 	dpkg-deb --extract "$deb" "$folder/root"
 done
@@ -32,5 +33,10 @@ rm -rf "$folder/apt"
 
 loader=$(find "$folder/root" -path '*-linux-gnu*/ld-linux*' | sed -n 1p)
 libraries=$(find "$folder/root" -type d -path '*/lib/*-linux-gnu*' -prune | tr '\n' :)
-printf '#!/bin/sh\nexec "%s" --library-path "%s" "%s" "$@"\n' "$loader" "${libraries%:}" "$folder/root/usr/sbin/nft" >"$folder/nft"
-chmod +x "$folder/nft"
+# systemd keeps a library in a folder of its own.
+libraries=$libraries$(find "$folder/root" -type d -path '*-linux-gnu*/systemd' -prune | tr '\n' :)
+for program; do
+	path=$(find "$folder/root/usr" -type f -perm -u+x -name "$program" ! -path '*/share/*')
+	printf '#!/bin/sh\nexec "%s" --library-path "%s" "%s" "$@"\n' "$loader" "${libraries%:}" "$path" >"$folder/$program"
+	chmod +x "$folder/$program"
+done
