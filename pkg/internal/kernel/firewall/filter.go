@@ -55,7 +55,7 @@ func (f filter) verify(networks []*state.Network) ([]drift.Fault, error) {
 	for _, e := range edits {
 		if e.text != "" {
 			faults = append(faults, drift.Fault{
-				Piece: drift.Firewall, Place: f.table.Flavour.String(), Network: e.network, Text: fmt.Sprintf("%s: %s", f.table.Flavour, e.text),
+				Piece: drift.Firewall, Place: f.table.String(), Network: e.network, Text: fmt.Sprintf("%s: %s", f.table.Flavour, e.text),
 				Minor: e.minor || harmless, Mend: func() error { return mend().of(e.network) },
 			})
 		}

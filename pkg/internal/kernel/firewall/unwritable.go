@@ -49,7 +49,7 @@ type lack struct{ cause, remedy string }
 
 func (f filter) lack(want rules) *lack {
 	if f.table.Program() == "" {
-		return &lack{f.table.Flavour.String() + " is not in reach", "install it, or put it on the PATH of the runtime and of gangway"}
+		return &lack{f.table.String() + " is not in reach", "install it, or put it on the PATH of the runtime and of gangway"}
 	}
 	if len(want) == 0 {
 		return nil
@@ -66,7 +66,7 @@ func (f filter) unwritable(networks []*state.Network, edits []edit, use usage, l
 	failure := cnierr.New(types.ErrPluginNotAvailable, `%s; or accept the network's traffic in FORWARD yourself, and set "backend": "none"`, l.remedy)
 	fault := func(network string, minor bool, state string) drift.Fault {
 		return drift.Fault{
-			Piece: drift.Firewall, Place: f.table.Flavour.String(), Network: network, Minor: minor, Mend: func() error { return failure },
+			Piece: drift.Firewall, Place: f.table.String(), Network: network, Minor: minor, Mend: func() error { return failure },
 			Text: fmt.Sprintf("%s: %s, and gangway cannot write its rules there, as %s", f.table.Flavour, state, l.cause),
 		}
 	}

@@ -54,7 +54,7 @@ func (t *Table) List() (*Listing, error) {
 	if err := t.requireProgram(); err != nil {
 		return nil, err
 	}
-	name := t.Flavour.String()
+	name := t.String()
 	if findProgram(name) == "" {
 		name = t.Command()
 	}

@@ -31,7 +31,7 @@ func (t *Table) Restore(lines []string) error {
 		return err
 	}
 	t.chains = nil
-	name := t.Flavour.String() + "-restore"
+	name := t.String() + "-restore"
 	program := findProgram(name)
 	if program == "" { // a host with one flavour may have only the plain name
 		program = t.Program() + "-restore"
