@@ -350,3 +350,31 @@ func TestWatcherAppliesPolicy(t *testing.T) {
 	s.host.WriteFile("/run/elsewhere.json", `{"policies": []}`)
 	await(true)
 }
+
+// The switch would put the bridge's other users under FORWARD, so it is the operator's to set.
+func TestPolicyOnABridgeToTheLAN(t *testing.T) {
+	s := newTenancy(t)
+	s.host.Sh(`sysctl net.bridge.bridge-nf-call-iptables=0 net.bridge.bridge-nf-call-ip6tables=0
+		ip link add br0 up type bridge; ip link add wire master br0 up type vxlan id 1 dstport 4789`)
+	s.conflist = mynetWith(`"bridge": "br0", "isGateway": true, "ipMasq": false, "ingressPolicy": "open"`, ipamDual)
+	s.host.WritePolicy("jobs.json", policyRecipe(t, "tenants"))
+	open := s.job("default", "open")
+	const command = "ip link set br0 type bridge nf_call_iptables 1 nf_call_ip6tables 1"
+	_, err := s.host.Container("refused").Add(s.conflist, rig.Job("team-a", "db"))
+	wantCNIError(t, err, command)
+
+	s.host.Sh(command)
+	db := s.job("team-a", "db")
+	s.job("team-a", "web").ReachesAll(db.Port(80), db.Name)
+	open.Blocked(db.Port(80)...)
+}
+
+func TestPolicyBearsAContainerThatEndsWithNoDel(t *testing.T) {
+	s := newTenancy(t).startTenants()
+	ended := s.job("team-a", "ended")
+	s.lose(ended)
+	s.db.MustCheck(mynet, rig.Job("team-a", "db"), rig.Publish(s.ports[s.db], 80))
+	s.host.MustGangway("gc")
+	wantNoText(t, s.host.Nft("ruleset"), attachmentName(ended.ID))
+	s.wantApart()
+}
