@@ -76,12 +76,14 @@ func TestVLANGatewayWithBridgeNetfilter(t *testing.T) {
 	s.host.Sh("[ -e /proc/sys/net/bridge ] || $(cat /proc/sys/kernel/modprobe) br_netfilter")
 	s.host.SetSysctl("bridge/bridge-nf-call-iptables", "1")
 	s.host.SetSysctl("bridge/bridge-nf-call-ip6tables", "1")
+	s.host.SetSysctl("ipv4/conf/default/rp_filter", "2") // as systemd sets it
 	conflist := mynetWith(`"vlan": 7, "ipspoofchk": true`, ipamDual)
 	web, neighbour := s.attach("web", conflist, rig.Publish(8080, 80)), s.attach("neighbour", conflist)
 	s.wantWorking(web, 8080)
 	neighbour.ReachesAll(web.Port(80), "web")
 	neighbour.ReachesAll(s.host.Port(8080), "web")
 	web.ReachesAll(s.host.Port(8080), "web")
+	s.host.Reaches(rig.TCP(rig.Localhost4, 8080), "web")
 }
 
 func TestVLANPortsMatchTheReference(t *testing.T) {

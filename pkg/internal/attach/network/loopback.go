@@ -1,6 +1,8 @@
 package network
 
 import (
+	"slices"
+
 	"github.com/gangway-cni/gangway/pkg/internal/attach/compat/reference"
 	"github.com/gangway-cni/gangway/pkg/internal/attach/inventory"
 	"github.com/gangway-cni/gangway/pkg/internal/config"
@@ -15,8 +17,16 @@ func VerifyLoopback(n *state.Network) []drift.Fault {
 	if !n.Loopback || n.Bridge == "" {
 		return nil
 	}
-	return link.VerifyLoopback(n.Name, n.HostLink())
+	faults := link.VerifyLoopback(n.Name, n.HostLink())
+	if loopsByBridge(n) {
+		faults = append(faults, link.VerifyLoopback(n.Name, n.Bridge)...)
+	}
+	return faults
 }
+
+// loopsByBridge reports whether the bridge under n's VLAN gets route_localnet too.
+// With br_netfilter on, replies to 127.0.0.1 are routed as if they came from there.
+func loopsByBridge(n *state.Network) bool { return n.Link.GatewayVLAN != 0 && !n.Shared }
 
 // VerifyOwnLoopback is VerifyLoopback for a container that has a link of its own
 // in place of a bridge.
@@ -55,6 +65,11 @@ func closeLoopback(tx *inventory.Tx, n *state.Network) error {
 		return nil
 	}
 	n.Loopback = false
+	if loopsByBridge(n) && !slices.ContainsFunc(tx.Plan.Networks, func(other *state.Network) bool { return other.Bridge == n.Bridge && other.Loopback }) {
+		if err := link.CloseLoopback(n.Bridge); err != nil {
+			return err
+		}
+	}
 	if n.Bridge == "" || n.LoopbackBorrowed || loopbackUser(tx.Plan, n) != nil {
 		return nil
 	}

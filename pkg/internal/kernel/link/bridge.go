@@ -84,6 +84,11 @@ func (h *Host) VerifyBridge(n *state.Network) ([]drift.Fault, error) {
 	if !isUp(bridge) {
 		faults = append(faults, fault(drift.Link, "is down", func() error { return h.nl.LinkSetUp(bridge) }))
 	}
+	if Own(bridge) {
+		// br_netfilter routes a VLAN's translated packets as if they came from the bridge,
+		// where any reverse path filter refuses them. gangway's rules check their sources.
+		faults = append(faults, verifyOptional(n.Name, true, setting{ipv4(n.Bridge, "rp_filter"), "0"})...)
+	}
 	vlan, more, err := h.verifyVLAN(n, bridge)
 	faults = append(faults, more...)
 	if vlan == nil || err != nil {
