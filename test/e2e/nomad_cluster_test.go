@@ -196,6 +196,8 @@ func (c *nomadCluster) newClient(name string) *nomadClient {
 	c.t.Helper()
 	n := &nomadClient{nomadAgent: c.newAgent(name), binDir: c.t.TempDir(), confDir: c.t.TempDir()}
 	n.DropForward()
+	n.HideInEtc("resolv.conf") // which raw_exec tasks read, and doctor with them
+	n.WriteFile("/etc/resolv.conf", fmt.Sprintln("nameserver", c.Internet.IPv4))
 	return n
 }
 

@@ -17,7 +17,8 @@ import (
 
 // A dockerClient is a Nomad client with the drivers docker and exec, and a
 // dockerd that has the image busybox:1. Its /etc and /opt are its own and outlive
-// a reboot, and the plugins and conflists are in Nomad's default folders.
+// a reboot, and the plugins and conflists are in Nomad's default folders. It has
+// the files of systemd-resolved, with the internet as the upstream server.
 type dockerClient struct {
 	*nomadClient
 	cgroups []cgroup
@@ -38,7 +39,12 @@ func (c *nomadCluster) newDockerClient(name string) *dockerClient {
 	})
 	busybox, err := exec.LookPath("busybox")
 	kubeMust(t, err)
-	d.settings = fmt.Sprintf(`chroot_env { %q = "/bin/busybox" }`, busybox)
+	d.settings = fmt.Sprintf(`chroot_env {
+		%q = "/bin/busybox"
+		"/etc/passwd"          = "/etc/passwd"
+		"/etc/resolv.conf"     = "/etc/resolv.conf"
+		"/run/systemd/resolve" = "/run/systemd/resolve"
+	}`, busybox)
 	d.WriteFile(filepath.Join(d.dir, "docker.hcl"), `
 		plugin "docker" {
 			config {
@@ -48,15 +54,16 @@ func (c *nomadCluster) newDockerClient(name string) *dockerClient {
 			}
 		}`)
 	d.furnish()
-	d.Sh("rm -rf /opt/cni /etc/docker /etc/gangway /etc/resolv.conf; echo nameserver %s >/etc/resolv.conf", c.Internet.IPv4)
+	d.Sh(`rm -rf /opt/cni /etc/docker /etc/gangway /etc/systemd/system; mkdir -p /opt/cni/config
+		ln -sf /run/systemd/resolve/stub-resolv.conf /etc/resolv.conf`)
 	d.startDocker()
 
 	// Nomad's own pause container has one process, called pause, which ends on SIGTERM.
 	d.WriteFile("/run/image/pause", "#!/bin/sh\ntrap exit TERM\nread -r never <>/never\n")
-	d.Sh(`cd /run/image; chmod +x pause; mkfifo never; mkdir bin; cp %q bin/
+	d.Sh(`cd /run/image; chmod +x pause; cp pause idle; mkfifo never; mkdir bin; cp %q bin/
 		for applet in $(bin/busybox --list); do [ -e bin/$applet ] || ln -s busybox bin/$applet; done
 		tar -cf ../image.tar .`, busybox)
-	d.docker("import", "/run/image.tar", "busybox:1")
+	d.docker("import", "--change", `CMD ["/idle"]`, "/run/image.tar", "busybox:1")
 	d.docker("import", "--change", `CMD ["/pause"]`, "/run/image.tar", "pause:1")
 	return d
 }
@@ -75,6 +82,8 @@ func (d *dockerClient) furnish() {
 		mkdir -p own/docker /var/lib/docker; mount --bind own/docker /var/lib/docker
 		if modprobe=$(command -v modprobe); then mount --bind /bin/true "$modprobe"; fi
 		mount --make-rshared /`, d.dir)
+	d.WriteFile("/run/systemd/resolve/stub-resolv.conf", "nameserver 127.0.0.53\noptions edns0 trust-ad\nsearch .\n")
+	d.WriteFile("/run/systemd/resolve/resolv.conf", fmt.Sprintf("nameserver %s\nsearch .\n", d.cluster.Internet.IPv4))
 }
 
 // docker runs Docker's command against the host's own dockerd.
@@ -97,22 +106,29 @@ func (d *dockerClient) startDocker(flags ...string) {
 	rig.Eventually(d.cluster.t, nomadPatience, func() error { return kubeError(d.Try("env", dockerCommand("ps")...)) })
 }
 
-// restartDocker is "systemctl restart docker".
+// restartDocker is "systemctl restart docker". The agent is held still meanwhile:
+// a task that it restarted before dockerd was back would fail for good.
 func (d *dockerClient) restartDocker(flags ...string) {
 	d.cluster.t.Helper()
+	d.process.Signal(syscall.SIGSTOP)
+	defer d.process.Signal(syscall.SIGCONT)
 	d.dockerd.Signal(syscall.SIGTERM)
 	d.dockerd.Wait()
 	d.startDocker(flags...)
 }
 
-// reboot ends the host, and starts it again with dockerd. The caller starts the agent.
-func (d *dockerClient) reboot() {
+// reboot ends the host, and starts it again with a service, if one is given,
+// and then dockerd. The caller starts the agent.
+func (d *dockerClient) reboot(service ...string) {
 	d.cluster.t.Helper()
 	d.stop()
 	d.Reboot()
 	// Nomad kills whatever has the process ID of a task it cannot get back.
 	d.Sh("echo 20000 >/proc/sys/kernel/ns_last_pid")
 	d.furnish()
+	if len(service) > 0 {
+		d.daemon("service.log", service...)
+	}
 	d.startDocker()
 }
 
@@ -126,16 +142,15 @@ func (d *dockerClient) runDocker(job, group string) *nomadAlloc {
 			namespace = %q
 			group "main" {
 				update { max_parallel = 0 }
-				restart { delay = "1s" }
+				restart {
+					delay    = "1s"
+					attempts = 20
+				}
 				%s
 				task "main" {
 					driver = "docker"
 					logs { disabled = true }
-					config {
-						image   = "busybox:1"
-						command = "/bin/sh"
-						args    = ["-c", "trap exit TERM; sleep 3600 & wait"]
-					}
+					config { image = "busybox:1" }
 				}
 			}
 		}`, name, strings.TrimSuffix(namespace, "/"), group))

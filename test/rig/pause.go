@@ -95,6 +95,13 @@ func (p *Paused) Finish() Output {
 	return p.process.Wait()
 }
 
+// Kill ends the process where it waits.
+func (p *Paused) Kill() {
+	p.host.t.Helper()
+	p.process.Kill()
+	p.Finish()
+}
+
 // HoldsLock reports whether the paused process holds a lock on any file.
 func (p *Paused) HoldsLock() bool {
 	paths, _ := filepath.Glob(fmt.Sprintf("/proc/%d/fdinfo/*", p.process.Cmd.Process.Pid))

@@ -34,7 +34,7 @@ func (e *exam) resolvers() (found []Finding) {
 				Check: "dns", Severity: Note, Network: a.Network.Name, Message: a.String() + " " + cause,
 				Effect: "addresses work in it, and names may not",
 				Remedy: "name a server with dns.nameservers or ipam.resolvConf in the conflist, or with dns in the job's network block, " +
-					"and start the job again; a raw_exec task always reads the host's own file",
+					"and start the job again; Nomad 1.6 heeds only the job, and a raw_exec task reads the host's own file",
 			})
 		}
 	}
