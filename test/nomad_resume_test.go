@@ -140,3 +140,13 @@ func TestFixedAddressIsAwaitedFromAJobThatStops(t *testing.T) {
 	}
 	wantText(t, networkOf(next), "172.22.0.53/")
 }
+
+func TestResumeKeepsTheBandwidthLimits(t *testing.T) {
+	s := newDockerSite(t, limited, rig.Capability("bandwidth", map[string]int{"ingressRate": 8_000_000, "egressRate": 16_000_000}))
+	s.restartDocker()
+	s.host.MustGangway("repair")
+	s.wantBack()
+	wantText(t, s.host.Run("tc", "qdisc")+s.web.Run("tc", "qdisc"), "rate 8Mbit", "rate 16Mbit")
+	s.web.MustDel(s.conflist)
+	wantNoText(t, s.host.Run("tc", "qdisc"), "rate ")
+}
