@@ -129,7 +129,7 @@ bench: test-setup agent test-images
 SEED ?= 100
 .PHONY: soak
 soak: test-setup
-	$(GOTEST) -timeout 3h -parallel 4 ./test -v -run '^Test(Model|Killed)' -seed $(SEED) -runs 10 -steps 150 -kills 1000 -stride 1 $(TESTFLAGS)
+	$(GOTEST) -timeout 3h -parallel 4 ./test -v -run '^Test(Model|Killed)' -seed $(SEED) -runs 10 -hosts 500 -steps 150 -kills 1000 -stride 1 $(TESTFLAGS)
 
 .PHONY: demo
 demo: build reference

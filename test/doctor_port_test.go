@@ -121,7 +121,7 @@ func TestDoctorJSON(t *testing.T) {
 		{"name": "rules", "status": "fault", "message": "", "findings": [`+finding+`]},
 		{"name": "dnat", "status": "ok", "message": "*", "findings": []},
 		{"name": "firewall", "status": "ok", "message": "*", "findings": []},
-		{"name": "route", "status": "ok", "message": "*", "findings": []},
+		{"name": "route", "status": "note", "message": "*", "findings": []},
 		{"name": "container", "status": "ok", "message": "*", "findings": []},
 		{"name": "listener", "status": "ok", "message": "*", "findings": []}]}]}`)
 }

@@ -179,9 +179,9 @@ func TestDoctorNotesWhatBreaksNothing(t *testing.T) {
 		{"an admin chain's drop", "iptables -A CNI-ADMIN -p udp -j DROP", "admin-chain", "8080/udp"},
 		{"an admin chain's drop of other traffic", "iptables -A CNI-ADMIN -d 10.9.0.0/16 -j DROP", "admin-chain", "CNI-ADMIN"},
 		{"a port kept to the LAN", nftForward("ct state new ct status dnat ip saddr != 192.0.2.0/24 drop"), "nftables-drop", "some peers"},
-		{"a match that cannot be judged", nftForward("policy drop; ct mark 0 accept"), "nftables-drop", "cannot judge"},
 		{"a NetworkPolicy", "iptables -N KUBE-ROUTER-FORWARD; iptables -I FORWARD 2 -j KUBE-ROUTER-FORWARD; iptables -A KUBE-ROUTER-FORWARD -d 172.22.0.2 -p udp -j REJECT",
 			"network-policy", "8080/udp"},
+		{"no default route", "ip route del default", "route", "no default route in IPv4"},
 		{"a wider route", "ip route add 172.16.0.0/12 via 192.0.2.1", "overlap", "172.16.0.0/12"},
 		{"a jump out of place", "iptables -I FORWARD -p icmp -j ACCEPT", "firewall-rules", "GANGWAY-ADMIN"},
 	} {

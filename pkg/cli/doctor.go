@@ -2,16 +2,21 @@ package cli
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
+	"os"
+	"slices"
 	"strings"
 
 	"github.com/spf13/cobra"
 
 	"github.com/gangway-cni/gangway/pkg/internal/attach"
+	"github.com/gangway-cni/gangway/pkg/internal/config"
 	"github.com/gangway-cni/gangway/pkg/internal/ops/doctor"
+	"github.com/gangway-cni/gangway/pkg/internal/ops/install"
 )
 
-// portReport is the output of doctor --port --json.
+// portReport is the output of doctor --json with --port or --from.
 type portReport struct {
 	Paths    []doctor.Path    `json:"paths"`
 	Findings []doctor.Finding `json:"findings"`
@@ -25,25 +30,57 @@ func newDoctorCommand() *cobra.Command {
 to containers' traffic. For each fault, say what is wrong, what that breaks, and how to
 mend it. doctor changes nothing and sends nothing.
 
-A fault makes the exit status 1. A note, which is a risk or a deliberate drop, does not.`,
+A fault makes the exit status 1. A note, which is a risk, a deliberate drop or something
+that doctor cannot judge, does not.
+
+With --from and --to it follows one connection. Each end is a workload as ls names it, a
+container ID or an address. Whatever would stop that connection is a fault.`,
 		Example: `  gangway doctor
   gangway doctor --port 8080
-  gangway doctor --port 53/udp --json`,
+  gangway doctor --port 53/udp --json
+  gangway doctor --from default/web --to default/db:5432
+  gangway doctor --from default/web --to 192.0.2.53:53/udp`,
 		Args:              cobra.NoArgs,
 		ValidArgsFunction: cobra.NoFileCompletions,
 	}
 	var port portFlag
 	cmd.Flags().VarP(&port, "port", "p", "follow one host port, such as 8080 or 53/udp, to the socket behind it")
 	completeFlag(cmd, "port", firstHostPorts)
+	from := cmd.Flags().String("from", "", "follow a connection from this `workload`, container ID or address")
+	var to serverFlag
+	cmd.Flags().Var(&to, "to", "and to this one's port, such as default/db:5432 or [2001:db8::1]:53/udp")
+	completeFlag(cmd, "from", func(a attach.Attachment) []string { return []string{doctor.WorkloadName(a.Record)} })
+	confDirs := cmd.Flags().StringArray("conf-dir", install.UsualConfDirs, "a `folder` of conflists to compare with what is running")
 	asJSON := jsonFlag(cmd)
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
+		if (*from == "") != (to.name == "") || *from != "" && port.number != 0 {
+			return misusef("give --from and --to together, and without --port")
+		}
+		for _, dir := range *confDirs {
+			if _, err := os.ReadDir(dir); err != nil && cmd.Flags().Changed("conf-dir") {
+				return misusef("--conf-dir: %w", err)
+			}
+		}
 		p := newPrinter(cmd.OutOrStdout())
 		findings, err := attach.With(func(h *attach.Host) ([]doctor.Finding, error) {
-			if port.number != 0 {
-				return followPort(p, h, port, *asJSON)
+			var paths []doctor.Path
+			var err error
+			switch {
+			case *from != "":
+				paths, err = doctor.Connect(h, *confDirs, doctor.Question{From: *from, To: to.name, Port: to.port.number, Protocol: cmp.Or(to.port.protocol, config.TCP)})
+			case port.number != 0:
+				paths, err = doctor.Follow(h, *confDirs, port.number, port.protocol)
+			default:
+				return examineHost(p, h, *confDirs, *asJSON)
 			}
-			return examineHost(p, h, *asJSON)
+			if err != nil {
+				return nil, err
+			}
+			return printPaths(p, paths, *asJSON)
 		})
+		if _, unknown := errors.AsType[doctor.EndError](err); unknown {
+			return misuseError{err}
+		}
 		if err = cmp.Or(err, p.err); err == nil && doctor.Worst(findings) == doctor.Fault {
 			return errFaults
 		}
@@ -52,8 +89,8 @@ A fault makes the exit status 1. A note, which is a risk or a deliberate drop, d
 	return cmd
 }
 
-func examineHost(p *printer, h *attach.Host, asJSON bool) ([]doctor.Finding, error) {
-	report, err := doctor.Examine(h)
+func examineHost(p *printer, h *attach.Host, confDirs []string, asJSON bool) ([]doctor.Finding, error) {
+	report, err := doctor.Examine(h, confDirs)
 	if err != nil {
 		return nil, err
 	}
@@ -69,11 +106,7 @@ func examineHost(p *printer, h *attach.Host, asJSON bool) ([]doctor.Finding, err
 	return report.Findings, nil
 }
 
-func followPort(p *printer, h *attach.Host, port portFlag, asJSON bool) ([]doctor.Finding, error) {
-	paths, err := doctor.Follow(h, port.number, port.protocol)
-	if err != nil {
-		return nil, err
-	}
+func printPaths(p *printer, paths []doctor.Path, asJSON bool) ([]doctor.Finding, error) {
 	report := portReport{paths, []doctor.Finding{}}
 	for _, path := range paths {
 		report.Findings = append(report.Findings, path.Findings()...)
@@ -85,10 +118,16 @@ func followPort(p *printer, h *attach.Host, port portFlag, asJSON bool) ([]docto
 		p.printf("  %s%s  %s\n", paintSeverity(p, severity), strings.Repeat(" ", len(doctor.Fault)-len(severity)), escape(text))
 	}
 	for _, path := range paths {
-		p.printf("%s\n", p.paint(bold, "port "+path.Port))
+		title := "port " + path.Port
+		if path.From != "" {
+			title = fmt.Sprintf("from %s to %s", path.From, path.To)
+		}
+		p.printf("%s\n", p.paint(bold, escape(title)))
 		for _, step := range path.Steps {
-			if step.Message != "" {
+			if step.Status == doctor.OK {
 				line(doctor.OK, step.Message)
+			} else if step.Message != "" {
+				line("", step.Message)
 			}
 			for _, f := range step.Findings {
 				line(f.Severity, f.Message)
@@ -123,6 +162,9 @@ func tally(findings []doctor.Finding) string {
 	count := map[doctor.Severity]int{}
 	for _, f := range findings {
 		count[f.Severity]++
+	}
+	if count[doctor.Fault] == 0 && slices.ContainsFunc(findings, func(f doctor.Finding) bool { return f.Unjudged }) {
+		return counted(count[doctor.Note], "note") + "; doctor found no certain fault, but cannot judge everything"
 	}
 	if count[doctor.Note] == 0 {
 		return counted(count[doctor.Fault], "fault")

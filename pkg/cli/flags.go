@@ -39,6 +39,27 @@ func (f *portFlag) within(run state.PortRun) bool {
 	return (f.protocol == 0 || f.protocol == run.Protocol) && f.number >= run.HostPort && f.number-run.HostPort < run.Count
 }
 
+// serverFlag is a name or an address, with a port.
+type serverFlag struct {
+	name string
+	port portFlag
+}
+
+func (*serverFlag) Type() string   { return "server:port" }
+func (*serverFlag) String() string { return "" }
+
+func (f *serverFlag) Set(text string) error {
+	at := strings.LastIndex(text, ":")
+	name := text[:max(at, 0)]
+	f.name = strings.TrimSuffix(strings.TrimPrefix(name, "["), "]")
+	bare, _ := netip.ParseAddr(name)
+	whole, _ := netip.ParseAddr(text)
+	if f.name == "" || bare.Is6() || whole.IsValid() {
+		return errors.New("give a workload, a container ID or an address, and a port, as in default/db:5432 or [2001:db8::1]:53/udp")
+	}
+	return f.port.Set(text[at+1:])
+}
+
 // addressFlag is an address or a subnet.
 type addressFlag struct{ netip.Prefix }
 

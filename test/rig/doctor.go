@@ -12,6 +12,7 @@ import (
 type Finding struct {
 	Check, Severity, Network, Message, Effect, Remedy string
 	Details, Commands                                 []string
+	Unjudged                                          bool
 }
 
 // A Diagnosis is what "gangway doctor --json" said.

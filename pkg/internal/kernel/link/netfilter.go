@@ -32,15 +32,10 @@ func (h *Host) VerifyNetfilter(bridge string, lan bool) ([]drift.Fault, error) {
 		fault.Text = "policy needs the kernel module br_netfilter; load it with `modprobe br_netfilter`, and list it in /etc/modules-load.d"
 		return []drift.Fault{fault}, nil
 	}
-	request := nlquery.Attrs(nl.NewIfInfomsg(unix.AF_UNSPEC).Serialize()).PutText(unix.IFLA_IFNAME, bridge)
-	if !h.Exists(bridge) {
-		return nil, nil // that is the bridge's own fault
+	options, err := h.bridgeOptions(bridge)
+	if err != nil || options == nil {
+		return nil, err // a missing bridge is the bridge's own fault
 	}
-	reply, err := h.raw.Get(unix.RTM_GETLINK, request)
-	if err != nil || reply == nil {
-		return nil, err
-	}
-	options := nlquery.Attrs(reply[unix.SizeofIfInfomsg:]).Get(unix.IFLA_LINKINFO, unix.IFLA_INFO_DATA)
 	on := func(option uint16, all Sysctl) bool {
 		return options.Get(option).Number() == 1 || lan && all.Get() == "1"
 	}
@@ -55,7 +50,34 @@ func (h *Host) VerifyNetfilter(bridge string, lan bool) ([]drift.Fault, error) {
 	fault.Mend = func() error {
 		switches := nlquery.Attrs{}.Put(unix.IFLA_BR_NF_CALL_IPTABLES, 1).Put(unix.IFLA_BR_NF_CALL_IP6TABLES, 1)
 		info := nlquery.Attrs{}.PutText(unix.IFLA_INFO_KIND, "bridge").Nest(unix.IFLA_INFO_DATA, switches)
-		return h.raw.Change(unix.RTM_NEWLINK, request.Nest(unix.IFLA_LINKINFO, info))
+		return h.raw.Change(unix.RTM_NEWLINK, linkRequest(bridge).Nest(unix.IFLA_LINKINFO, info))
 	}
 	return []drift.Fault{fault}, nil
+}
+
+// Filters reports whether what only crosses a bridge passes the IP hooks, by the
+// bridge's own switch or by the one for all bridges.
+func (h *Host) Filters(bridge string, ipv6 bool) (bool, error) {
+	option, all := uint16(unix.IFLA_BR_NF_CALL_IPTABLES), filterAll4
+	if ipv6 {
+		option, all = unix.IFLA_BR_NF_CALL_IP6TABLES, filterAll6
+	}
+	options, err := h.bridgeOptions(bridge)
+	return HasBridgeNetfilter() && (options.Get(option).Number() == 1 || all.Get() == "1"), err
+}
+
+func linkRequest(name string) nlquery.Attrs {
+	return nlquery.Attrs(nl.NewIfInfomsg(unix.AF_UNSPEC).Serialize()).PutText(unix.IFLA_IFNAME, name)
+}
+
+// bridgeOptions returns nil if there is no such bridge.
+func (h *Host) bridgeOptions(bridge string) (nlquery.Attrs, error) {
+	if !h.Exists(bridge) {
+		return nil, nil
+	}
+	reply, err := h.raw.Get(unix.RTM_GETLINK, linkRequest(bridge))
+	if err != nil || reply == nil {
+		return nil, err
+	}
+	return nlquery.Attrs(reply[unix.SizeofIfInfomsg:]).Get(unix.IFLA_LINKINFO, unix.IFLA_INFO_DATA), nil
 }

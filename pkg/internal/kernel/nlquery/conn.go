@@ -9,6 +9,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"syscall"
 	"time"
 
 	"github.com/vishvananda/netlink/nl"
@@ -136,6 +137,33 @@ func (c *Conn) Dump(kind uint16, body []byte) ([][]byte, error) {
 		err = c.Stream(kind, body, func(r []byte) { replies = append(replies, bytes.Clone(r)) })
 		return replies, err
 	})
+}
+
+// Head returns the first messages of a dump, as many as the kernel sends at once.
+// It drops the rest with a socket of its own, so a dump of any size costs little.
+func Head(protocol int, kind uint16, body []byte) ([][]byte, error) {
+	c, err := Dial(protocol)
+	if err != nil {
+		return nil, err
+	}
+	defer c.Close()
+	if _, err := retry(func() (int, error) { return unix.Write(c.fd, c.message(nil, kind, unix.NLM_F_DUMP, body)) }); err != nil {
+		return nil, os.NewSyscallError("netlink send", err)
+	}
+	n, err := retry(func() (int, error) { return unix.Read(c.fd, c.buf) })
+	if err != nil {
+		return nil, os.NewSyscallError("netlink receive", err)
+	}
+	messages, err := syscall.ParseNetlinkMessage(c.buf[:n])
+	var replies [][]byte
+	for _, m := range messages {
+		if m.Header.Type >= unix.NLMSG_MIN_TYPE {
+			replies = append(replies, m.Data)
+		} else if len(m.Data) >= 4 && native.Uint32(m.Data) != 0 {
+			return nil, unix.Errno(-int32(native.Uint32(m.Data)))
+		}
+	}
+	return replies, err
 }
 
 // exchange sends out and reads until the last so many requests have ended. It

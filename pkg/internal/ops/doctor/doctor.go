@@ -13,6 +13,7 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/drift"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nat"
 	"github.com/gangway-cni/gangway/pkg/internal/ops/trace"
+	"github.com/gangway-cni/gangway/pkg/internal/state"
 )
 
 // Severity says whether something is broken.
@@ -37,6 +38,12 @@ type Finding struct {
 	Remedy  string   `json:"remedy"`
 	// Commands carry out the remedy, if commands can. They are quoted for sh.
 	Commands []string `json:"commands"`
+	// Unjudged marks a note about traffic that may or may not get through.
+	Unjudged bool `json:"unjudged,omitzero"`
+}
+
+func unjudged(check, message, effect, remedy string) Finding {
+	return Finding{Check: check, Severity: Note, Message: message, Effect: effect, Remedy: remedy, Unjudged: true}
 }
 
 // Worst returns the highest severity among findings, or OK.
@@ -57,14 +64,15 @@ type exam struct {
 	drift  []drift.Fault
 	tracer *trace.Tracer
 	layout
+	conflists []conflist
 	// errs holds what could not be read. The other checks go on.
 	errs []error
 }
 
-func begin(h *attach.Host, view attach.View) (*exam, error) {
-	e := &exam{host: h, view: view}
-	var err error
-	if e.layout, err = readLayout(h.Links()); err != nil {
+func begin(h *attach.Host, view attach.View, confDirs []string) (*exam, error) {
+	e := &exam{host: h, view: view, conflists: readConflists(confDirs)}
+	err := e.readLayout()
+	if err != nil {
 		return nil, err
 	}
 	e.drift, err = h.Inspect()
@@ -89,7 +97,7 @@ func (e *exam) unread() []Finding {
 	add := func(severity Severity, err error) {
 		if err != nil {
 			found = append(found, Finding{
-				Check: "unread", Severity: severity, Message: strings.ReplaceAll(err.Error(), "\n", "; "),
+				Check: "unread", Severity: severity, Unjudged: severity == Note, Message: strings.ReplaceAll(err.Error(), "\n", "; "),
 				Effect: "a fault there would go unseen", Remedy: "remove the cause, and run doctor again",
 			})
 		}
@@ -106,9 +114,9 @@ type Report struct {
 	Findings    []Finding `json:"findings"`
 }
 
-// Examine runs every check. Faults come before notes.
-func Examine(h *attach.Host) (Report, error) {
-	return steadily(h, (*exam).report, func(r Report) bool { return len(r.Findings) == 0 })
+// Examine runs every check. Faults come before notes. confDirs hold the runtimes' conflists.
+func Examine(h *attach.Host, confDirs []string) (Report, error) {
+	return steadily(h, confDirs, (*exam).report, func(r Report) bool { return len(r.Findings) == 0 })
 }
 
 func (e *exam) report() Report {
@@ -116,13 +124,16 @@ func (e *exam) report() Report {
 	for _, n := range e.view.Networks {
 		live := slices.DeleteFunc(e.view.On(n), func(a attach.Attachment) bool { return a.Life != attach.Alive })
 		var ports []published
+		var records []*state.Record
 		for _, a := range live {
-			ports = append(ports, publishedBy(a.Record)...)
+			ports, records = append(ports, publishedBy(a.Record)...), append(records, a.Record)
 		}
 		flows := append(e.egressFlows(n, live), e.portFlows(n, ports)...)
 		drops := e.drops(n, flows)
-		found = slices.Concat(found, unforwarded(n, flows), drops, e.adminDrops(n, drops), e.shadows(ports), e.unrouted(n, ports),
-			e.overlaps(n), e.detours(n, live), bridgeNetfilter(n, live), e.mtu(n, live), e.fullness(n, live), e.snatAddresses(n))
+		routing, _ := e.routing(n, records, flows)
+		found = slices.Concat(found, routing, e.waysBack(flows), drops, e.adminDrops(n, drops), e.shadows(ports), closedFlows(n, flows),
+			e.noDefaultRoute(n, records), broadcastPorts(n, ports), outsideCluster(n), e.unapplied(n),
+			e.bridgeNetfilter(n, live), e.mtu(n, live), e.fullness(n, live), e.snatAddresses(n))
 		for _, a := range live {
 			found = append(found, e.inside(a.Record)...)
 		}

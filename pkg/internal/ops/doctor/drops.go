@@ -50,13 +50,13 @@ func (e *exam) drops(n *state.Network, flows []flow) []Finding {
 		}
 		cut := !f.guessed
 		for _, sample := range f.samples {
-			forth, back := meet(e.forwarded(sample), f.forth), meet(e.answered(sample), f.back)
+			forth, back := meet(sample.forth.dropsBy(false), f.forth), meet(sample.back.dropsBy(false), f.back)
 			cut = cut && (forth || back)
 		}
 		cutting := len(met)
 		for _, extra := range f.extras {
-			meet(e.forwarded(extra), f.forth)
-			meet(e.answered(extra), f.back)
+			meet(extra.forth.dropsBy(false), f.forth)
+			meet(extra.back.dropsBy(false), f.back)
 		}
 		for i, o := range met {
 			if cut && i < cutting && !o.Unsure {
@@ -78,12 +78,13 @@ func samePlace(a, b trace.Verdict) bool {
 }
 
 func (e *exam) explain(n *state.Network, o *obstacle) Finding {
-	f := Finding{Check: "nftables-drop", Severity: Fault, Network: n.Name, Message: fmt.Sprintf("%s drops traffic of network %s", locate(o.Verdict), n.Name)}
+	f := Finding{Check: "nftables-drop", Severity: Fault, Network: n.Name, Message: fmt.Sprintf("%s drops %s", locate(o.Verdict), trafficOf(n))}
 	switch {
 	case len(o.cut) > 0:
 		f.Effect = "blocks " + describe(o.cut)
 	case o.Unsure:
-		f.Severity, f.Effect = Note, "may block "+describe(o.narrowed)+"; that turns on a match which doctor cannot judge"
+		f.Message = fmt.Sprintf("%s may drop %s", locate(o.Verdict), trafficOf(n))
+		f.Severity, f.Unjudged, f.Effect = Note, true, "may block "+describe(o.narrowed)+"; that turns on a match which doctor cannot judge"
 	case !slices.ContainsFunc(o.narrowed, func(f flow) bool { return !f.guessed }):
 		f.Severity, f.Effect = Note, "blocks "+describe(o.narrowed)
 	default:
@@ -100,20 +101,32 @@ func (e *exam) explain(n *state.Network, o *obstacle) Finding {
 		f.Check, f.Severity, f.Remedy, f.Commands = adminCheck, Note, "if that is not meant, delete the rule", deletion(o.Verdict)
 	case passes(o.Verdict, "KUBE-ROUTER-", "KUBE-NWPLCY-", "cali-") || o.Table.Name == "kube-network-policies":
 		f.Check, f.Severity, f.Remedy = "network-policy", Note, "if that is not meant, change the policy; `kubectl get networkpolicy -A` lists them"
-	case o.Table.Name == "firewalld":
+	case o.Table.Name == "firewalld" && o.Hook != trace.Input && o.Hook != trace.Output:
 		e.explainFirewalld(&f, n, o)
+	case o.Place().Chain == "ts-forward" && slices.ContainsFunc(o.cut, func(f flow) bool { return f.kind == egress }):
+		f.Remedy = "that is Tailscale's stateful filter, which lets only the host itself connect to the tailnet; turn it off"
+		f.Commands = []string{"tailscale set --stateful-filtering=false"}
 	case passes(o.Verdict, "ufw-user-", "ufw6-user-"):
 		f.Remedy = "if that is not meant, find the route rule with `ufw status numbered`, and remove it with `ufw delete`"
 	case isIptables(o.Verdict) && o.Hook == trace.Forward && (o.Place().Number == 0 || e.closes(o.Verdict)):
 		e.explainDefault(&f, n, o)
 	case isIptables(o.Verdict) && o.Place().Number > 0, o.Hook != trace.Forward && o.Place().Number > 0:
 		f.Remedy, f.Commands = "gangway's accepts do not override it; if it is not meant for containers, narrow it or delete it", deletion(o.Verdict)
+	case o.Hook == trace.Input || o.Hook == trace.Output:
+		f.Remedy = "gangway leaves the host's own traffic to its firewall; accept the connection in that chain"
 	case o.Hook != trace.Forward:
 		f.Remedy = "accept the network's traffic and its published ports in that chain"
 	default:
 		f.Remedy, f.Commands = "gangway edits no other program's table; add these rules, and also to the file that it is loaded from", insertions(o)
 	}
 	return f
+}
+
+func trafficOf(n *state.Network) string {
+	if n.Name == "" {
+		return "the connection"
+	}
+	return "traffic of network " + n.Name
 }
 
 // explainDefault says why gangway's accepts did not come before the policy of
@@ -248,7 +261,7 @@ func describe(flows []flow) string {
 		}
 	}
 	var parts []string
-	for kind, lead := range []string{egress: "egress from ", toPort: "other machines' connections to ", fromPeers: "traffic from "} {
+	for kind, lead := range []string{egress: "egress from ", toPort: "other machines' connections to ", fromPeers: "traffic from ", asked: "the connection from "} {
 		if list := names[flowKind(kind)]; list != nil {
 			parts = append(parts, lead+some(list))
 		}

@@ -10,7 +10,6 @@ import (
 
 	"github.com/gangway-cni/gangway/pkg/internal/config"
 	"github.com/gangway-cni/gangway/pkg/internal/drift"
-	"github.com/gangway-cni/gangway/pkg/internal/kernel/nat"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/ruleset"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/sockets"
 	"github.com/gangway-cni/gangway/pkg/internal/ops/trace"
@@ -56,9 +55,9 @@ func TestDropsAreExplained(t *testing.T) {
 }
 
 func TestListenersAreJudged(t *testing.T) {
-	var ports []published
+	var ports []trace.Packet
 	for _, target := range []string{"172.22.0.2:80", "[fd00:22::2]:80"} {
-		ports = append(ports, published{Binding: nat.Binding{Protocol: config.TCP, Target: netip.MustParseAddrPort(target)}})
+		ports = append(ports, trace.Packet{Protocol: config.TCP, Dst: netip.MustParseAddrPort(target)})
 	}
 	for listeners, want := range map[string]Severity{
 		"": Fault, "0.0.0.0:81": Fault, "127.0.0.1:80 [::1]:80": Fault,
@@ -70,7 +69,7 @@ func TestListenersAreJudged(t *testing.T) {
 			addr, dual := strings.CutSuffix(text, "+dual")
 			all = append(all, sockets.Listener{Addr: netip.MustParseAddrPort(addr), DualStack: dual})
 		}
-		if _, found := listening(&state.Record{}, ports, all); Worst(found) != want {
+		if _, found := listening("the container", ports, all); Worst(found) != want {
 			t.Errorf("listening on %q: got %+v, want %s", listeners, found, want)
 		}
 	}

@@ -1,6 +1,7 @@
 package doctor
 
 import (
+	"cmp"
 	"fmt"
 	"net/netip"
 	"slices"
@@ -43,6 +44,8 @@ const (
 	egress flowKind = iota
 	toPort
 	fromPeers
+	// asked is the one connection of --from and --to.
+	asked
 )
 
 // flow is a kind of connection that should work. It is cut only if none of its
@@ -50,9 +53,13 @@ const (
 type flow struct {
 	kind    flowKind
 	name    string
-	samples []trace.Packet
+	samples []*trip
 	// extras are traced too, but do not make up for the samples if they get through.
-	extras []trace.Packet
+	extras []*trip
+	// owner is the container at one end, unless that is imagined.
+	owner *state.Record
+	// routed says that the samples come in by the link that real packets would, so that their routes count.
+	routed bool
 	// forth and back are rules that would accept its two directions.
 	forth, back passage
 	// admitted holds its sources, if ingressCIDRs is what lets them in.
@@ -126,36 +133,64 @@ func (e *exam) egressFlows(n *state.Network, live []attach.Attachment) []flow {
 		if len(doors) == 0 || own.Index == 0 {
 			continue
 		}
-		f := flow{kind: egress, name: source.String(), forth: leaving(own), back: entering(own).established()}
-		for _, peer := range doors[0].peers() {
-			sample := trace.Packet{Protocol: config.TCP, Src: netip.AddrPortFrom(source, clientPort), Dst: netip.AddrPortFrom(peer, httpsPort), In: own, Out: doors[0].link}
-			ssh, dns := sample, sample
-			ssh.Dst, dns.Protocol, dns.Dst = netip.AddrPortFrom(peer, sshPort), config.UDP, netip.AddrPortFrom(peer, dnsPort)
-			f.samples, f.extras = append(f.samples, sample, ssh), append(f.extras, dns)
+		for i, d := range doors {
+			if slices.IndexFunc(doors, func(first door) bool { return first.link == d.link }) == i {
+				flows = append(flows, e.egressBy(d, source, own))
+			}
 		}
-		flows = append(flows, slices.Concat([]flow{f}, clusterFlows(n, source, own, doors[0]), e.admittedFlows(n, source, own, doors[0]))...)
+		flows = append(flows, slices.Concat(e.clusterFlows(n, source, own, doors[0]), e.admittedFlows(n, source, own, doors[0]))...)
 	}
 	return flows
 }
 
+// egressBy returns a container's traffic to the machines beyond one door. A routing
+// rule may well send that for the internet by another link.
+func (e *exam) egressBy(d door, source netip.Addr, own trace.Link) flow {
+	f := flow{kind: egress, name: source.String() + d.suffix(" by "), owner: e.holder(source), routed: true, forth: leaving(own), back: entering(own).established()}
+	for _, peer := range d.peers {
+		distant := peer == faraway(peer.Is6())
+		if distant && !d.uplink && len(d.peers) > 1 {
+			continue
+		}
+		to := func(protocol config.Protocol, port uint16) *trip {
+			p := trace.Packet{Protocol: protocol, Src: netip.AddrPortFrom(source, clientPort), Dst: netip.AddrPortFrom(peer, port), In: own}
+			if !distant {
+				p.Out = d.link
+			}
+			return e.travel(p)
+		}
+		f.samples, f.extras = append(f.samples, to(config.TCP, httpsPort), to(config.TCP, sshPort)), append(f.extras, to(config.UDP, dnsPort))
+	}
+	return f
+}
+
+// suffix names a door's link, unless it is the uplink.
+func (d door) suffix(lead string) string {
+	if d.uplink {
+		return ""
+	}
+	return lead + d.link.Name
+}
+
 // clusterFlows returns a remote pod's traffic to pod, and a NodePort's to both.
-func clusterFlows(n *state.Network, pod netip.Addr, own trace.Link, d door) []flow {
+func (e *exam) clusterFlows(n *state.Network, pod netip.Addr, own trace.Link, d door) []flow {
 	var flows []flow
 	for _, cluster := range state.OfFamily(n.Firewall.ClusterCIDRs, pod.Is6()) {
 		remote, ok := remotePod(cluster, n)
 		if !ok {
 			continue
 		}
-		direct := trace.Packet{Protocol: config.TCP, Src: netip.AddrPortFrom(remote, clientPort), Dst: netip.AddrPortFrom(pod, httpsPort), In: d.link, Out: own}
+		by := cmp.Or(traceLink(e.linkAt(e.lookup(towards(remote)).Index)), d.link)
+		direct := trace.Packet{Protocol: config.TCP, Src: netip.AddrPortFrom(remote, clientPort), Dst: netip.AddrPortFrom(pod, httpsPort), In: by, Out: own}
 		inward := direct
-		inward.Src, inward.Published = netip.AddrPortFrom(d.peers()[0], clientPort), netip.AddrPortFrom(d.prefix.Addr(), nodePort)
+		inward.In, inward.Src, inward.Published = d.link, netip.AddrPortFrom(d.peers[0], clientPort), netip.AddrPortFrom(d.prefix.Addr(), nodePort)
 		onward := inward
-		onward.Dst, onward.Out = netip.AddrPortFrom(remote, httpsPort), d.link
+		onward.Dst, onward.Out = netip.AddrPortFrom(remote, httpsPort), by
 		from, to := addressed("saddr", "-s", cluster), addressed("daddr", "-d", cluster)
 		flows = append(flows,
-			flow{kind: fromPeers, name: "pods on other nodes", samples: []trace.Packet{direct}, forth: entering(own).and(from.nft, from.iptables...), back: leaving(own)},
-			flow{kind: fromPeers, name: "NodePorts", samples: []trace.Packet{inward}, forth: entering(own).redirected(), back: leaving(own)},
-			flow{kind: fromPeers, name: "NodePorts", samples: []trace.Packet{onward}, forth: to.redirected(), back: from.redirected()})
+			flow{kind: fromPeers, name: "pods on other nodes", samples: []*trip{e.travel(direct)}, forth: entering(own).and(from.nft, from.iptables...), back: leaving(own)},
+			flow{kind: fromPeers, name: "NodePorts", samples: []*trip{e.travel(inward)}, forth: entering(own).redirected(), back: leaving(own)},
+			flow{kind: fromPeers, name: "NodePorts", samples: []*trip{e.travel(onward)}, forth: to.redirected(), back: from.redirected()})
 	}
 	return flows
 }
@@ -165,33 +200,30 @@ func (e *exam) admittedFlows(n *state.Network, container netip.Addr, own trace.L
 	var flows []flow
 	add := func(name string, peer netip.Addr, sources netip.Prefix, guessed bool) {
 		by := traceLink(e.host.Links().LinkToward(peer))
-		if by.Index == 0 || by == own {
+		if by.Index == 0 || by == own || e.isOwn(peer) {
 			return
 		}
 		sample := trace.Packet{Protocol: config.TCP, Src: netip.AddrPortFrom(peer, clientPort), Dst: netip.AddrPortFrom(container, httpsPort), In: by, Out: own}
 		from := addressed("saddr", "-s", sources)
 		flows = append(flows, flow{
-			kind: fromPeers, name: name, samples: []trace.Packet{sample}, admitted: sources, guessed: guessed,
+			kind: fromPeers, name: name, samples: []*trip{e.travel(sample)}, admitted: sources, guessed: guessed, owner: e.holder(container), routed: !guessed,
 			forth: entering(own).and(from.nft, from.iptables...), back: leaving(own),
 		})
 	}
 	for _, admitted := range state.OfFamily(n.Firewall.IngressCIDRs, container.Is6()) {
-		name, peer := "ingressCIDRs "+admitted.String(), admitted.Addr()
+		name := "ingressCIDRs " + admitted.String()
 		switch {
 		case admitted.Bits() > 0:
-			if admitted.Contains(peer.Next()) {
-				peer = peer.Next()
-			}
-			add(name, peer, admitted, false)
+			add(name, firstIn(admitted), admitted, false)
 		case len(n.Firewall.ClusterCIDRs) == 0:
-			add(name, d.peers()[0], admitted, false)
+			add(name, d.peers[0], admitted, false)
 		default: // a cluster admits every source, for the sake of its nodes
 			nodes := e.nodes(n, container.Is6())
 			for _, node := range nodes {
 				add("node "+node.Addr().String(), node.Addr(), node.Masked(), false)
 			}
 			if lan := d.prefix.Masked(); nodes == nil && !lan.IsSingleIP() {
-				add("any nodes in "+lan.String(), d.peers()[0], lan, true)
+				add("any nodes in "+lan.String(), d.peers[0], lan, true)
 			}
 		}
 	}
@@ -202,12 +234,13 @@ func (e *exam) admittedFlows(n *state.Network, container netip.Addr, own trace.L
 // part of n's cluster is routed.
 func (e *exam) nodes(n *state.Network, ipv6 bool) []netip.Prefix {
 	var nodes []netip.Prefix
+	routes := e.clusterRoutes(n)
 	for _, d := range e.doors {
-		at := slices.IndexFunc(e.routes, func(r link.HostRoute) bool {
+		at := slices.IndexFunc(routes, func(r link.Route) bool {
 			return d.prefix.Contains(r.Via) && isCluster(n, r.Dst) && !slices.Contains(n.Firewall.ClusterCIDRs, r.Dst)
 		})
 		if at >= 0 && d.prefix.Addr().Is6() == ipv6 {
-			nodes = append(nodes, netip.PrefixFrom(e.routes[at].Via, d.prefix.Bits()))
+			nodes = append(nodes, netip.PrefixFrom(routes[at].Via, d.prefix.Bits()))
 		}
 	}
 	return nodes
@@ -228,46 +261,44 @@ func remotePod(cluster netip.Prefix, n *state.Network) (netip.Addr, bool) {
 	return netip.Addr{}, false
 }
 
-// portFlows returns the traffic from other machines to each port.
+// portFlows returns the traffic from other machines to each port, at each of the host's addresses.
 func (e *exam) portFlows(n *state.Network, ports []published) []flow {
 	var flows []flow
+	links := map[netip.Addr]trace.Link{}
 	for _, p := range ports {
-		doors, own := e.doorsAt(p.Host.Addr()), e.linkOf(n, p.Target.Addr())
-		if len(doors) == 0 || own.Index == 0 {
-			continue
+		own, known := links[p.Target.Addr()]
+		if !known {
+			own = e.linkOf(n, p.Target.Addr())
+			links[p.Target.Addr()] = own
 		}
-		f := flow{kind: toPort, name: p.Port().String(), forth: entering(own).redirected(), back: leaving(own)}
-		if n.LAN {
-			f.back = f.back.redirected()
+		for _, d := range e.doorsAt(p.Host.Addr()) {
+			f := flow{kind: toPort, name: p.Port().String() + d.suffix(" on "), owner: p.owner, routed: true, forth: entering(own).redirected(), back: leaving(own)}
+			if n.LAN {
+				f.back = f.back.redirected()
+			}
+			if own.Index != 0 {
+				f.samples = e.portTrips(n, p, d, own)
+			}
+			if f.samples != nil {
+				flows = append(flows, f)
+			}
 		}
-		for _, peer := range doors[0].peers() {
-			f.samples = append(f.samples, trace.Packet{
-				Protocol: p.Protocol, Src: netip.AddrPortFrom(peer, clientPort), Dst: p.Target, In: doors[0].link, Out: own,
-				Published: netip.AddrPortFrom(doors[0].prefix.Addr(), p.Host.Port()),
-			})
-		}
-		flows = append(flows, f)
 	}
 	return flows
 }
 
-// forwarded returns what would drop a client's packets: its first, or its later ones.
-func (e *exam) forwarded(first trace.Packet) []trace.Verdict {
-	later := first
-	later.Established = true
-	return append(e.dropsInTransit(first), e.dropsInTransit(later)...)
-}
-
-// answered returns what would drop the replies to a client's packet.
-func (e *exam) answered(p trace.Packet) []trace.Verdict {
-	p.Src, p.Dst, p.In, p.Out, p.Established, p.Reply = p.Dst, p.Src, p.Out, p.In, true, true
-	return e.dropsInTransit(p)
-}
-
-func (e *exam) dropsInTransit(p trace.Packet) []trace.Verdict {
-	early := e.tracer.Drops(trace.Prerouting, &p)
-	if p.Established {
-		early = nil // a reply is still masqueraded there, so only the marks count
+// portTrips leaves out the clients that the conflist's conditions turn away. Any
+// other reason for the DNAT to miss has a check of its own.
+func (e *exam) portTrips(n *state.Network, p published, d door, own trace.Link) []*trip {
+	var trips []*trip
+	aim := netip.AddrPortFrom(d.prefix.Addr(), p.Host.Port())
+	for _, peer := range d.peers {
+		first := trace.Packet{Protocol: p.Protocol, Src: netip.AddrPortFrom(peer, clientPort), Dst: aim, In: d.link}
+		e.redirect(&first)
+		if first.Dst == p.Target || !n.Publish.Conditions(peer.Is6()).Any() {
+			first.Published, first.Dst, first.Out, first.ToHost = aim, p.Target, own, false
+			trips = append(trips, e.travel(first))
+		}
 	}
-	return slices.Concat(early, e.tracer.Drops(trace.Forward, &p), e.tracer.Drops(trace.Postrouting, &p))
+	return trips
 }

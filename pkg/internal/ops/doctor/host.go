@@ -3,7 +3,6 @@ package doctor
 import (
 	"fmt"
 	"net/netip"
-	"os"
 	"slices"
 	"strconv"
 	"strings"
@@ -15,93 +14,20 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/state"
 )
 
-// overlaps finds the host's routes that lead part of n's subnets elsewhere, or
-// that those subnets hide part of.
-func (e *exam) overlaps(n *state.Network) []Finding {
-	if !n.Link.Gateway || n.LAN {
-		return nil
-	}
-	bridge := traceLink(e.linkCalled(n.HostLink()))
-	var found []Finding
-	for _, subnet := range append(n.Prefixes(false), n.Prefixes(true)...) {
-		for _, r := range e.routes {
-			wider := r.Dst.Bits() < subnet.Bits()
-			// A VPN's two halves of the address space stand in for a default route.
-			if !r.Dst.Overlaps(subnet) || r.Index == bridge.Index && r.Index != 0 || r.Dst.Bits() <= 1 || wider && (r.Discards || isCluster(n, r.Dst)) {
-				continue
-			}
-			route, words := "to "+r.Dst.String(), []string{"ip", "route", "del", r.Dst.String(), "metric", strconv.Itoa(r.Metric)}
-			if by := e.linkAt(r.Index); by != nil && !r.Discards {
-				route, words = route+" by "+by.Attrs().Name, append(words, "dev", by.Attrs().Name)
-			}
-			f := Finding{
-				Check: "overlap", Severity: Fault, Network: n.Name, Message: fmt.Sprintf("subnet %s of network %s overlaps the host's route %s", subnet, n.Name, route),
-				Effect: fmt.Sprintf("containers and other machines in %s compete for one route, and one side loses its traffic", r.Dst),
-				Remedy: "give the network another subnet, or delete the route if nothing uses it any more", Commands: []string{shell(words...)},
-			}
-			if wider {
-				f.Severity, f.Effect = Note, fmt.Sprintf("any machine in %s beyond that route is out of reach", subnet)
-				f.Remedy, f.Commands = "if there is one, give the network another subnet", nil
-			}
-			found = append(found, f)
-		}
-	}
-	return found
-}
-
-func isCluster(n *state.Network, dst netip.Prefix) bool {
-	return slices.ContainsFunc(n.Firewall.ClusterCIDRs, func(c netip.Prefix) bool { return c.Bits() <= dst.Bits() && c.Overlaps(dst) })
-}
-
-// detours finds containers that policy routing takes away from their bridge,
-// although the main table is right.
-func (e *exam) detours(n *state.Network, live []attach.Attachment) []Finding {
-	bridge := traceLink(e.linkCalled(n.HostLink()))
-	if !n.Link.Gateway || n.LAN || bridge.Index == 0 || Worst(e.overlaps(n)) == Fault {
-		return nil
-	}
-	var found []Finding
-	for _, a := range live {
-		for _, held := range a.Addresses {
-			addr := held.Prefix.Addr()
-			routed := slices.ContainsFunc(e.routes, func(r link.HostRoute) bool { return r.Index == bridge.Index && r.Dst.Contains(addr) })
-			if routed && traceLink(e.host.Links().LinkToward(addr)) != bridge {
-				found = append(found, Finding{
-					Check: "overlap", Severity: Fault, Network: n.Name,
-					Message:  fmt.Sprintf("a routing rule keeps the host from reaching %s of %s by bridge %s", addr, a, n.HostLink()),
-					Effect:   "neither replies nor published ports reach the container",
-					Remedy:   "give the network another subnet, or exempt it from the rules that `ip rule` lists",
-					Commands: []string{shell("ip", familyFlag(addr), "rule", "add", "to", held.Prefix.Masked().String(), "lookup", "main", "priority", "1")},
-				})
-			}
-		}
-	}
-	return fold(found)
-}
-
 // unrouted finds a network with published ports whose bridge the host has no
 // route by. Where gangway is the gateway, that is drift or an overlap.
-func (e *exam) unrouted(n *state.Network, ports []published) []Finding {
-	if !n.Parts.Has(config.PartLink) || n.Link.Gateway || n.LAN || !e.astray(n, ports) {
+func (e *exam) unrouted(n *state.Network, flows []flow) []Finding {
+	astray := func(f flow) bool {
+		first := f.samples[0].forth
+		return f.kind == toPort && e.lookup(towards(first.Dst.Addr())).Index != first.Out.Index
+	}
+	if !n.Parts.Has(config.PartLink) || n.Link.Gateway || n.LAN || !slices.ContainsFunc(flows, astray) {
 		return nil
 	}
 	return []Finding{{
-		Check: "route", Severity: Fault, Network: n.Name, Message: fmt.Sprintf("the host has no route to network %s by bridge %s, as isGateway is false", n.Name, n.Bridge),
+		Check: routeCheck, Severity: Fault, Network: n.Name, Message: fmt.Sprintf("the host has no route to network %s by bridge %s, as isGateway is false", n.Name, n.Bridge),
 		Effect: "its published ports lead nowhere", Remedy: `set "isGateway": true in the conflist, and restart the containers`,
 	}}
-}
-
-// astray reports whether the host would send the traffic of any of ports by another link than n's.
-func (e *exam) astray(n *state.Network, ports []published) bool {
-	asked := map[netip.Addr]bool{}
-	return slices.ContainsFunc(ports, func(p published) bool {
-		addr := p.Target.Addr()
-		if asked[addr] {
-			return false
-		}
-		asked[addr] = true
-		return traceLink(e.host.Links().LinkToward(addr)) != e.linkOf(n, addr)
-	})
 }
 
 // unforwarded finds the host's own links that flows cross, and that have their
@@ -112,7 +38,7 @@ func unforwarded(n *state.Network, flows []flow) []Finding {
 	}
 	var crossed []string
 	for _, f := range flows {
-		if sample := f.samples[0]; sample.Dst.Addr().Is4() {
+		if sample := f.samples[0].forth; sample.Dst.Addr().Is4() {
 			crossed = appendNew(crossed, sample.In.Name, sample.Out.Name)
 		}
 	}
@@ -138,7 +64,7 @@ func familyFlag(addr netip.Addr) string {
 }
 
 // bridgeNetfilter checks that a Kubernetes node translates replies between pods on one bridge.
-func bridgeNetfilter(n *state.Network, live []attach.Attachment) []Finding {
+func (e *exam) bridgeNetfilter(n *state.Network, live []attach.Attachment) []Finding {
 	pods := slices.ContainsFunc(live, func(a attach.Attachment) bool { return a.Workload.Kind == "pod" })
 	if n.Bridge == "" || !pods && len(n.Firewall.ClusterCIDRs) == 0 {
 		return nil
@@ -146,9 +72,7 @@ func bridgeNetfilter(n *state.Network, live []attach.Attachment) []Finding {
 	var found []Finding
 	for i, tables := range []string{"iptables", "ip6tables"} {
 		setting := link.Sysctl("bridge/bridge-nf-call-" + tables)
-		perBridge, _ := os.ReadFile("/sys/class/net/" + n.Bridge + "/bridge/nf_call_" + tables)
-		value := setting.Get()
-		if len(n.Prefixes(i == 1)) == 0 || value == "1" || value != "" && strings.TrimSpace(string(perBridge)) == "1" {
+		if len(n.Prefixes(i == 1)) == 0 || e.filters(n.Bridge, i == 1) {
 			continue
 		}
 		f := Finding{
@@ -156,7 +80,7 @@ func bridgeNetfilter(n *state.Network, live []attach.Attachment) []Finding {
 			Effect: "a pod gets no answer from a Service whose pod is on the same bridge, such as the cluster's DNS",
 			Remedy: "turn it on, and keep it on in /etc/modules-load.d and /etc/sysctl.d", Commands: []string{fmt.Sprintf("sysctl -w %s=1", setting)},
 		}
-		if value == "" {
+		if !link.HasBridgeNetfilter() {
 			f.Message, f.Commands = "the module br_netfilter is not loaded on a Kubernetes node", append([]string{"modprobe br_netfilter"}, f.Commands...)
 		}
 		found = append(found, f)
@@ -201,14 +125,14 @@ func (e *exam) transit() []Finding {
 			forwarding = link.Forwarding6
 		}
 		needed := slices.ContainsFunc(e.view.Networks, func(n *state.Network) bool { return n.Link.Gateway && len(n.Prefixes(ipv6)) > 0 })
-		if !needed || forwarding.Get() != "1" {
+		if !needed || from.isTunnel() || forwarding.Get() != "1" {
 			continue
 		}
 		for _, to := range e.doorsAt(anyAddress(from.prefix.Addr())) {
 			sample := trace.Packet{
-				Protocol: config.TCP, Src: netip.AddrPortFrom(from.peers()[0], clientPort), Dst: netip.AddrPortFrom(to.peers()[0], httpsPort), In: from.link, Out: to.link,
+				Protocol: config.TCP, Src: netip.AddrPortFrom(from.peers[0], clientPort), Dst: netip.AddrPortFrom(to.peers[0], httpsPort), In: from.link, Out: to.link,
 			}
-			if from.link != to.link && len(e.forwarded(sample)) == 0 {
+			if from.link != to.link && !to.isTunnel() && !slices.ContainsFunc(e.travel(sample).forth.drops, func(v trace.Verdict) bool { return !v.Unsure }) {
 				pairs = appendNew(pairs, from.link.Name+" to "+to.link.Name)
 				elements = appendNew(elements, fmt.Sprintf("%q . %q", from.link.Name, to.link.Name))
 			}
@@ -227,3 +151,6 @@ func (e *exam) transit() []Finding {
 		},
 	}}
 }
+
+// isTunnel holds for the link of a VPN or an overlay, which is there to be routed to.
+func (d door) isTunnel() bool { return !d.uplink && d.prefix.IsSingleIP() }

@@ -6,19 +6,23 @@ import (
 	"slices"
 
 	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
 
+	"github.com/gangway-cni/gangway/pkg/internal/attach"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/link"
 	"github.com/gangway-cni/gangway/pkg/internal/ops/trace"
+	"github.com/gangway-cni/gangway/pkg/internal/state"
 )
 
 // layout is how the host is joined to the world.
 type layout struct {
 	links     []netlink.Link
 	addresses []link.Address
-	routes    []link.HostRoute
 	// doors are the host's addresses on links that lead to other machines, the
 	// default route's first.
 	doors []door
+	// nodeSubnets holds, by network, what clusterRoutes found.
+	nodeSubnets map[string][]link.Route
 }
 
 type door struct {
@@ -26,6 +30,9 @@ type door struct {
 	prefix netip.Prefix
 	// uplink says that the default route leaves here.
 	uplink bool
+	// peers are machines beyond it: a neighbour or one that is routed there, and a
+	// distant one if the host answers the internet by this link.
+	peers []netip.Addr
 }
 
 // faraway stands for the internet. Reserved addresses would not do, as firewalls
@@ -37,34 +44,124 @@ func faraway(ipv6 bool) netip.Addr {
 	return netip.AddrFrom4([4]byte{11, 0, 0, 1})
 }
 
-func readLayout(h *link.Host) (l layout, err error) {
-	if l.links, err = h.Links(); err != nil {
-		return l, err
+func (e *exam) readLayout() (err error) {
+	h := e.host.Links()
+	e.nodeSubnets = map[string][]link.Route{}
+	if e.links, err = h.Links(); err != nil {
+		return err
 	}
-	if l.routes, err = h.Routes(); err != nil {
-		return l, err
+	if e.addresses, err = h.Addresses(0); err != nil {
+		return err
 	}
-	l.addresses, err = h.Addresses(0)
-	uplinks := map[bool]trace.Link{false: traceLink(h.LinkToward(faraway(false))), true: traceLink(h.LinkToward(faraway(true)))}
 	var others []door
-	for _, a := range l.addresses {
-		on := l.linkAt(a.Index)
-		if on == nil || !a.Prefix.Addr().IsGlobalUnicast() {
+	for _, a := range e.addresses {
+		on, addr := e.linkAt(a.Index), a.Prefix.Addr()
+		if on == nil || !addr.IsGlobalUnicast() {
 			continue
 		}
-		if uplinks[a.Prefix.Addr().Is6()].Index == a.Index {
-			l.doors = append(l.doors, door{traceLink(on), a.Prefix, true})
-		} else if !a.Prefix.IsSingleIP() && l.leadsOut(on) {
-			others = append(others, door{traceLink(on), a.Prefix, false})
+		d := door{link: traceLink(on), prefix: a.Prefix, uplink: e.reachesWorld(a.Index, anyAddress(addr))}
+		if d.uplink {
+			d.peers = append(e.neighbour(a.Prefix), faraway(addr.Is6()))
+			e.doors = append(e.doors, d)
+		} else if e.leadsOut(on) && !e.isGateway(addr) {
+			if d.peers = e.peersBeyond(d); d.peers != nil {
+				others = append(others, d)
+			}
 		}
 	}
-	l.doors = append(l.doors, others...)
-	return l, err
+	e.doors = append(e.doors, others...)
+	return nil
 }
 
-// leadsOut is false for a bridge of containers or virtual machines.
+// reachesWorld reports whether the host's packets from source go to the internet by
+// a link.
+func (e *exam) reachesWorld(index int, source netip.Addr) bool {
+	q := towards(faraway(source.Is6()))
+	if !source.IsUnspecified() {
+		q.Src = netip.AddrPortFrom(source, 0)
+	}
+	return e.lookup(q).Index == index
+}
+
+// neighbour returns an address beside the host's own in its subnet, if there is room for one.
+func (e *exam) neighbour(own netip.Prefix) []netip.Addr {
+	for next := own.Addr().Next(); own.Contains(next.Next()) || own.Contains(next) && own.Bits() == next.BitLen()-1; next = next.Next() {
+		if !e.isOwn(next) && e.holder(next) == nil {
+			return []netip.Addr{next}
+		}
+	}
+	if prev := own.Addr().Prev(); own.Contains(prev) && !e.isOwn(prev) {
+		return []netip.Addr{prev}
+	}
+	return nil
+}
+
+// peersBeyond finds machines past a door that is not the uplink. A VPN's link has
+// no subnet, and only its routes show where it leads.
+func (e *exam) peersBeyond(d door) []netip.Addr {
+	peers, ipv6 := e.neighbour(d.prefix), d.prefix.Addr().Is6()
+	if peers == nil {
+		routes, err := e.host.Links().SomeRoutes(ipv6, unix.RTN_UNICAST, d.link.Index)
+		e.failed(err)
+		for _, r := range routes {
+			peer := firstIn(r.Dst)
+			if peers == nil && peer.IsGlobalUnicast() && !e.isOwn(peer) && e.lookup(towards(peer)).Index == d.link.Index {
+				peers = append(peers, peer)
+			}
+		}
+	}
+	if e.reachesWorld(d.link.Index, d.prefix.Addr()) {
+		peers = append(peers, faraway(ipv6))
+	}
+	return peers
+}
+
+// firstIn returns an address of a subnet that a machine may have.
+func firstIn(subnet netip.Prefix) netip.Addr {
+	if next := subnet.Addr().Next(); subnet.Contains(next) {
+		return next
+	}
+	return subnet.Addr()
+}
+
+// isGateway reports whether addr is the host's end of a link to containers alone.
+func (e *exam) isGateway(addr netip.Addr) bool {
+	return slices.ContainsFunc(e.view.Networks, func(n *state.Network) bool {
+		return !n.LAN && slices.ContainsFunc(n.Subnets, func(s state.Subnet) bool { return s.Gateway == addr || s.Prefix.Contains(addr) && n.Bridge == "" })
+	})
+}
+
+// holder returns the live attachment that has addr, or nil.
+func (e *exam) holder(addr netip.Addr) *state.Record {
+	for _, a := range e.view.Attachments {
+		if a.Life == attach.Alive && a.Holds(addr) {
+			return a.Record
+		}
+	}
+	return nil
+}
+
+func (l layout) isOwn(addr netip.Addr) bool {
+	return addr.IsLoopback() || slices.ContainsFunc(l.addresses, func(a link.Address) bool { return a.Prefix.Addr() == addr })
+}
+
+func (l layout) isNeighbour(on trace.Link, addr netip.Addr) bool {
+	return slices.ContainsFunc(l.addresses, func(a link.Address) bool { return a.Index == on.Index && a.Prefix.Contains(addr) })
+}
+
+// addressOn returns the host's first address of a family on a link, if it has one.
+func (l layout) addressOn(on trace.Link, ipv6 bool) netip.Addr {
+	for _, a := range l.addresses {
+		if addr := a.Prefix.Addr(); a.Index == on.Index && addr.Is6() == ipv6 && addr.IsGlobalUnicast() {
+			return addr
+		}
+	}
+	return netip.Addr{}
+}
+
+// leadsOut is false for a link with no carrier, and for a bridge of containers or virtual machines.
 func (l layout) leadsOut(on netlink.Link) bool {
-	if on.Attrs().Flags&net.FlagUp == 0 || on.Attrs().Flags&net.FlagLoopback != 0 || on.Type() == "dummy" {
+	if on.Attrs().RawFlags&unix.IFF_LOWER_UP == 0 || on.Attrs().Flags&net.FlagLoopback != 0 || on.Type() == "dummy" {
 		return false
 	}
 	return on.Type() != "bridge" || slices.ContainsFunc(l.links, func(port netlink.Link) bool {
@@ -98,20 +195,6 @@ func (l layout) doorsAt(addr netip.Addr) []door {
 	return slices.DeleteFunc(slices.Clone(l.doors), func(d door) bool {
 		return d.prefix.Addr().Is6() != addr.Is6() || !addr.IsUnspecified() && d.prefix.Addr() != addr
 	})
-}
-
-// peers returns machines beyond d: a neighbour, and past an uplink a distant one.
-func (d door) peers() []netip.Addr {
-	var peers []netip.Addr
-	if next, prev := d.prefix.Addr().Next(), d.prefix.Addr().Prev(); d.prefix.Contains(next.Next()) {
-		peers = append(peers, next)
-	} else if d.prefix.Contains(prev) {
-		peers = append(peers, prev)
-	}
-	if d.uplink || peers == nil {
-		peers = append(peers, faraway(d.prefix.Addr().Is6()))
-	}
-	return peers
 }
 
 // anyAddress returns 0.0.0.0 or ::, in addr's family.

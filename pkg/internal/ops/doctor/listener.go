@@ -1,6 +1,7 @@
 package doctor
 
 import (
+	"cmp"
 	"fmt"
 	"math"
 	"net/netip"
@@ -13,85 +14,106 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/state"
 )
 
-// followInside adds the steps within the container, where known is what is
-// already known to be wrong. ports are one port in each of its families.
-func (e *exam) followInside(path *Path, r *state.Record, ports []published, known []Finding) {
-	if len(ports) == 0 {
+// followInside adds the steps within the container, where known is what is already
+// known to be wrong. arrivals are first packets for one port, as they leave the host.
+func (e *exam) followInside(path *Path, r *state.Record, arrivals []trace.Packet, known []Finding) {
+	if len(arrivals) == 0 {
 		return
 	}
 	var listeners []sockets.Listener
 	var proxy *trace.Verdict
-	entered := e.enter(r, func(sandbox *link.Sandbox) error {
+	entered := e.within(r, func(sandbox *link.Sandbox, tracer *trace.Tracer) (err error) {
 		inner, err := sandbox.Link(r.IfName)
 		if err != nil {
 			return err
 		}
-		return sandbox.Do(func() error {
-			var drops []Finding
-			if drops, proxy, err = e.ownFirewall(r, ports, traceLink(inner)); err == nil {
-				known = append(known, drops...)
-				listeners, err = sockets.Listeners(ports[0].Protocol, 1, math.MaxUint16)
+		var found []Finding
+		for _, arrival := range arrivals {
+			p := trace.Packet{Protocol: arrival.Protocol, Src: arrival.Client(), Dst: arrival.Dst, In: traceLink(inner), ToHost: true}
+			if proxy = tracer.DNAT(trace.Prerouting, p, math.MaxInt32); proxy != nil {
+				break
 			}
-			return err
-		})
+			found = append(found, ownFirewall(r, tracer, p)...)
+		}
+		known = append(known, fold(found)...)
+		listeners, err = sockets.Listeners(arrivals[0].Protocol, 1, math.MaxUint16)
+		return err
 	})
 	if !entered {
-		path.step("container", "the way into the container ends here", Finding{
-			Check: "unread", Severity: Note, Network: r.Network.Name, Message: fmt.Sprintf("the network namespace of %s is not to be found", r),
-			Effect: "its link and its listeners were not examined", Remedy: "run doctor as root on the host, outside any container",
-		})
+		path.step("container", "the way into the container ends here", append(known, outOfReach(r))...)
 		return
 	}
-	path.step("container", "its link and addresses are in place, and nothing in it drops the connection", known...)
+	path.step("container", "its link, addresses and route back are in place, and nothing in it drops the connection", known...)
 	if proxy != nil {
 		path.step("listener", "the container hands the connection on, by "+redirection(*proxy))
 		return
 	}
-	holds, found := listening(r, ports, listeners)
+	holds, found := listening("the container", arrivals, listeners)
+	for i := range found {
+		found[i].Network = r.Network.Name
+	}
 	path.step("listener", holds, found...)
 }
 
-// ownFirewall traces ports through the rules of the calling thread's namespace.
-// It also returns any redirect, such as a service mesh's.
-func (e *exam) ownFirewall(r *state.Record, ports []published, in trace.Link) ([]Finding, *trace.Verdict, error) {
-	reader, err := ruleset.Open()
-	if err != nil {
-		return nil, nil, err
-	}
-	defer reader.Close()
-	tracer, err := trace.New(reader, ruleset.Table{})
-	if err != nil {
-		return nil, nil, err
-	}
-	var found []Finding
-	for _, p := range ports {
-		client := faraway(p.Target.Addr().Is6())
-		if doors := e.doorsAt(p.Host.Addr()); len(doors) > 0 {
-			client = doors[0].peers()[0]
-		} else if held, _ := r.Addr(client.Is6()); held.Gateway.IsValid() {
-			client = held.Gateway
-		}
-		packet := trace.Packet{Protocol: p.Protocol, Src: netip.AddrPortFrom(client, clientPort), Dst: p.Target, In: in, ToHost: true}
-		if proxy := tracer.DNAT(trace.Prerouting, packet, math.MaxInt32); proxy != nil {
-			return nil, proxy, tracer.Err()
-		}
-		for _, v := range append(tracer.Drops(trace.Prerouting, &packet), tracer.Drops(trace.Input, &packet)...) {
-			f := Finding{
-				Check: "container-firewall", Severity: Fault, Network: r.Network.Name, Message: "in the container, " + locate(v) + " drops the connection",
-				Effect: fmt.Sprintf("a client such as %s gets no answer", client), Remedy: fmt.Sprintf("allow port %d in the workload's own firewall", p.Target.Port()),
-			}
-			if v.Unsure {
-				f.Severity, f.Effect = Note, fmt.Sprintf("a client such as %s may get no answer", client)
-			}
-			found = append(found, f)
-		}
-	}
-	return found, nil, tracer.Err()
+func outOfReach(r *state.Record) Finding {
+	f := unjudged("unread", fmt.Sprintf("the network namespace of %s is not to be found", r),
+		"its link, routes and listeners were not examined", "run doctor as root on the host, outside any container")
+	f.Network = r.Network.Name
+	return f
 }
 
-// listening compares where ports lead with where the container listens.
-func listening(r *state.Record, ports []published, listeners []sockets.Listener) (holds string, found []Finding) {
-	port, protocol := ports[0].Target.Port(), ports[0].Protocol
+// within calls visit in r's namespace, with the rules that it has, and reports whether that could be done.
+func (e *exam) within(r *state.Record, visit func(*link.Sandbox, *trace.Tracer) error) bool {
+	return e.enter(r, func(sandbox *link.Sandbox) error {
+		return sandbox.Do(func() error {
+			reader, err := ruleset.Open()
+			if err != nil {
+				return err
+			}
+			defer reader.Close()
+			tracer, err := trace.New(reader, ruleset.Table{})
+			if err != nil {
+				return err
+			}
+			err = visit(sandbox, tracer)
+			e.tracer.Unread = append(e.tracer.Unread, tracer.Unread...)
+			return cmp.Or(err, tracer.Err())
+		})
+	})
+}
+
+// ownFirewall traces a connection that ends or begins in r, both ways, through r's own rules.
+func ownFirewall(r *state.Record, tracer *trace.Tracer, first trace.Packet) []Finding {
+	var verdicts []trace.Verdict
+	pass := func(p *trace.Packet) {
+		hooks := []trace.Hook{trace.Prerouting, trace.Input}
+		if p.FromHost {
+			hooks = []trace.Hook{trace.Output, trace.Postrouting}
+		}
+		for _, hook := range hooks {
+			verdicts = append(verdicts, tracer.Drops(hook, p)...)
+		}
+	}
+	pass(&first)
+	reply := first.Answer()
+	pass(&reply)
+	var found []Finding
+	for _, v := range verdicts {
+		f := Finding{
+			Check: "container-firewall", Severity: Fault, Network: r.Network.Name, Message: fmt.Sprintf("in %s, %s drops the connection", r, locate(v)),
+			Effect: fmt.Sprintf("a client such as %s gets no answer", first.Src.Addr()), Remedy: fmt.Sprintf("allow port %d in the workload's own firewall", first.Dst.Port()),
+		}
+		if v.Unsure {
+			f.Severity, f.Unjudged, f.Effect = Note, true, fmt.Sprintf("a client such as %s may get no answer", first.Src.Addr())
+		}
+		found = append(found, f)
+	}
+	return found
+}
+
+// listening compares where packets arrive with where their server, the container or the host, listens.
+func listening(server string, arrivals []trace.Packet, listeners []sockets.Listener) (holds string, found []Finding) {
+	port, protocol := arrivals[0].Dst.Port(), arrivals[0].Protocol
 	var here, serving, otherPorts []string
 	var unserved []netip.Addr
 	for _, l := range listeners {
@@ -101,8 +123,8 @@ func listening(r *state.Record, ports []published, listeners []sockets.Listener)
 			otherPorts = appendNew(otherPorts, fmt.Sprint(l.Addr.Port()))
 		}
 	}
-	for _, p := range ports {
-		target := p.Target.Addr()
+	for _, p := range arrivals {
+		target := p.Dst.Addr()
 		at := slices.IndexFunc(listeners, func(l sockets.Listener) bool {
 			return l.Addr.Port() == port && (l.Addr.Addr() == target || l.Addr.Addr() == anyAddress(target) || l.DualStack)
 		})
@@ -112,19 +134,19 @@ func listening(r *state.Record, ports []published, listeners []sockets.Listener)
 			serving = appendNew(serving, listeners[at].Addr.String())
 		}
 	}
-	holds = "the container listens on " + some(serving)
+	holds = server + " listens on " + some(serving)
 	if unserved == nil {
 		return holds, nil
 	}
 	f := Finding{
-		Check: "listener", Severity: Fault, Network: r.Network.Name, Message: fmt.Sprintf("on port %d/%s the container listens on %s only", port, protocol, some(here)),
+		Check: "listener", Severity: Fault, Message: fmt.Sprintf("on port %d/%s %s listens on %s only", port, protocol, server, some(here)),
 		Effect: fmt.Sprintf("connections arrive at %s, and are refused", unserved[0]), Remedy: fmt.Sprintf("have the workload listen on %s", anyAddress(unserved[0])),
 	}
 	switch {
 	case serving != nil:
 		f.Severity = Note
 	case here == nil:
-		f.Message = fmt.Sprintf("nothing listens on port %d/%s in the container", port, protocol)
+		f.Message = fmt.Sprintf("nothing listens on port %d/%s in %s", port, protocol, server)
 		f.Remedy = "start the server, or publish the port that it listens on"
 		if otherPorts != nil {
 			f.Details = []string{"it listens on port " + some(otherPorts)}

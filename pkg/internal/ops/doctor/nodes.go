@@ -18,12 +18,8 @@ func (e *exam) nodeRoutes() []Finding {
 		return nil
 	}
 	var found []Finding
-	have := map[netip.Prefix]bool{}
-	for _, r := range e.routes {
-		have[r.Dst] = have[r.Dst] || !r.Discards
-	}
 	for _, r := range wanted {
-		if !have[r.Subnet] {
+		if have := e.match(towards(firstIn(r.Subnet))); have.Discards || have.Dst.Bits() < r.Subnet.Bits() {
 			found = append(found, Finding{
 				Check: "node-route", Severity: Fault, Message: fmt.Sprintf("the host has no route to %s, on node %s at %s", r.Subnet, r.Node, r.Via),
 				Effect: "pods here and on that node cannot reach each other",
@@ -50,7 +46,28 @@ func (e *exam) leadsNowhere(n *state.Network, cluster netip.Prefix) bool {
 	own := n.Prefixes(cluster.Addr().Is6())
 	roomy := slices.ContainsFunc(own, func(p netip.Prefix) bool { return cluster.Overlaps(p) && cluster.Bits() < p.Bits() })
 	bridge := traceLink(e.linkCalled(n.Bridge)).Index
-	return roomy && !slices.ContainsFunc(e.routes, func(r link.HostRoute) bool {
-		return r.Dst.Bits() > 1 && r.Dst.Overlaps(cluster) && r.Index != bridge && !r.Discards
-	})
+	return roomy && !slices.ContainsFunc(e.clusterRoutes(n), func(r link.Route) bool { return r.Dst.Overlaps(cluster) && r.Index != bridge })
+}
+
+// clusterRoutes returns routes to other nodes' parts of n's cluster. It asks for the
+// first subnets of n's own size, for those after n's, and for some throughout.
+func (e *exam) clusterRoutes(n *state.Network) []link.Route {
+	if routes, asked := e.nodeSubnets[n.Name]; asked {
+		return routes
+	}
+	var routes []link.Route
+	for _, cluster := range n.Firewall.ClusterCIDRs {
+		probes := spread(cluster)
+		for _, own := range n.Prefixes(cluster.Addr().Is6()) {
+			around := max(cluster.Bits(), own.Bits()-spreadBits)
+			probes = slices.Concat(probes, spread(netip.PrefixFrom(cluster.Addr(), around)), spread(netip.PrefixFrom(own.Addr(), around)))
+		}
+		for _, addr := range probes {
+			if r := e.match(towards(addr)); !r.Discards && !r.Local && r.Dst.Bits() > 1 && !slices.Contains(routes, r) {
+				routes = append(routes, r)
+			}
+		}
+	}
+	e.nodeSubnets[n.Name] = routes
+	return routes
 }

@@ -24,11 +24,14 @@ type Step struct {
 	Findings []Finding `json:"findings"`
 }
 
-// Path is the way from a host port to one container.
+// Path is the way from a host port to one container, or that of one connection.
 type Path struct {
 	Port        string `json:"port"`
 	ContainerID string `json:"containerID"`
 	Steps       []Step `json:"steps"`
+	// From and To are set for a connection that was asked about.
+	From string `json:"from,omitzero"`
+	To   string `json:"to,omitzero"`
 }
 
 func (p *Path) step(name, holds string, findings ...Finding) {
@@ -51,8 +54,8 @@ func (p Path) Findings() []Finding {
 // Follow goes from a host port to the sockets behind it. With a protocol of 0
 // it follows those that the container listens in, or else the first that is
 // published, since Nomad publishes every port in both TCP and UDP.
-func Follow(h *attach.Host, port uint16, protocol config.Protocol) ([]Path, error) {
-	return steadily(h, func(e *exam) []Path { return e.paths(port, protocol) }, func([]Path) bool { return false })
+func Follow(h *attach.Host, confDirs []string, port uint16, protocol config.Protocol) ([]Path, error) {
+	return steadily(h, confDirs, func(e *exam) []Path { return e.paths(port, protocol) }, func([]Path) bool { return false })
 }
 
 func (e *exam) paths(port uint16, protocol config.Protocol) []Path {
@@ -130,33 +133,34 @@ func (e *exam) follow(a attach.Attachment, port config.Port) Path {
 	for _, p := range ports {
 		targets = append(targets, p.Target.String())
 	}
-	n := &state.Network{Network: r.Network}
-	if planned := (&state.Plan{Networks: e.view.Networks}).Find(r.Network); planned != nil {
-		n = planned
-	}
-	path.step("published", fmt.Sprintf("leads to %s in %s", some(targets), r), slices.Concat(e.hostAddress(r, port), conditions(n, ports), absence(a))...)
-	path.step("rules", "gangway's rules, links and sysctls are in place", drifted(slices.DeleteFunc(slices.Clone(e.drift), func(f drift.Fault) bool {
-		return f.Minor || f.Piece == drift.Lease || f.Piece == drift.Record || f.Network != "" && f.Network != n.Name || e.ofAnother(f, r)
-	}))...)
+	n := e.networkOf(r)
+	path.step("published", fmt.Sprintf("leads to %s in %s", some(targets), r), slices.Concat(e.hostAddress(r, port), conditions(n, ports), broadcastPorts(n, ports), absence(a))...)
+	e.followRules(&path, r)
 	path.step("dnat", "no other program takes the port first", e.shadows(ports)...)
 	flows := e.portFlows(n, ports)
-	drops, passage := e.drops(n, flows), "no firewall on the host drops it"
-	if drops != nil {
-		passage = "the host's firewall has a say in it"
+	arrivals := e.arrivals(ports, flows)
+	if flows == nil {
+		path.step("firewall", "", unjudged("no-client", "doctor knows of no other machine that may connect, so it judged no firewall and no route",
+			"a fault there would go unseen", "name a client, as in `gangway doctor --from ADDRESS --to ADDRESS:PORT`"))
+	} else {
+		e.followFirewall(&path, e.drops(n, flows))
 	}
-	path.step("firewall", passage, drops...)
+	policySteps := len(path.Steps)
 	e.followPolicy(&path, a, port)
 	e.followNetworkPolicy(&path, a)
-	alone := []attach.Attachment{a}
-	astray, routing := e.astray(n, ports), slices.Concat(unforwarded(n, flows), e.unrouted(n, ports), e.detours(n, alone))
-	if astray {
-		routing = append(routing, e.overlaps(n)...)
+	// The rules have the last word, where they drop what no policy is known to.
+	if closed := closedFlows(n, flows); closed != nil && len(path.Steps) == policySteps {
+		path.step("policy", "", closed...)
 	}
-	// A route that is simply missing is among the faults of gangway's links.
-	if !astray || Worst(routing) == Fault {
-		path.step("route", "the host has its route to the container", routing...)
+	routing, judged := e.routing(n, []*state.Record{r}, flows)
+	if !judged {
+		path.Steps = append(path.Steps, Step{"route", Note, "doctor cannot judge the routes until the faults above are mended", []Finding{}})
+	} else if flows != nil || routing != nil {
+		path.step("route", "the host has its route to the container, and back to the client", slices.DeleteFunc(routing, func(f Finding) bool {
+			return f.Check == "overlap" && !e.astray(n, ports)
+		})...)
 	}
-	e.followInside(&path, r, ports, append(e.inside(r), e.mtu(n, alone)...))
+	e.followInside(&path, r, arrivals, slices.Concat(e.inside(r), e.waysBack(flows), e.mtu(n, []attach.Attachment{a})))
 	return path
 }
 

@@ -26,7 +26,7 @@ func (e *exam) redirects(protocol config.Protocol, host netip.AddrPort, priority
 	}
 	doors := e.doorsAt(host.Addr())
 	for _, d := range doors {
-		for _, peer := range d.peers() {
+		for _, peer := range d.peers {
 			try(trace.Prerouting, trace.Packet{In: d.link}, peer, d.prefix.Addr())
 		}
 	}

@@ -21,7 +21,7 @@ const (
 
 // steadily returns the result of examine on attachments that did not change while it
 // ran. healthy says that a result needs no second look.
-func steadily[T any](h *attach.Host, examine func(*exam) T, healthy func(T) bool) (result T, err error) {
+func steadily[T any](h *attach.Host, confDirs []string, examine func(*exam) T, healthy func(T) bool) (result T, err error) {
 	first, err := h.View()
 	if err != nil {
 		return result, err
@@ -34,7 +34,7 @@ func steadily[T any](h *attach.Host, examine func(*exam) T, healthy func(T) bool
 		}
 		// Leaving newcomers out lets the exams come to an end on a host that never rests.
 		view.Attachments = resting(view, first)
-		e, err := begin(h, view)
+		e, err := begin(h, view, confDirs)
 		if err != nil {
 			return result, err
 		}

@@ -11,8 +11,8 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/ops/validate"
 )
 
-// usualConfDirs are where Nomad, containerd and CRI-O, and k3s keep conflists.
-var usualConfDirs = []string{"/opt/cni/config", "/etc/cni/net.d", "/var/lib/rancher/k3s/agent/etc/cni/net.d"}
+// UsualConfDirs are where Nomad, containerd and CRI-O, and k3s keep conflists.
+var UsualConfDirs = []string{"/opt/cni/config", "/etc/cni/net.d", "/var/lib/rancher/k3s/agent/etc/cni/net.d"}
 
 // Conflists is what a host's runtimes will load after an install.
 type Conflists struct {
@@ -33,7 +33,7 @@ func ReadConflists(dirs []string, incoming string) (*Conflists, error) {
 	// host with nothing to check.
 	mustExist := len(dirs) > 0 && incoming == ""
 	if len(dirs) == 0 {
-		dirs = usualConfDirs
+		dirs = UsualConfDirs
 	}
 	var c Conflists
 	var paths []string

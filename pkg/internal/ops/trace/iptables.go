@@ -1,6 +1,8 @@
 package trace
 
 import (
+	"cmp"
+	"math"
 	"net/netip"
 	"slices"
 	"strconv"
@@ -44,7 +46,7 @@ func list(t *iptables.Table) (*listing, error) {
 	if err != nil {
 		return nil, err
 	}
-	return newListing(Table{ruleset.Table{Family: t.Family(), Name: t.Name}, listed.Program, t.Legacy}, listed), nil
+	return newListing(Table{ruleset.Table{Family: t.Family(), Name: t.Name}, listed.Program, t.Legacy, false}, listed), nil
 }
 
 func newListing(table Table, listed *iptables.Listing) *listing {
@@ -73,7 +75,10 @@ func (l *listing) rules(chain string) []rule { return l.chains[chain] }
 
 func compile(place Place, r iptables.Rule, toChain bool) rule {
 	target := r.Target
-	act := action{targetVerb(target), r.Value("--to-destination", "--to-ports")}
+	act := action{targetVerb(target), r.Value("--to-destination", "--to-source", "--to-ports")}
+	if target == "MASQUERADE" {
+		act.target = "" // its option names ports alone
+	}
 	switch {
 	case toChain && r.Goto:
 		act = action{goTo, target}
@@ -81,31 +86,60 @@ func compile(place Place, r iptables.Rule, toChain bool) rule {
 		act = action{jump, target}
 	}
 	return rule{place, func(p *Packet) (truth, action) {
-		matched := yes
+		matched, module := yes, ""
 		for _, o := range r.Matches {
-			matched = min(matched, matches(o, p).negatedIf(o.Negated))
+			if o.Name == "-m" {
+				module = o.Value
+			}
+			matched = min(matched, matches(module, o, p).negatedIf(o.Negated))
 			if matched == no {
 				return no, act
 			}
 		}
-		switch {
-		case p.needsTracking && (target == "NOTRACK" || target == "CT" && slices.Contains(place.Words, "--notrack")):
+		if p.needsTracking && (target == "NOTRACK" || target == "CT" && slices.Contains(place.Words, "--notrack")) {
 			return matched, action{verb: untrack}
-		case target == "MARK" && matched == yes:
-			value, mask := maskedMark(r.Value("--set-xmark"))
-			p.mark = p.mark&^mask ^ value
-		case target == "MARK", target == "CONNMARK" && slices.Contains(place.Words, "--restore-mark"):
-			p.markUnsure = true
+		}
+		if target == "MARK" || target == "CONNMARK" {
+			setMark(p, r, matched)
 		}
 		return matched, act
 	}}
 }
 
-// targetVerb says what a target that is no chain does. A queue's reader is taken to accept.
+// setMark does what a MARK or a CONNMARK does.
+func setMark(p *Packet, r iptables.Rule, matched truth) {
+	mask := func(option string) uint32 {
+		if value, _ := maskedMark(r.Value(option)); r.Value(option) != "" {
+			return value
+		}
+		return math.MaxUint32
+	}
+	set := func(m *mark, from mark, cleared uint32) {
+		unknown := from.unsure || m.unsure && cleared != math.MaxUint32
+		*m = mark{m.value&^cleared ^ from.value, unknown || matched != yes}
+	}
+	value, cleared := maskedMark(r.Value("--set-xmark"))
+	switch {
+	case r.Target == "MARK":
+		set(&p.mark, mark{value: value}, cleared)
+	case slices.Contains(r.Words, "--restore-mark"):
+		set(&p.mark, mark{p.flow.mark.value & mask("--ctmask"), p.flow.mark.unsure}, mask("--nfmask"))
+	case slices.Contains(r.Words, "--save-mark"):
+		set(&p.flow.mark, mark{p.mark.value & mask("--nfmask"), p.mark.unsure}, mask("--ctmask"))
+	default:
+		set(&p.flow.mark, mark{value: value}, cleared)
+	}
+}
+
+// targetVerb says what a target that is no chain does.
 func targetVerb(target string) verb {
 	switch target {
-	case "ACCEPT", "QUEUE", "NFQUEUE":
+	case "ACCEPT":
 		return accept
+	case "QUEUE", "NFQUEUE", "TPROXY", "SYNPROXY":
+		return unknown
+	case "SNAT", "MASQUERADE":
+		return snat
 	case "DROP", "REJECT":
 		return drop
 	case "DNAT", "REDIRECT":
@@ -117,9 +151,10 @@ func targetVerb(target string) verb {
 	}
 }
 
-func matches(o iptables.Option, p *Packet) truth {
+func matches(module string, o iptables.Option, p *Packet) truth {
 	value := o.Value
 	origin, aim := p.original()
+	src, dst := cmp.Or(p.shownSrc, p.Src), cmp.Or(p.shownDst, p.Dst)
 	switch o.Name {
 	case "-m": // the module's own options decide, if it has any
 		return max(unsure, truthOf(value != "socket"))
@@ -127,8 +162,16 @@ func matches(o iptables.Option, p *Packet) truth {
 		return yes
 	case "--validmark", "--loose", "--accept-local": // rpfilter's, which the packet passes
 		return yes
-	case "--invert", "-f", "--physdev-is-bridged", "--physdev-is-out":
+	case "--invert", "-f", "--rt-type":
 		return no
+	case "--physdev-is-bridged", "--physdev-is-out":
+		return truthOf(p.Bridged)
+	case "--nfacct-name":
+		return yes
+	case "--pkt-type":
+		return truthOf(value == "unicast")
+	case "--tcp-flags":
+		return flagsMatch(value, p)
 	case "-i":
 		return linkMatches(value, p.In.Name)
 	case "-o":
@@ -136,35 +179,59 @@ func matches(o iptables.Option, p *Packet) truth {
 	case "-p":
 		return truthOf(value == p.Protocol.String() || value == strconv.Itoa(int(p.Protocol)))
 	case "-s":
-		return within(value, p.Src.Addr())
+		return within(value, src.Addr())
 	case "-d":
-		return within(value, p.Dst.Addr())
+		return within(value, dst.Addr())
 	case "--ctorigsrc":
 		return within(value, origin.Addr())
 	case "--ctorigdst":
 		return within(value, aim.Addr())
 	case "--sport", "--sports":
-		return amongPorts(value, p.Src.Port())
+		return amongPorts(value, src.Port())
 	case "--dport", "--dports":
-		return amongPorts(value, p.Dst.Port())
+		return amongPorts(value, dst.Port())
 	case "--ctorigdstport":
 		return amongPorts(value, aim.Port())
 	case "--ctdir":
 		return truthOf(p.Reply == (value == "REPLY"))
 	case "--ctstate", "--state":
 		return truthOf(slices.ContainsFunc(strings.Split(value, ","), func(state string) bool {
-			return state == "NEW" && !p.Established || state == "ESTABLISHED" && p.Established || state == "DNAT" && p.Published.IsValid()
+			if p.beforeTracking {
+				return state == "INVALID"
+			}
+			return state == "NEW" && !p.Established || state == "ESTABLISHED" && p.Established || state == "DNAT" && p.Published.IsValid() ||
+				state == "SNAT" && p.Masquerade.IsValid()
 		}))
 	case "--src-type":
 		return typeMatches(value, p.FromHost)
 	case "--dst-type":
 		return typeMatches(value, p.ToHost)
 	case "--mark":
-		if want, mask := maskedMark(value); !p.markUnsure {
-			return truthOf(p.mark&mask == want)
+		have := p.mark
+		if module == "connmark" {
+			have = p.flow.mark
+		}
+		if want, mask := maskedMark(value); !have.unsure {
+			return truthOf(have.value&mask == want)
 		}
 	}
 	return unsure
+}
+
+// flagsMatch judges a pair of lists, as in "FIN,SYN,RST,ACK SYN".
+func flagsMatch(lists string, p *Packet) truth {
+	examined, wanted, paired := strings.Cut(lists, " ")
+	if !paired {
+		return unsure
+	}
+	set := "SYN"
+	if p.Established {
+		set = "ACK"
+	}
+	if !strings.Contains(examined, set) {
+		set = "NONE"
+	}
+	return truthOf(wanted == set)
 }
 
 func linkMatches(pattern, name string) truth {

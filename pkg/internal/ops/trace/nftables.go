@@ -125,7 +125,7 @@ func (m *machine) step(name string, data nlquery.Attrs) action {
 	case "meta", "ct", "payload", "fib", "numgen", "bitwise", "byteorder":
 		m.compute(name, data)
 	case "exthdr":
-		m.store(data.Get(unix.NFTA_EXTHDR_DREG), nil)
+		m.extension(data)
 	case "limit": // the packet is within every rate
 		m.require(truthOf(data.Get(unix.NFTA_LIMIT_FLAGS).Number()&unix.NFT_LIMIT_F_INV == 0))
 	case "cmp":
@@ -146,25 +146,43 @@ func (m *machine) step(name string, data nlquery.Attrs) action {
 		m.require(m.match(data))
 	case "target":
 		target := data.Get(unix.NFTA_TARGET_NAME).Text()
-		m.packet.markUnsure = m.packet.markUnsure || target == "MARK" || target == "CONNMARK"
+		if target == "MARK" || target == "CONNMARK" {
+			m.packet.mark.unsure, m.packet.flow.mark.unsure = true, true
+		}
 		return action{verb: targetVerb(target)}
 	case "reject":
 		return action{verb: drop}
-	case "queue":
-		return action{verb: accept}
+	case "queue", "tproxy", "synproxy", "fwd":
+		return action{verb: unknown}
+	case "masq":
+		return action{verb: snat}
 	case "redir":
 		return action{dnat, m.destination(nil, data.Get(unix.NFTA_REDIR_REG_PROTO_MIN))}
 	case "nat":
+		family := data.Get(unix.NFTA_NAT_FAMILY).Number()
+		m.require(truthOf(family == unix.NFPROTO_INET || m.packet.ipv6() == (family == unix.NFPROTO_IPV6)))
+		to := m.destination(data.Get(unix.NFTA_NAT_REG_ADDR_MIN), data.Get(unix.NFTA_NAT_REG_PROTO_MIN))
 		if data.Get(unix.NFTA_NAT_TYPE).Number() == unix.NFT_NAT_DNAT {
-			family := data.Get(unix.NFTA_NAT_FAMILY).Number()
-			m.require(truthOf(family == unix.NFPROTO_INET || m.packet.ipv6() == (family == unix.NFPROTO_IPV6)))
-			return action{dnat, m.destination(data.Get(unix.NFTA_NAT_REG_ADDR_MIN), data.Get(unix.NFTA_NAT_REG_PROTO_MIN))}
+			return action{dnat, to}
 		}
+		return action{snat, to}
 	default: // it may select, and may write any register
 		m.require(unsure)
 		m.registers = registers{}
 	}
 	return action{}
+}
+
+// extension reads an IPv6 extension header, of which the packet has none, or an option.
+func (m *machine) extension(data nlquery.Attrs) {
+	switch to := data.Get(unix.NFTA_EXTHDR_DREG); {
+	case data.Get(unix.NFTA_EXTHDR_OP).Number() != unix.NFT_EXTHDR_OP_IPV6:
+		m.store(to, nil)
+	case data.Get(unix.NFTA_EXTHDR_FLAGS).Number()&unix.NFT_EXTHDR_F_PRESENT != 0:
+		m.store(to, []byte{0})
+	default:
+		m.require(no)
+	}
 }
 
 func compares(op uint64, order int) bool {
@@ -191,7 +209,7 @@ func (m *machine) lookup(data nlquery.Attrs) action {
 		m.require(unsure)
 		m.store(result, nil)
 		if result != nil && result.Number() == unix.NFT_REG_VERDICT {
-			return action{verb: accept} // for all that is known
+			return action{verb: unknown}
 		}
 		return action{}
 	}
@@ -209,8 +227,10 @@ func (m *machine) assign(register, data nlquery.Attrs) action {
 	}
 	chain := verdict.Get(unix.NFTA_VERDICT_CHAIN).Text()
 	switch expr.VerdictKind(int32(verdict.Get(unix.NFTA_VERDICT_CODE).Number())) {
-	case expr.VerdictAccept, expr.VerdictQueue:
+	case expr.VerdictAccept:
 		return action{verb: accept}
+	case expr.VerdictQueue:
+		return action{verb: unknown}
 	case expr.VerdictDrop:
 		return action{verb: drop}
 	case expr.VerdictReturn:

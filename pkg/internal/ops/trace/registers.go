@@ -1,6 +1,7 @@
 package trace
 
 import (
+	"cmp"
 	"encoding/binary"
 	"net/netip"
 	"slices"
@@ -55,14 +56,20 @@ func (m *machine) compute(name string, data nlquery.Attrs) {
 	switch name {
 	case "meta":
 		if from := data.Get(unix.NFTA_META_SREG); from != nil && number(unix.NFTA_META_KEY) == unix.NFT_META_MARK {
-			mark := m.load(from, 4)
-			p.markUnsure = mark == nil || m.matched == unsure
-			if mark != nil {
-				p.mark = binary.NativeEndian.Uint32(mark)
-			}
+			p.mark = m.markIn(from)
 		}
 		m.store(data.Get(unix.NFTA_META_DREG), p.meta(number(unix.NFTA_META_KEY)))
 	case "ct":
+		if key := number(unix.NFTA_CT_KEY); key >= unix.NFT_CT_SRC_IP && key <= unix.NFT_CT_DST_IP6 {
+			m.require(truthOf(p.ipv6() == (key >= unix.NFT_CT_SRC_IP6)))
+		}
+		if from := data.Get(unix.NFTA_CT_SREG); from != nil && number(unix.NFTA_CT_KEY) == unix.NFT_CT_MARK {
+			p.flow.mark = m.markIn(from)
+		} else if from != nil && number(unix.NFTA_CT_KEY) == unix.NFT_CT_LABELS {
+			for i, bits := range m.load(from, len(p.flow.labels)) {
+				p.flow.labels[i] |= bits
+			}
+		}
 		m.store(data.Get(unix.NFTA_CT_DREG), p.conntrack(number(unix.NFTA_CT_KEY), number(unix.NFTA_CT_DIRECTION) != 0))
 	case "payload":
 		var value []byte
@@ -96,6 +103,21 @@ func (m *machine) compute(name string, data nlquery.Attrs) {
 	}
 }
 
+func (m *machine) markIn(register nlquery.Attrs) mark {
+	value := m.load(register, 4)
+	if value == nil {
+		return mark{unsure: true}
+	}
+	return mark{binary.NativeEndian.Uint32(value), m.matched == unsure}
+}
+
+func (m mark) bytes() []byte {
+	if m.unsure {
+		return nil
+	}
+	return word(m.value)
+}
+
 func word(n uint32) []byte { return binary.NativeEndian.AppendUint32(nil, n) }
 
 func port(at netip.AddrPort) []byte { return binary.BigEndian.AppendUint16(nil, at.Port()) }
@@ -124,14 +146,15 @@ func (p *Packet) meta(key int) []byte {
 	case unix.NFT_META_PKTTYPE:
 		return []byte{unix.PACKET_HOST}
 	case unix.NFT_META_MARK:
-		if !p.markUnsure {
-			return word(p.mark)
-		}
+		return p.mark.bytes()
 	}
 	return nil
 }
 
 func (p *Packet) state() uint32 {
+	if p.beforeTracking {
+		return expr.CtStateBitINVALID
+	}
 	if p.Established {
 		return expr.CtStateBitESTABLISHED
 	}
@@ -139,7 +162,7 @@ func (p *Packet) state() uint32 {
 }
 
 func (p *Packet) conntrack(key int, ofReply bool) []byte {
-	const seenReply, confirmed, destinationNAT = 1 << 1, 1 << 3, 1 << 5
+	const seenReply, confirmed, sourceNAT, destinationNAT = 1 << 1, 1 << 3, 1 << 4, 1 << 5
 	var status uint32
 	var direction byte
 	if p.Established {
@@ -151,10 +174,19 @@ func (p *Packet) conntrack(key int, ofReply bool) []byte {
 	if p.Published.IsValid() {
 		status |= destinationNAT
 	}
+	if p.Masquerade.IsValid() {
+		status |= sourceNAT
+	}
 	src, dst := p.original()
 	switch {
 	case key == unix.NFT_CT_STATE:
 		return word(p.state())
+	case p.beforeTracking:
+		return nil
+	case key == unix.NFT_CT_MARK:
+		return p.flow.mark.bytes()
+	case key == unix.NFT_CT_LABELS:
+		return p.flow.labels[:]
 	case key == unix.NFT_CT_STATUS:
 		return word(status)
 	case key == unix.NFT_CT_DIRECTION:
@@ -181,7 +213,8 @@ func (p *Packet) conntrack(key int, ofReply bool) []byte {
 // header returns the start of one of p's headers, or nil for the link layer's.
 func (p *Packet) header(layer int) []byte {
 	const hops, syn, ack = 64, 0x02, 0x10
-	addresses := append(p.Src.Addr().AsSlice(), p.Dst.Addr().AsSlice()...)
+	src, dst := cmp.Or(p.shownSrc, p.Src), cmp.Or(p.shownDst, p.Dst)
+	addresses := append(src.Addr().AsSlice(), dst.Addr().AsSlice()...)
 	switch {
 	case layer == unix.NFT_PAYLOAD_NETWORK_HEADER && p.ipv6():
 		return append([]byte{0: 0x60, 5: 40, 6: byte(p.Protocol), 7: hops}, addresses...)
@@ -192,7 +225,7 @@ func (p *Packet) header(layer int) []byte {
 		if p.Established {
 			flags = ack
 		}
-		return slices.Concat(port(p.Src), port(p.Dst), []byte{8: 0x50, 9: flags})
+		return slices.Concat(port(src), port(dst), []byte{8: 0x50, 9: flags})
 	default:
 		return nil
 	}

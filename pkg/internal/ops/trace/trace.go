@@ -1,19 +1,18 @@
 // Package trace works out what other programs' rules would do to a packet, in
 // nftables and in both flavours of iptables. It sends nothing and writes nothing.
 //
-// A match that it cannot judge, such as an ipset, counts as missed. If a hit
-// there could have saved a packet, the drop that follows is reported as unsure.
+// Where it cannot judge a match, such as an ipset, it follows both outcomes. A
+// verdict that only some of those reach is unsure.
 package trace
 
 import (
 	"cmp"
-	"net/netip"
+	"fmt"
 	"slices"
 	"strings"
 
 	"golang.org/x/sys/unix"
 
-	"github.com/gangway-cni/gangway/pkg/internal/config"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/iptables"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/ruleset"
 )
@@ -36,48 +35,18 @@ const (
 	snatPriority      = 100
 )
 
-// Link is an interface that a packet comes in or goes out by.
-type Link struct {
-	Name  string
-	Index int
-}
-
-// Packet is an imagined packet, as it is after any DNAT and routing. It comes in
-// by the link that leads back to its source.
-type Packet struct {
-	Protocol config.Protocol
-	Src, Dst netip.AddrPort
-	In, Out  Link
-	// FromHost and ToHost say that an address is one of the host's own.
-	FromHost, ToHost bool
-	// Established is false for a connection's first packet, and Reply true for
-	// those that go back to its client.
-	Established, Reply bool
-	// Published is where the connection was aimed, if DNAT sent it elsewhere.
-	Published netip.AddrPort
-
-	mark       uint32
-	markUnsure bool
-	// needsTracking says that the packet has yet to be tracked, and that its DNAT depends on it.
-	needsTracking bool
-}
-
-func (p *Packet) ipv6() bool { return p.Dst.Addr().Is6() }
-
-// original returns the source and destination of the connection's first packet.
-func (p *Packet) original() (src, dst netip.AddrPort) {
-	if src, dst = p.Src, p.Dst; p.Reply {
-		src, dst = dst, src
-	}
-	return src, cmp.Or(p.Published, dst)
-}
-
 // Table is one of nftables, or one of iptables as its program lists it.
 type Table struct {
 	ruleset.Table
 	// Program is the iptables command that lists the table, if one does.
 	Program string
 	Legacy  bool
+	// Own says that the table is gangway's.
+	Own bool
+}
+
+func (t Table) serves(ipv6 bool) bool {
+	return t.Family == unix.NFPROTO_INET || ipv6 == (t.Family == unix.NFPROTO_IPV6)
 }
 
 // Place is a rule, or with a Number of 0 a chain's policy.
@@ -90,7 +59,7 @@ type Place struct {
 	Comment string
 }
 
-// Verdict is a drop or a DNAT.
+// Verdict is a drop or a NAT.
 type Verdict struct {
 	Table Table
 	Hook  Hook
@@ -102,7 +71,7 @@ type Verdict struct {
 	Untracks bool
 	// Exit is the goto or return that left the base chain early, where its policy decided.
 	Exit Place
-	// To is where a DNAT leads, as far as is known.
+	// To is the address that a NAT writes, as far as is known.
 	To string
 }
 
@@ -140,12 +109,15 @@ const (
 	drop
 	untrack
 	dnat
+	snat
+	// unknown leaves the packet to a program, or to a map that cannot be read.
+	unknown
 	leave
 	jump
 	goTo
 )
 
-// action is what a rule does. Its target is a chain, or a DNAT's destination.
+// action is what a rule does. Its target is a chain, or a NAT's address.
 type action struct {
 	verb   verb
 	target string
@@ -176,9 +148,9 @@ type Tracer struct {
 	err    error
 }
 
-// New finds the base chains of the calling thread's namespace, less those in skip
-// and in the tables named after it, such as gangway_policy after gangway.
-func New(reader ruleset.Reader, skip ruleset.Table) (*Tracer, error) {
+// New finds the base chains of the calling thread's namespace. Tables with the name of
+// own, or named after it as gangway_policy is after gangway, are marked as such.
+func New(reader ruleset.Reader, own ruleset.Table) (*Tracer, error) {
 	chains, err := reader.Chains()
 	if err != nil {
 		return nil, err
@@ -186,8 +158,14 @@ func New(reader ruleset.Reader, skip ruleset.Table) (*Tracer, error) {
 	t := &Tracer{}
 	natives, listings := map[ruleset.Table]*native{}, map[ruleset.Table]*listing{}
 	for _, c := range chains {
-		skipped := c.Table == skip || skip.Name != "" && strings.HasPrefix(c.Table.Name, skip.Name+"_")
-		if c.Type == "" || skipped || !slices.Contains([]uint8{unix.NFPROTO_INET, unix.NFPROTO_IPV4, unix.NFPROTO_IPV6}, c.Table.Family) {
+		table := Table{Table: c.Table, Own: own.Name != "" && strings.HasPrefix(c.Table.Name+"_", own.Name+"_")}
+		if !slices.Contains([]uint8{unix.NFPROTO_INET, unix.NFPROTO_IPV4, unix.NFPROTO_IPV6}, c.Table.Family) {
+			if !table.Own {
+				t.noteFrameFilter(reader, c)
+			}
+			continue
+		}
+		if c.Type == "" {
 			continue
 		}
 		if natives[c.Table] == nil {
@@ -203,7 +181,7 @@ func New(reader ruleset.Reader, skip ruleset.Table) (*Tracer, error) {
 				listings[c.Table], _ = list(iptables.Open(reader, iptables.FlavourOf(c.Table.Family, false), c.Table.Name))
 			}
 		}
-		b := base{Table{Table: c.Table}, c.Name, Hook(c.Hook), c.Priority, c.Type == "nat", c.Drops, natives[c.Table].rules}
+		b := base{table, c.Name, Hook(c.Hook), c.Priority, c.Type == "nat", c.Drops, natives[c.Table].rules}
 		if l := listings[c.Table]; l != nil && l.policies[c.Name] != "" {
 			b.table, b.rules = l.table, l.rules
 		}
@@ -214,99 +192,17 @@ func New(reader ruleset.Reader, skip ruleset.Table) (*Tracer, error) {
 	return t, nil
 }
 
+// noteFrameFilter adds to Unread a chain of the bridge, netdev or arp family that drops.
+func (t *Tracer) noteFrameFilter(reader ruleset.Reader, c ruleset.Chain) {
+	if strings.HasPrefix(c.Name, "cni-br-iface-") {
+		return // the reference's macspoofchk drops only forged frames
+	}
+	rules, err := reader.Rules(c.Table, c.Name)
+	t.err = cmp.Or(t.err, err)
+	if c.Drops || slices.ContainsFunc(rules, func(r ruleset.Rule) bool { return r.Target == "DROP" || r.Target == "REJECT" }) {
+		t.Unread = append(t.Unread, fmt.Errorf("chain %s of nftables table %s drops frames, and doctor judges only IP tables", c.Name, c.Table))
+	}
+}
+
 // Err returns the first failure to read a rule or a set. Verdicts count only if it is nil.
 func (t *Tracer) Err() error { return t.err }
-
-func (b base) sees(hook Hook, p *Packet) bool {
-	return b.hook == hook && (b.table.Family == unix.NFPROTO_INET || p.ipv6() == (b.table.Family == unix.NFPROTO_IPV6))
-}
-
-// Drops returns a verdict for each base chain on a hook that would drop p. The
-// marks that the rules set stay on p, for the next hook. Chains that come after
-// SNAT are left out, as they see another source.
-func (t *Tracer) Drops(hook Hook, p *Packet) []Verdict {
-	var verdicts []Verdict
-	for _, b := range t.bases {
-		if b.nat || !b.sees(hook, p) || hook == Postrouting && b.priority >= snatPriority {
-			continue
-		}
-		seen := *p
-		if hook == Prerouting && b.priority < priorities["nat"] && p.Published.IsValid() && !p.Reply {
-			seen.Dst, seen.ToHost, seen.Published = p.Published, true, netip.AddrPort{}
-			seen.needsTracking = b.priority < conntrackPriority
-		}
-		if hook == Prerouting {
-			seen.Out = Link{}
-		}
-		end := b.walk(b.name, &seen, nil)
-		p.mark, p.markUnsure = seen.mark, seen.markUnsure
-		v := Verdict{Table: b.table, Hook: hook, Path: end.path, Unsure: end.unsure, Untracks: end.verb == untrack}
-		if end.verb == leave && b.drops {
-			end.verb, v.Path = drop, []Place{{Chain: b.name}}
-			if len(end.path) > 0 {
-				v.Exit = end.path[0]
-			}
-		}
-		if end.verb == drop || v.Untracks {
-			verdicts = append(verdicts, v)
-		}
-	}
-	return verdicts
-}
-
-// DNAT returns the first rule that would redirect p, in the chains of a hook up
-// to a priority, or nil.
-func (t *Tracer) DNAT(hook Hook, p Packet, priority int32) *Verdict {
-	for _, b := range t.bases {
-		if b.nat && b.sees(hook, &p) && b.priority <= priority {
-			if end := b.walk(b.name, &p, nil); end.verb == dnat {
-				return &Verdict{Table: b.table, Hook: hook, Path: end.path, Unsure: end.unsure, To: end.target}
-			}
-		}
-	}
-	return nil
-}
-
-// ending is how a walk through a chain ends: accept, drop, untrack, dnat or leave.
-type ending struct {
-	action
-	path   []Place
-	unsure bool
-}
-
-// maxDepth is the kernel's own limit on jumps.
-const maxDepth = 16
-
-func (b base) walk(chain string, p *Packet, path []Place) ending {
-	if len(path) > maxDepth {
-		return ending{action: action{verb: leave}, unsure: true}
-	}
-	var mayAccept, mayLeave bool
-	for _, r := range b.rules(chain) {
-		matched, act := r.run(p)
-		if matched == no || act.verb == carryOn {
-			continue
-		}
-		end := ending{action: act, path: append(slices.Clone(path), r.Place)}
-		if act.verb == jump || act.verb == goTo {
-			inner := *p
-			end = b.walk(act.target, &inner, end.path)
-			if matched == yes {
-				*p = inner
-			} else if inner != *p {
-				p.markUnsure = true
-			}
-		}
-		switch {
-		case end.verb == leave && act.verb == jump:
-			mayAccept = mayAccept || end.unsure
-		case matched == unsure:
-			mayAccept = mayAccept || end.verb == accept || end.unsure
-			mayLeave = mayLeave || end.verb == leave
-		default:
-			end.unsure = end.unsure || mayAccept || mayLeave && end.verb != leave
-			return end
-		}
-	}
-	return ending{action{verb: leave}, path, mayAccept}
-}

@@ -1,0 +1,247 @@
+package doctor
+
+import (
+	"cmp"
+	"fmt"
+	"net/netip"
+	"slices"
+	"strings"
+
+	"github.com/gangway-cni/gangway/pkg/internal/attach"
+	"github.com/gangway-cni/gangway/pkg/internal/config"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel/nat"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel/sockets"
+	"github.com/gangway-cni/gangway/pkg/internal/ops/trace"
+	"github.com/gangway-cni/gangway/pkg/internal/state"
+)
+
+// Question asks whether one connection would work. From and To are each a
+// workload's name, a container's ID or its start, or an address.
+type Question struct {
+	From, To string
+	Port     uint16
+	Protocol config.Protocol
+}
+
+// Connect follows a connection from each container that q.From names to each that
+// q.To does. Whatever would stop one is a fault, even a drop that is meant.
+func Connect(h *attach.Host, confDirs []string, q Question) ([]Path, error) {
+	type answer struct {
+		paths []Path
+		err   error
+	}
+	a, err := steadily(h, confDirs, func(e *exam) (a answer) {
+		a.paths, a.err = e.connections(q)
+		return a
+	}, func(answer) bool { return false })
+	return a.paths, cmp.Or(err, a.err)
+}
+
+func (e *exam) connections(q Question) (paths []Path, err error) {
+	clients, fromErr := resolve(e.view, q.From)
+	servers, toErr := resolve(e.view, q.To)
+	if err = cmp.Or(fromErr, toErr); err != nil {
+		return nil, err
+	}
+	if pairs := len(clients) * len(servers); pairs > mostPairs {
+		return nil, EndError{fmt.Errorf("those workloads have %d pairs of containers, and doctor follows at most %d; give a container's ID", pairs, mostPairs)}
+	}
+	if len(e.view.Networks) == 0 {
+		if e.tracer, err = trace.New(e.host.Ruleset(), nat.Inet); err != nil {
+			return nil, err
+		}
+	}
+	for _, from := range clients {
+		for _, to := range servers {
+			addr, err := aim(from, to)
+			if err != nil {
+				return nil, err
+			}
+			c := connection{exam: e, first: trace.Packet{Protocol: q.Protocol, Dst: netip.AddrPortFrom(addr, q.Port)}}
+			c.Path = Path{Port: config.Port{Protocol: q.Protocol, HostPort: q.Port}.String(), From: from.String(), To: c.first.Dst.String() + "/" + q.Protocol.String()}
+			c.follow(from, to)
+			paths = append(paths, c.Path)
+		}
+	}
+	if unread := e.unread(); unread != nil {
+		paths[len(paths)-1].step("unread", "", unread...)
+	}
+	return paths, nil
+}
+
+// connection is one that is being followed.
+type connection struct {
+	*exam
+	Path
+	first trace.Packet
+	// client and server are nil for the host and for other machines.
+	client, server *state.Record
+}
+
+func (c *connection) follow(from, to end) {
+	for _, a := range slices.Concat(from.attachments, to.attachments) {
+		if a.Life != attach.Alive {
+			gone := absence(a)[0]
+			gone.Severity = Fault
+			c.step("source", "", gone)
+			return
+		}
+	}
+	start := c.fromContainer
+	if len(from.attachments) == 0 {
+		start = c.fromAddress
+	}
+	if !start(from) {
+		return
+	}
+	aimed := c.first.Dst
+	dnat := c.redirect(&c.first)
+	c.server = c.holder(c.first.Dst.Addr())
+	if c.server != nil {
+		c.ContainerID = c.server.ContainerID
+	}
+	if records := c.records(); len(records) > 0 || dnat != nil {
+		c.followRules(&c.Path, records...)
+	}
+	switch {
+	case dnat != nil && !c.first.Published.IsValid():
+		c.step("dnat", "", unjudged("dnat", "it may be redirected by "+redirection(*dnat), "doctor cannot tell which server gets it", "ask again with --to each server's own address"))
+		return
+	case dnat != nil && dnat.Unsure:
+		c.step("dnat", "", unjudged("dnat", "a rule that doctor cannot judge may redirect it before gangway does", "another server may get it", "see `gangway doctor --port`"))
+	case dnat != nil && dnat.Table.Own:
+		c.step("dnat", fmt.Sprintf("%s is published, and leads to %s", aimed, c.first.Dst))
+	case dnat != nil:
+		c.step("dnat", fmt.Sprintf("it is sent on to %s, by %s", c.first.Dst, redirection(*dnat)))
+	}
+	c.arrive(c.cross())
+}
+
+func (c *connection) records() []*state.Record {
+	return slices.DeleteFunc([]*state.Record{c.client, c.server}, func(r *state.Record) bool { return r == nil })
+}
+
+// vacant reports an address on n that no container has. On a shared bridge another machine may.
+func (c *connection) vacant(n *state.Network, addr netip.Addr) Finding {
+	f := Finding{
+		Check: "address", Severity: Fault, Network: n.Name, Message: fmt.Sprintf("none of gangway's containers on network %s has the address %s", n.Name, addr),
+		Effect: "nothing answers there", Remedy: "see `gangway ls` for the addresses in use",
+	}
+	if n.LAN || n.Shared || n.Bridge == "" {
+		f.Severity, f.Unjudged, f.Effect = Note, true, "doctor cannot see whether another machine answers there"
+	}
+	return f
+}
+
+// cross adds the steps on the host.
+func (c *connection) cross() *trip {
+	p, n := c.first, &state.Network{}
+	if c.client != nil {
+		n = c.networkOf(c.client)
+	}
+	if c.server != nil {
+		n = c.networkOf(c.server)
+		p.Out = c.linkOf(n, p.Dst.Addr())
+	}
+	if p.Bridged && p.Published.IsValid() {
+		p.Bridged = p.Out == p.In
+	} else if p.Bridged {
+		p.Out = p.In
+	}
+	t := c.travel(p)
+	routing, holds := c.routeFaults(t), "the host has its routes both ways"
+	if p.Bridged {
+		holds = "it only crosses bridge " + p.In.Name
+	}
+	c.step("route", holds, append(routing, c.bridgeFaults(n, t)...)...)
+	ends := slices.DeleteFunc(slices.Clone(c.view.Attachments), func(a attach.Attachment) bool { return !slices.Contains(c.records(), a.Record) })
+	c.step("policy", "neither ingressPolicy nor a policy drops it", append(c.policyDrops(t), c.closedPods(ends...)...)...)
+
+	f := flow{kind: asked, name: p.Src.Addr().String(), samples: []*trip{t}, forth: between(&t.forth), back: between(&t.back).established()}
+	drops := c.drops(n, []flow{f})
+	for i := range drops {
+		if !drops[i].Unjudged {
+			drops[i].Severity = Fault
+		}
+	}
+	c.followFirewall(&c.Path, drops)
+	return t
+}
+
+func between(l *leg) passage {
+	single := func(at netip.AddrPort) netip.Prefix { return netip.PrefixFrom(at.Addr(), at.Addr().BitLen()) }
+	to := addressed("daddr", "-d", single(l.Dst))
+	return addressed("saddr", "-s", single(l.Src)).and(to.nft, to.iptables...)
+}
+
+// bridgeFaults finds what the bridge itself does to a connection between two of its ports.
+func (c *connection) bridgeFaults(n *state.Network, t *trip) []Finding {
+	p := &t.forth
+	if c.client == nil || c.server == nil || p.In != p.Out {
+		return nil
+	}
+	f := Finding{Check: "bridge", Severity: Fault, Network: n.Name, Effect: "the bridge does not pass the connection on"}
+	switch filtered := c.filters(n.Bridge, p.Dst.Addr().Is6()); {
+	case c.client == c.server && filtered && !n.Link.Hairpin:
+		f.Message, f.Remedy = "with br_netfilter on, a container reaches itself through a DNAT only in hairpin mode", `set "hairpinMode": true in the conflist, and restart the container`
+	case c.client != c.server && (p.Bridged || filtered) && n.Isolated() && c.networkOf(c.client).Isolated():
+		f.Message, f.Remedy = fmt.Sprintf("network %s isolates its containers from each other", n.Name), "if that is not meant, change portIsolation or ingressPolicy in the conflist"
+	case p.Bridged && fmt.Sprint(c.client.VLANs) != fmt.Sprint(c.server.VLANs):
+		f = unjudged(f.Check, "the two containers have different VLAN settings", "they reach each other only in a VLAN that both are in", "see `bridge vlan`")
+	default:
+		return nil
+	}
+	return []Finding{f}
+}
+
+// policyDrops explains the verdicts of gangway's own tables.
+func (c *connection) policyDrops(t *trip) []Finding {
+	var found []Finding
+	for _, v := range append(t.forth.dropsBy(true), t.back.dropsBy(true)...) {
+		f := Finding{Check: "policy", Severity: Fault, Effect: "the connection gets no answer", Message: "gangway drops it, by " + locate(v)}
+		switch base := v.Path[0].Chain; {
+		case v.Table.Table == nat.Inet:
+			f.Check, f.Remedy = "ingress-policy", "connect to a published port; or, if that is not meant, change ingressPolicy or ingressCIDRs in the conflist"
+		case base == "forward_ingress" && c.server != nil:
+			f.Network, f.Message, f.Details = c.server.Network.Name, fmt.Sprintf("no policy allows it into %s", c.server), []string{f.Message}
+			f.Remedy = fmt.Sprintf("if that is not meant, add an ingress rule for this client and port %d/%s to a policy that selects the server", t.forth.Dst.Port(), t.forth.Protocol)
+		case strings.HasSuffix(base, "_egress") && c.client != nil:
+			f.Network, f.Message, f.Details = c.client.Network.Name, fmt.Sprintf("no policy allows it out of %s", c.client), []string{f.Message}
+			f.Remedy = fmt.Sprintf("if that is not meant, add an egress rule for %s to a policy that selects the client", t.forth.Dst)
+		default:
+			f.Remedy = "if that is not meant, `nft list ruleset` shows the rule and its purpose"
+		}
+		if v.Unsure {
+			f.Severity, f.Unjudged, f.Effect = Note, true, "that turns on a match which doctor cannot judge"
+		}
+		found = append(found, f)
+	}
+	return fold(found)
+}
+
+// arrive adds the steps at the far end.
+func (c *connection) arrive(t *trip) {
+	p := t.forth.Packet
+	at := slices.IndexFunc(c.view.Networks, func(n *state.Network) bool {
+		return slices.ContainsFunc(n.Subnets, func(s state.Subnet) bool { return s.Prefix.Contains(p.Dst.Addr()) })
+	})
+	switch {
+	case c.server != nil:
+		ways := c.waysBack([]flow{{kind: asked, owner: c.server, routed: true, samples: []*trip{t}}})
+		c.followInside(&c.Path, c.server, []trace.Packet{p}, append(c.inside(c.server), ways...))
+	case p.ToHost:
+		listeners, err := sockets.Listeners(p.Protocol, p.Dst.Port(), p.Dst.Port())
+		c.failed(err)
+		holds, found := listening("the host", []trace.Packet{p}, listeners)
+		c.step("listener", holds, found...)
+	case at >= 0:
+		c.step("listener", "", c.vacant(c.view.Networks[at], p.Dst.Addr()))
+	case !t.forth.route.Discards:
+		f := unjudged("beyond", fmt.Sprintf("it leaves by %s with the source %s, and doctor cannot see beyond the host", p.Out.Name, p.Client().Addr()),
+			"a router, a firewall or the server itself may still refuse it", "if it fails, watch it with `tcpdump -ni any`, here and at the server")
+		if c.client != nil && !p.Masquerade.IsValid() {
+			f.Details = []string{"it is not masqueraded, so the server needs a route back to " + p.Src.Addr().String()}
+		}
+		c.step("beyond", "", f)
+	}
+}

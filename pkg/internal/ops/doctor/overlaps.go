@@ -1,0 +1,135 @@
+package doctor
+
+import (
+	"fmt"
+	"net/netip"
+	"slices"
+	"strconv"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/gangway-cni/gangway/pkg/internal/kernel/link"
+	"github.com/gangway-cni/gangway/pkg/internal/state"
+)
+
+// spreadBits makes spread return 256 addresses at most.
+const spreadBits = 8
+
+// spread returns an address in each of a subnet's equal parts.
+func spread(subnet netip.Prefix) []netip.Addr {
+	base := subnet.Masked().Addr()
+	bits := min(spreadBits, base.BitLen()-subnet.Bits())
+	var addrs []netip.Addr
+	for part := range 1 << bits {
+		raw := base.AsSlice()
+		for i := range bits {
+			at := subnet.Bits() + i
+			raw[at/8] |= byte(part>>(bits-1-i)&1) << (7 - at%8)
+		}
+		addr, _ := netip.AddrFromSlice(raw)
+		addrs = append(addrs, firstIn(netip.PrefixFrom(addr, subnet.Bits()+bits)))
+	}
+	return addrs
+}
+
+// competing returns the main table's routes that overlap a subnet: those that win
+// for some of its addresses, and those that each other link has for it.
+func (e *exam) competing(subnet netip.Prefix, live []*state.Record) []link.Route {
+	var queries []link.Query
+	for _, addr := range spread(subnet) {
+		// No container has the subnet's first address, which flannel puts on its own link.
+		if addr != subnet.Addr() {
+			queries = append(queries, towards(addr))
+		}
+	}
+	for _, r := range live {
+		if held, _ := r.Addr(subnet.Addr().Is6()); subnet.Contains(held.Prefix.Addr()) {
+			queries = append(queries, towards(held.Prefix.Addr()))
+		}
+	}
+	for _, a := range e.addresses {
+		if addr := a.Prefix.Addr(); addr.Is6() == subnet.Addr().Is6() && addr.IsGlobalUnicast() && !e.isGateway(addr) {
+			queries = append(queries, link.Query{Dst: netip.AddrPortFrom(firstIn(subnet).Next(), 0), Out: a.Index})
+		}
+	}
+	var routes []link.Route
+	refused := false
+	for _, q := range queries {
+		if r := e.match(q); r.Discards {
+			refused = refused || q.Out == 0
+		} else if !slices.Contains(routes, r) {
+			routes = append(routes, r)
+		}
+	}
+	// The kernel does not say which route refused.
+	for _, kind := range []uint8{unix.RTN_BLACKHOLE, unix.RTN_UNREACHABLE, unix.RTN_PROHIBIT} {
+		if refused {
+			refusing, err := e.host.Links().SomeRoutes(subnet.Addr().Is6(), kind, 0)
+			e.failed(err)
+			routes = append(routes, refusing...)
+		}
+	}
+	return slices.DeleteFunc(routes, func(r link.Route) bool { return r.Local || r.Table != unix.RT_TABLE_MAIN || !r.Dst.Overlaps(subnet) })
+}
+
+// overlaps finds the host's routes that lead part of n's subnets elsewhere, or
+// that those subnets hide part of.
+func (e *exam) overlaps(n *state.Network, live []*state.Record) []Finding {
+	if !n.Link.Gateway || n.LAN {
+		return nil
+	}
+	bridge := traceLink(e.linkCalled(n.HostLink()))
+	var found []Finding
+	for _, subnet := range append(n.Prefixes(false), n.Prefixes(true)...) {
+		for _, r := range e.competing(subnet, live) {
+			wider := r.Dst.Bits() < subnet.Bits()
+			// A VPN's two halves of the address space stand in for a default route.
+			if r.Index == bridge.Index && r.Index != 0 || r.Dst.Bits() <= 1 || wider && (r.Discards || isCluster(n, r.Dst)) {
+				continue
+			}
+			route, words := "to "+r.Dst.String(), []string{"ip", "route", "del", r.Dst.String(), "metric", strconv.Itoa(r.Metric)}
+			if by := e.linkAt(r.Index); by != nil && !r.Discards {
+				route, words = route+" by "+by.Attrs().Name, append(words, "dev", by.Attrs().Name)
+			}
+			f := Finding{
+				Check: "overlap", Severity: Fault, Network: n.Name, Message: fmt.Sprintf("subnet %s of network %s overlaps the host's route %s", subnet, n.Name, route),
+				Effect: fmt.Sprintf("containers and other machines in %s compete for one route, and one side loses its traffic", r.Dst),
+				Remedy: "give the network another subnet, or delete the route if nothing uses it any more", Commands: []string{shell(words...)},
+			}
+			if wider {
+				f.Severity, f.Effect = Note, fmt.Sprintf("any machine in %s beyond that route is out of reach", subnet)
+				f.Remedy, f.Commands = "if there is one, give the network another subnet", nil
+			}
+			found = append(found, f)
+		}
+	}
+	return found
+}
+
+func isCluster(n *state.Network, dst netip.Prefix) bool {
+	return slices.ContainsFunc(n.Firewall.ClusterCIDRs, func(c netip.Prefix) bool { return c.Bits() <= dst.Bits() && c.Overlaps(dst) })
+}
+
+// detours finds containers that policy routing takes away from their bridge. Its
+// caller has found the main table right.
+func (e *exam) detours(n *state.Network, live []*state.Record) []Finding {
+	bridge := traceLink(e.linkCalled(n.HostLink()))
+	if !n.Link.Gateway || n.LAN || bridge.Index == 0 {
+		return nil
+	}
+	var found []Finding
+	for _, r := range live {
+		for _, held := range r.Addresses {
+			if addr := held.Prefix.Addr(); e.lookup(towards(addr)).Index != bridge.Index {
+				found = append(found, Finding{
+					Check: "overlap", Severity: Fault, Network: n.Name,
+					Message:  fmt.Sprintf("a routing rule keeps the host from reaching %s of %s by bridge %s", addr, r, n.HostLink()),
+					Effect:   "neither replies nor published ports reach the container",
+					Remedy:   "give the network another subnet, or exempt it from the rules that `ip rule` lists",
+					Commands: []string{shell("ip", familyFlag(addr), "rule", "add", "to", held.Prefix.Masked().String(), "lookup", "main", "priority", "1")},
+				})
+			}
+		}
+	}
+	return fold(found)
+}

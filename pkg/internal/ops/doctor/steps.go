@@ -1,0 +1,86 @@
+package doctor
+
+import (
+	"cmp"
+	"fmt"
+	"net/netip"
+	"slices"
+
+	"github.com/gangway-cni/gangway/pkg/internal/drift"
+	"github.com/gangway-cni/gangway/pkg/internal/ops/trace"
+	"github.com/gangway-cni/gangway/pkg/internal/state"
+)
+
+// The steps that following a port and following a connection share.
+
+func (e *exam) networkOf(r *state.Record) *state.Network {
+	if planned := (&state.Plan{Networks: e.view.Networks}).Find(r.Network); planned != nil {
+		return planned
+	}
+	return &state.Network{Network: r.Network}
+}
+
+// followRules adds what is wrong with gangway's own work for records.
+func (e *exam) followRules(path *Path, records ...*state.Record) {
+	found := drifted(slices.DeleteFunc(slices.Clone(e.drift), func(f drift.Fault) bool {
+		concerns := f.Network == "" || slices.ContainsFunc(records, func(r *state.Record) bool { return r.Network.Name == f.Network })
+		return f.Minor || f.Piece == drift.Lease || f.Piece == drift.Record || !concerns || e.ofAnyBut(f, records)
+	}))
+	// These may be why the path ends, but the later steps judge that by what is running.
+	for _, r := range records {
+		n := e.networkOf(r)
+		for _, f := range append(e.unapplied(n), outsideCluster(n)...) {
+			f.Severity = Note
+			found = append(found, f)
+		}
+	}
+	path.step("rules", "gangway's rules, links and sysctls are in place", fold(found)...)
+}
+
+func (e *exam) followFirewall(path *Path, drops []Finding) {
+	if drops == nil && e.tracer.Unread != nil {
+		path.Steps = append(path.Steps, Step{"firewall", Note, "none of the rules that doctor could read drops it", []Finding{}})
+	} else if drops == nil {
+		path.step("firewall", "no firewall on the host drops it")
+	} else {
+		path.step("firewall", "", drops...)
+	}
+}
+
+// astray reports whether the host would send the traffic of any of ports by another link than n's.
+func (e *exam) astray(n *state.Network, ports []published) bool {
+	return slices.ContainsFunc(ports, func(p published) bool {
+		return e.lookup(towards(p.Target.Addr())).Index != e.linkOf(n, p.Target.Addr()).Index
+	})
+}
+
+// arrivals returns a first packet for each of ports as it leaves the host: another
+// machine's, or else the host's own.
+func (e *exam) arrivals(ports []published, flows []flow) []trace.Packet {
+	var packets []trace.Packet
+	for _, p := range ports {
+		at := slices.IndexFunc(flows, func(f flow) bool { return f.samples[0].forth.Dst == p.Target })
+		if at >= 0 {
+			packets = append(packets, flows[at].samples[0].forth.Packet)
+			continue
+		}
+		client := cmp.Or(e.lookup(towards(p.Target.Addr())).Source, faraway(p.Target.Addr().Is6()))
+		packets = append(packets, trace.Packet{Protocol: p.Protocol, Src: netip.AddrPortFrom(client, clientPort), Dst: p.Target})
+	}
+	return packets
+}
+
+// closedFlows notes the ports and the egress that gangway's own policy closes for every other machine that was tried.
+func closedFlows(n *state.Network, flows []flow) []Finding {
+	closed := slices.DeleteFunc(slices.Clone(flows), func(f flow) bool {
+		return f.kind == fromPeers || slices.ContainsFunc(f.samples, func(t *trip) bool { return len(t.forth.dropsBy(true)) == 0 })
+	})
+	if len(closed) == 0 {
+		return nil
+	}
+	return []Finding{{
+		Check: "policy", Severity: Note, Network: n.Name, Message: fmt.Sprintf("a policy drops traffic between network %s and other machines", n.Name),
+		Effect: "blocks " + describe(closed) + ", but for any peers and ports that it names",
+		Remedy: "if that is not meant, change the policy; `gangway doctor --from ADDRESS --to ADDRESS:PORT` judges one connection",
+	}}
+}

@@ -1,0 +1,103 @@
+package doctor
+
+import (
+	"cmp"
+	"fmt"
+	"net/netip"
+
+	"github.com/gangway-cni/gangway/pkg/internal/kernel/link"
+	"github.com/gangway-cni/gangway/pkg/internal/ops/trace"
+	"github.com/gangway-cni/gangway/pkg/internal/state"
+)
+
+// waysBack checks the routes that each container has for its flows.
+func (e *exam) waysBack(flows []flow) []Finding {
+	type pair struct {
+		own, peer netip.Addr
+		client    bool
+	}
+	seen, pending := map[pair]bool{}, map[*state.Record][]func(*link.Sandbox) []Finding{}
+	var owners []*state.Record
+	for _, f := range flows {
+		for _, t := range f.samples {
+			p, key := &t.forth.Packet, pair{t.forth.Dst.Addr(), t.forth.Client().Addr(), false}
+			if f.kind == egress {
+				key = pair{p.Src.Addr(), p.Dst.Addr(), true}
+			}
+			if f.owner == nil || !f.routed || seen[key] {
+				continue
+			}
+			seen[key] = true
+			if pending[f.owner] == nil {
+				owners = append(owners, f.owner)
+			}
+			pending[f.owner] = append(pending[f.owner], func(s *link.Sandbox) []Finding {
+				if key.client {
+					return e.wayOut(s, f.owner, p)
+				}
+				return e.wayBack(s, f.owner, p)
+			})
+		}
+	}
+	var found []Finding
+	for _, r := range owners {
+		e.enter(r, func(sandbox *link.Sandbox) error {
+			for _, check := range pending[r] {
+				found = append(found, check(sandbox)...)
+			}
+			return nil
+		})
+	}
+	return fold(found)
+}
+
+const addRoute = `set "isDefaultGateway": true in the conflist, or add those addresses to ipam.routes, and restart the container`
+
+// wayOut checks that r has a route for the first packet p, by any of its links.
+func (e *exam) wayOut(sandbox *link.Sandbox, r *state.Record, p *trace.Packet) []Finding {
+	route, err := sandbox.Lookup(link.Query{Protocol: p.Protocol, Dst: p.Dst})
+	if e.failed(err) || !route.Discards {
+		return nil
+	}
+	return []Finding{noWayOut(r, p.Dst.Addr())}
+}
+
+// noWayOut is a note for a container that was given no default route.
+func noWayOut(r *state.Record, to netip.Addr) Finding {
+	f := Finding{
+		Check: "container-route", Severity: Fault, Network: r.Network.Name, Message: fmt.Sprintf("%s has no route to other machines, such as %s", r, to),
+		Effect: "it cannot connect to them", Remedy: "see `ip route` and `ip rule` in the container, or restart it",
+	}
+	if !r.HasDefaultRoute() {
+		f.Severity, f.Remedy = Note, "if it should, "+addRoute
+	}
+	return f
+}
+
+// wayBack checks that r's reply to the first packet p returns the way that p came.
+func (e *exam) wayBack(sandbox *link.Sandbox, r *state.Record, p *trace.Packet) []Finding {
+	client := p.Client()
+	route, err := sandbox.Lookup(link.Query{Protocol: p.Protocol, Src: p.Dst, Dst: client})
+	if e.failed(err) {
+		return nil
+	}
+	f := Finding{Check: "container-route", Severity: Fault, Network: r.Network.Name, Effect: "connections arrive, and their clients get no answer", Remedy: addRoute}
+	switch by, hop := sandbox.Name(route.Index), cmp.Or(route.Via, client.Addr()); {
+	case route.Discards:
+		f.Message = fmt.Sprintf("%s has no route back to clients such as %s", r, client.Addr())
+	case route.Local:
+		return nil
+	case by != r.IfName:
+		f.Message = fmt.Sprintf("%s answers clients such as %s by its link %s, and they come in by %s", r, client.Addr(), by, r.IfName)
+		f.Remedy = `publish the port on the network that has the container's default route, or set "masqAll": true in the conflist`
+	case p.Published.IsValid() && !hop.IsLinkLocalUnicast() && !e.isOwn(hop) && !e.filters(r.Network.Bridge, hop.Is6()):
+		f.Message = fmt.Sprintf("%s answers clients such as %s by way of %s, past the host's NAT", r, client.Addr(), hop)
+		f.Remedy = `for a published port set "masqAll": true in the conflist; for another program's DNAT, turn br_netfilter on`
+	default:
+		return nil
+	}
+	if r.HasDefaultRoute() && route.Discards {
+		f.Remedy = "see `ip route` and `ip rule` in the container, or restart it"
+	}
+	return []Finding{f}
+}

@@ -1,0 +1,110 @@
+package trace
+
+import (
+	"cmp"
+	"net/netip"
+
+	"github.com/gangway-cni/gangway/pkg/internal/config"
+)
+
+// Link is an interface that a packet comes in or goes out by.
+type Link struct {
+	Name  string
+	Index int
+}
+
+// Packet is an imagined packet, as it is after any DNAT and before any SNAT. It
+// comes in by the link that leads back to its source.
+type Packet struct {
+	Protocol config.Protocol
+	Src, Dst netip.AddrPort
+	In, Out  Link
+	// FromHost and ToHost say that an address is one of the host's own.
+	FromHost, ToHost bool
+	// Bridged says that it only crosses a bridge.
+	Bridged bool
+	// Established is false for a connection's first packet, and Reply true for
+	// those that go back to its client.
+	Established, Reply bool
+	// Published is where the connection was aimed, if DNAT sent it elsewhere.
+	Published netip.AddrPort
+	// Masquerade is the client's address as the server sees it, if SNAT changed that.
+	Masquerade netip.Addr
+
+	mark mark
+	flow flow
+	// shownSrc and shownDst are what the headers hold, where NAT makes that differ.
+	shownSrc, shownDst netip.AddrPort
+	// beforeTracking says that conntrack has yet to see the packet, and
+	// needsTracking that its DNAT depends on that.
+	beforeTracking, needsTracking bool
+}
+
+// flow is what conntrack keeps from one packet of a connection to the next.
+type flow struct {
+	mark   mark
+	labels [16]byte
+}
+
+type mark struct {
+	value  uint32
+	unsure bool
+}
+
+// Mark returns the packet's mark so far, and whether that is certain.
+func (p *Packet) Mark() (value uint32, sure bool) { return p.mark.value, !p.mark.unsure }
+
+// Next returns a later packet of p's connection, in the same direction.
+func (p *Packet) Next() Packet {
+	next := *p
+	next.Established, next.mark = true, mark{}
+	return next
+}
+
+// Answer returns the reply to p.
+func (p *Packet) Answer() Packet {
+	reply := p.Next()
+	reply.Src, reply.Dst, reply.In, reply.Out = p.Dst, p.Src, p.Out, p.In
+	reply.FromHost, reply.ToHost, reply.Reply = p.ToHost, p.FromHost, !p.Reply
+	return reply
+}
+
+// Client returns the connection's client as its server sees it.
+func (p *Packet) Client() netip.AddrPort {
+	src, _ := p.original()
+	return netip.AddrPortFrom(cmp.Or(p.Masquerade, src.Addr()), src.Port())
+}
+
+func (p *Packet) ipv6() bool { return p.Dst.Addr().Is6() }
+
+// original returns the source and destination of the connection's first packet.
+func (p *Packet) original() (src, dst netip.AddrPort) {
+	if src, dst = p.Src, p.Dst; p.Reply {
+		src, dst = dst, src
+	}
+	return src, cmp.Or(p.Published, dst)
+}
+
+// seenBy returns p as it is when it comes to a chain.
+func (p *Packet) seenBy(b base) Packet {
+	seen, entering := *p, b.hook == Prerouting || b.hook == Output
+	seen.beforeTracking = entering && b.priority < conntrackPriority
+	if b.hook == Prerouting {
+		seen.Out = Link{}
+	}
+	beforeDNAT, afterSNAT := entering && b.priority < priorities["nat"], b.hook == Postrouting && b.priority >= snatPriority
+	switch {
+	case beforeDNAT && !p.Reply && p.Published.IsValid():
+		seen.shownDst, seen.ToHost, seen.needsTracking = p.Published, true, seen.beforeTracking
+		if !p.Established {
+			seen.Dst, seen.Published = p.Published, netip.AddrPort{}
+		}
+	case beforeDNAT && p.Reply && p.Masquerade.IsValid():
+		seen.shownDst, seen.ToHost = p.Client(), true
+	case afterSNAT && p.Reply:
+		seen.shownSrc = p.Published
+	case afterSNAT:
+		seen.shownSrc = p.Client()
+	}
+	return seen
+}
