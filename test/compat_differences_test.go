@@ -2,6 +2,7 @@ package test
 
 import (
 	"encoding/json"
+	"errors"
 	"fmt"
 	"maps"
 	"net/netip"
@@ -12,6 +13,8 @@ import (
 	"sync"
 	"testing"
 	"time"
+
+	"github.com/containernetworking/cni/libcni"
 
 	"github.com/gangway-cni/gangway/test/rig"
 )
@@ -171,7 +174,9 @@ func compareWithReference(t *testing.T, conflist string) {
 	}
 
 	for _, r := range []*trial{reference, names} {
-		r.web.MustCheck(conflist, rig.Publish(8080, 80))
+		if err := r.web.Check(conflist, rig.Publish(8080, 80)); err != nil && !errors.Is(err, libcni.ErrorCheckNotSupp) {
+			t.Fatalf("CHECK: %v", err)
+		}
 		r.web.MustDel(conflist, rig.Publish(8080, 80))
 		r.wantNoTraces(r.web)
 		wantNoText(t, r.web.Snapshot().String(), "eth0")
