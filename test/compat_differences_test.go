@@ -21,7 +21,7 @@ import (
 
 // A difference is one way in which the names may depart from the reference.
 type difference struct {
-	// listed is text that docs/migrating.md must have.
+	// listed is text that docs/differences.md must have.
 	listed string
 	// fact, reference and names are patterns for the fact, and its two values.
 	fact, reference, names string
@@ -253,13 +253,13 @@ func TestNamesBesideAnOperatorsNATRules(t *testing.T) {
 
 func wantListed(t *testing.T, phrases ...string) {
 	t.Helper()
-	text, err := os.ReadFile(rig.Path(t, "docs", "migrating.md"))
+	text, err := os.ReadFile(rig.Path(t, "docs", "differences.md"))
 	if err != nil {
 		t.Fatal(err)
 	}
 	for _, phrase := range phrases {
 		if !strings.Contains(string(text), phrase) {
-			t.Errorf("docs/migrating.md does not say %q", phrase)
+			t.Errorf("docs/differences.md does not say %q", phrase)
 		}
 	}
 }

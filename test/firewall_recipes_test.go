@@ -26,7 +26,8 @@ func TestRecipesForTheAdminChain(t *testing.T) {
 			other.ReachesAll(s.host.Port(8080), "web")
 			s.wantEgress(web)
 
-			recipe := strings.NewReplacer("CNI-ADMIN", tc.chain, mynetBridge, tc.bridge).Replace(rig.Recipe(t, "firewall.md", "--ctorigdstport"))
+			recipe := strings.NewReplacer("CNI-ADMIN", tc.chain, mynetBridge, tc.bridge).Replace(
+				rig.Recipe(t, "firewall.md", "--ctorigdstport") + rig.Recipe(t, "firewall.md", "--ctstate NEW -j REJECT"))
 			s.host.Run("sh", "-ec", recipe)
 			s.host.Run("sh", "-ec", strings.NewReplacer("iptables", "ip6tables",
 				s.client.IPv4.String(), s.client.IPv6.String(), s.internet.IPv4.String(), s.internet.IPv6.String()).Replace(recipe))

@@ -132,7 +132,7 @@ func wantSameFacts(t *testing.T, want, got rig.Snapshot) {
 }
 
 // attachmentName is the name of the host veth and the record of a container's
-// eth0, as docs/reliability.md gives it.
+// eth0, as docs/state.md gives it.
 func attachmentName(id string) string {
 	sum := sha256.Sum256([]byte(id + "\x00eth0"))
 	return "vethg" + strings.ToLower(base32.StdEncoding.EncodeToString(sum[:]))[:10]
