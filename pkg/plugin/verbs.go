@@ -2,9 +2,11 @@ package plugin
 
 import (
 	"cmp"
+	"encoding/json"
 	"errors"
 
 	"github.com/containernetworking/cni/pkg/types"
+	types100 "github.com/containernetworking/cni/pkg/types/100"
 	cniversion "github.com/containernetworking/cni/pkg/version"
 
 	"github.com/gangway-cni/gangway/pkg/internal/attach"
@@ -12,6 +14,7 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/config"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/modules"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/ruleset"
+	"github.com/gangway-cni/gangway/pkg/internal/state"
 )
 
 type verb struct {
@@ -34,7 +37,16 @@ func onHost(f func(*attach.Host) error) error {
 	return err
 }
 
+// prepareEncoders has encoding/json study the types that an ADD reads and writes.
+// That takes a tenth of the ADD's time, and another core can do it meanwhile.
+func prepareEncoders() {
+	for _, value := range []any{&state.Plan{}, &state.Record{}, &types100.Result{IPs: []*types100.IPConfig{{}}, Routes: []*types.Route{{}}}} {
+		_, _ = json.Marshal(value)
+	}
+}
+
 func (r *request) add() error {
+	go prepareEncoders()
 	parsed, err := config.Parse(r.Role, r.stdin, r.Args)
 	switch {
 	case err != nil:

@@ -16,6 +16,9 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/state"
 )
 
+// skipStatistics is RTEXT_FILTER_SKIP_STATS, from linux/rtnetlink.h.
+const skipStatistics = 1 << 3
+
 // namespace is the sockets of one network namespace.
 type namespace struct {
 	nl *netlink.Handle
@@ -50,13 +53,31 @@ func (n namespace) close() {
 
 // Link returns the link called name, or nil if there is none.
 func (n namespace) Link(name string) (netlink.Link, error) {
-	found, err := n.nl.LinkByName(name)
-	if _, missing := errors.AsType[netlink.LinkNotFoundError](err); missing {
+	reply, err := n.describe(name)
+	if errors.Is(err, unix.ENODEV) {
 		return nil, nil
 	} else if err != nil {
+		return nil, err
+	}
+	return netlink.LinkDeserialize(nil, reply)
+}
+
+// describe returns the kernel's message about a link, less its counters, which
+// take the longest to gather.
+func (n namespace) describe(name string) ([]byte, error) {
+	kind := uint16(unix.IFLA_IFNAME)
+	if len(name) >= unix.IFNAMSIZ {
+		kind = unix.IFLA_ALT_IFNAME
+	}
+	request := nlquery.Attrs(nl.NewIfInfomsg(unix.AF_UNSPEC).Serialize()).PutNative(unix.IFLA_EXT_MASK, skipStatistics).PutText(kind, name)
+	reply, err := n.raw.Get(unix.RTM_GETLINK, request)
+	if err == nil && len(reply) < unix.SizeofIfInfomsg {
+		err = unix.ENODEV
+	}
+	if err != nil {
 		return nil, fmt.Errorf("look up %s: %w", name, err)
 	}
-	return found, nil
+	return reply, nil
 }
 
 // Links returns every link.

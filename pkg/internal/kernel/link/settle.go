@@ -82,8 +82,8 @@ func (p *Pair) Commit() error {
 
 func (n namespace) awaitCarrier(name string) error {
 	up, err := await(readyLimit, func() (bool, error) {
-		link, err := n.nl.LinkByName(name)
-		return err == nil && link.Attrs().RawFlags&unix.IFF_RUNNING != 0, err
+		reply, err := n.describe(name)
+		return err == nil && nl.DeserializeIfInfomsg(reply).Flags&unix.IFF_RUNNING != 0, err
 	})
 	if err != nil {
 		return fmt.Errorf("wait for %s to come up: %w", name, err)

@@ -193,8 +193,8 @@ func (p *Pair) configure(n *state.Network, iface config.Interface) error {
 			setting{ipv6(r.IfName, "keep_addr_on_down"), "1"})
 	}
 	var err error
-	if p.Inner, err = s.nl.LinkByName(r.IfName); err != nil {
-		return fmt.Errorf("look up %s in the container: %w", r.IfName, err)
+	if p.Inner, err = s.Link(r.IfName); p.Inner == nil {
+		return errors.Join(err, fmt.Errorf("%s has vanished from the container; try again", r.IfName))
 	}
 	unset, err := s.applyIPv6(settings)
 	if err != nil {
