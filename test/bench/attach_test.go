@@ -3,6 +3,7 @@
 package bench
 
 import (
+	"fmt"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -35,11 +36,11 @@ func cycle(stations []*station, rounds, ports int, protocols ...string) (add, ch
 func TestOnePort(t *testing.T) {
 	stations := ready(t, nil, peers...)
 	add, _, _ := cycle(stations, *rounds, 1, "tcp")
-	add.report("ADD, one TCP port", map[string]float64{reference: 12, netavark: 4})
+	add.report("ADD, one TCP port", 13, 4)
 	add, check, del := cycle(stations, *rounds, 1, "tcp", "udp")
-	add.report("ADD, one port as TCP and UDP", map[string]float64{reference: 12, netavark: 4})
-	del.report("DEL, the same", map[string]float64{reference: 5, netavark: 1.2})
-	check.report("CHECK, the same", map[string]float64{reference: 1})
+	add.report("ADD, one port as TCP and UDP", 12, 4)
+	del.report("DEL, the same", 5, 1.2)
+	check.report("CHECK, the same", 1)
 }
 
 // A UDP port that has had traffic costs a walk over conntrack.
@@ -57,16 +58,15 @@ func TestUsedPort(t *testing.T) {
 			s.run("DEL", b)
 		}
 	}
-	add.report("ADD, the same, where the UDP port has had traffic", nil)
+	add.report("ADD, the same, where the UDP port has had traffic")
 }
 
 func TestManyPorts(t *testing.T) {
 	stations := ready(t, nil, withoutIptables(reference, netavark)...)
 	add, _, _ := cycle(stations, max(*rounds/10, 1), 1000, "tcp")
-	add.report("ADD, 1,000 TCP ports", map[string]float64{reference: 4, netavark: 4})
+	add.report("ADD, 1,000 TCP ports", 4, 4)
 	most, _, _ := cycle(stations[:1], max(*rounds/10, 1), 10000, "tcp")
-	most.report("ADD, 10,000 TCP ports", nil)
-	atMost("gangway: 10,000 ports to 1,000", most.median(gangway)/add.median(gangway), 12)
+	most.report("ADD, 10,000 TCP ports").atMost(12, most.median(gangway)/add.median(gangway), "1,000 ports")
 }
 
 func TestFreshHost(t *testing.T) {
@@ -81,7 +81,7 @@ func TestFreshHost(t *testing.T) {
 			})
 		}
 	}
-	first.report("First ADD on a fresh host", map[string]float64{reference: 1, netavark: 1})
+	first.report("First ADD on a fresh host", 1, 1)
 }
 
 func TestParallel(t *testing.T) {
@@ -114,14 +114,14 @@ func TestParallel(t *testing.T) {
 			})
 		}
 	}
-	all.report("100 parallel ADDs, in all", map[string]float64{reference: 1, netavark: 1})
+	all.report("100 parallel ADDs, in all", 1, 1)
 }
 
 func TestDropIn(t *testing.T) {
 	stations := ready(t, nil, peer{name: gangway, chain: nomadBridge, dropIn: true}, peer{name: reference, backend: "iptables", chain: nomadBridge})
 	add, _, del := cycle(stations, *rounds, 1, "tcp", "udp")
-	add.report("ADD, Nomad's built-in bridge under the reference names", map[string]float64{reference: 4})
-	del.report("DEL, the same", nil)
+	add.report("ADD, Nomad's built-in bridge under the reference names", 4)
+	del.report("DEL, the same")
 }
 
 func TestLegacy(t *testing.T) {
@@ -133,9 +133,8 @@ func TestLegacy(t *testing.T) {
 	}
 	useLegacy := func(s *station) { s.env = []string{"PATH=" + legacy + ":" + os.Getenv("PATH")} }
 	add, _, del := cycle(ready(t, useLegacy, peers...), *rounds/2+1, 1, "tcp", "udp")
-	add.report("ADD, TCP and UDP, on iptables-legacy", nil)
-	add.compare("ADD, TCP and UDP, on iptables-legacy")
-	del.report("DEL, the same", nil)
+	add.report("ADD, TCP and UDP, on iptables-legacy")
+	del.report("DEL, the same")
 }
 
 func TestFootprint(t *testing.T) {
@@ -149,7 +148,8 @@ func TestFootprint(t *testing.T) {
 	s.confirm(b)
 	peak, err := strconv.Atoi(strings.TrimSpace(out.Stderr))
 	must(t, err)
-	other("Peak memory of an ADD (goal: under 20 MB)", "%.1f MB", float64(peak)*1024/1e6)
+	megabytes := float64(peak) * 1024 / 1e6
+	other("Peak memory of an ADD", "%.1f MB", megabytes).under(20, megabytes, "MB")
 
 	size := func(path string) float64 {
 		info, err := os.Stat(path)
@@ -160,13 +160,13 @@ func TestFootprint(t *testing.T) {
 	for _, name := range []string{"bridge", "host-local", "firewall", "portmap", "loopback"} {
 		five += size(filepath.Join(rig.ReferenceDir(t), name))
 	}
-	other("Binary (goal: under 10 MB)", "%.1f MB; the five that it replaces, %.1f MB", size(rig.Gangway(t)), five)
+	one := size(rig.Gangway(t))
+	report("The binary, and the five that it replaces", fmt.Sprintf("%.1f MB", one), fmt.Sprintf("%.1f MB", five)).under(10, one, "MB")
 }
 
 func TestFirewalld(t *testing.T) {
 	stations := ready(t, func(s *station) { s.host.StartFirewalld("nftables") }, peers...)
 	add, _, del := cycle(stations, *rounds/5+1, 1, "tcp", "udp")
-	add.report("ADD, TCP and UDP, under firewalld", nil)
-	add.compare("ADD, TCP and UDP, under firewalld")
-	del.report("DEL, the same", nil)
+	add.report("ADD, TCP and UDP, under firewalld")
+	del.report("DEL, the same")
 }

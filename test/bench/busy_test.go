@@ -17,9 +17,9 @@ import (
 )
 
 const (
-	foreignRules = 50000
-	flows        = 50000
-	openSockets  = 10000
+	othersRules = 50000
+	flows       = 50000
+	openSockets = 10000
 )
 
 // makeBusy gives a host other programs' rules, conntrack entries and sockets.
@@ -27,7 +27,7 @@ func makeBusy(s *station) {
 	// FORWARD leads to all the rules, so gangway has reason to read them.
 	var rules strings.Builder
 	rules.WriteString("*filter\n:OTHERS - [0:0]\n-A FORWARD -j OTHERS\n-A OTHERS -m conntrack --ctstate ESTABLISHED -j RETURN\n")
-	for i := range foreignRules {
+	for i := range othersRules {
 		fmt.Fprintf(&rules, "-A OTHERS -s 198.18.%d.%d -j DROP\n", i/250, i%250)
 	}
 	restore := exec.Command("iptables-restore", "--noflush")
@@ -100,8 +100,6 @@ func TestBusyHost(t *testing.T) {
 		busy.host.Sh("nft add table inet churn; nft delete table inet churn")
 		time1(busy, churning)
 	}
-	loaded.report("ADD, TCP and UDP, on a busy host", nil)
-	churning.report("The same, after another program has changed nftables", nil)
-	atMost("gangway: busy host to idle", loaded.median(gangway)/calm.median(gangway), 2)
-	atMost("gangway: the same, after another program has changed nftables", churning.median(gangway)/calm.median(gangway), 2)
+	loaded.report("ADD, TCP and UDP, on a busy host").atMost(2, loaded.median(gangway)/calm.median(gangway), "an idle host")
+	churning.report("The same, after another program has changed nftables").atMost(2, churning.median(gangway)/calm.median(gangway), "an idle host")
 }

@@ -24,8 +24,8 @@ func TestFloor(t *testing.T) {
 		s.timed("DEL", b)
 		floor.add(ours, timeFloor(stations[1]))
 	}
-	floor.report("The floor: a program that only makes the veth, address, route and two elements", nil)
-	atMost("gangway: ADD, one port as TCP and UDP, to the floor", add.median(gangway)/floor.median(gangway), 1.5)
+	floor.report("The floor: a program that only makes the veth, address, route and two elements")
+	add.report("ADD, TCP and UDP, taking turns with the floor").atMost(1.5, add.median(gangway)/floor.median(gangway), "the floor")
 }
 
 func timeFloor(s *station) time.Duration {

@@ -51,14 +51,12 @@ func TestGrowth(t *testing.T) {
 		})
 		time.Sleep(2 * time.Second) // the kernel is removing that host's namespaces
 	}
-	early.report("ADD, TCP and UDP, containers 3 to 22", nil)
-	at250.report("The same, 231 to 250", nil)
-	at1000.report("The same, 981 to 1,000", nil)
-	reused.report("The 1,000th again, with a fixed address that is announced", nil)
-	returned.report("After a reboot of that host, the first 250 that return", nil)
-	repair.report("`repair` of 250 containers after `nft flush ruleset`", nil)
-	atMost("gangway: 250th container to its early ones", at250.median(gangway)/early.median(gangway), 1.5)
-	atMost("gangway: 1,000th container to its early ones", at1000.median(gangway)/early.median(gangway), 2)
+	early.report("ADD, TCP and UDP, containers 3 to 22")
+	at250.report("The same, 231 to 250").atMost(1.5, at250.median(gangway)/early.median(gangway), "the early ones")
+	at1000.report("The same, 981 to 1,000").atMost(2, at1000.median(gangway)/early.median(gangway), "the early ones")
+	reused.report("The 1,000th again, with a fixed address that is announced")
+	returned.report("After a reboot of that host, the first 250 that return")
+	repair.report("`repair` of 250 containers after `nft flush ruleset`")
 	if *chartPath != "" && len(curves) == len(charted) { // -run may have left a peer out
 		must(t, os.WriteFile(*chartPath, []byte(chart(curves)), 0o644))
 	}

@@ -30,7 +30,8 @@ func TestAgentImage(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	other("The agent's image, compressed (goal: under 20 MB)", "%.1f MB", float64(info.Size())/1e6)
+	megabytes := float64(info.Size()) / 1e6
+	other("The agent's image, compressed", "%.1f MB", megabytes).under(20, megabytes, "MB")
 }
 
 // measuredAgent is the agent on node 0 of a cluster.
@@ -51,14 +52,15 @@ func TestAgent(t *testing.T) {
 		pod.Serve(80)
 		a.local = append(a.local, pod)
 	}
-	small := a.measure("8 nodes, 100 pods and 10 policies", 35)
+	_, small := a.measure("8 nodes, 100 pods and 10 policies", 35)
 	a.stop()
 
 	a.grow(1000, 10000, 500)
 	a.host.Sh("nft flush ruleset; ip link del gw.tunnel; ip route flush proto 103; ip -6 route flush proto 103")
-	other("Agent, 1,000 nodes: from its start on a bare node until ready (goal: 10 s)", "%.1f s", a.start().Seconds())
-	large := a.measure("1,000 nodes, 10,000 pods and 500 policies", 150)
-	atMost("Agent: CPU for one pod's change, 10,000 pods to 100", large/small, 1.5)
+	took := a.start().Seconds()
+	other("The agent, with 1,000 nodes: from its start on a bare node until ready", "%.1f s", took).under(10, took, "s")
+	change, large := a.measure("1,000 nodes, 10,000 pods and 500 policies", 150)
+	change.atMost(1.5, large/small, "100 pods")
 	a.stop()
 }
 
@@ -118,8 +120,8 @@ func (a *measuredAgent) proc(pattern, label string) (sum float64) {
 	return sum
 }
 
-// measure returns the milliseconds of CPU that one pod's change costs.
-func (a *measuredAgent) measure(size string, goalMB int) float64 {
+// measure returns the row, and the milliseconds, of the processor time that one pod's change costs.
+func (a *measuredAgent) measure(size string, goalMB float64) (*row, float64) {
 	// Pod 50, on another node, goes in and out of a group that pod 0's policy admits.
 	const changes, runs = 200, `task_runs_total{task="policy"}`
 	before, cpu := a.metric(runs), a.proc("task/*/schedstat", "")
@@ -129,7 +131,7 @@ func (a *measuredAgent) measure(size string, goalMB int) float64 {
 	}
 	cpu = a.proc("task/*/schedstat", "") - cpu
 	perChange := cpu / 1e6 / (a.metric(runs) - before)
-	other("Agent, "+size+": CPU for one pod's change", "%.1f ms", perChange)
+	change := other("The agent, with "+size+": processor time for one pod's change", "%.1f ms", perChange)
 
 	const policies = "/apis/networking.k8s.io/v1/namespaces/ns0/networkpolicies"
 	reaches := func() bool {
@@ -144,7 +146,8 @@ func (a *measuredAgent) measure(size string, goalMB int) float64 {
 		}, reaches)))
 		a.send(http.MethodDelete, policies+"/open", "")
 	}
-	other("The same: a new policy until its first connection, median and slowest of 10 (goal: 1 s)", "%.0f ms, %.0f ms", opened.median(), opened.quantile(1))
+	other("The same: a new policy until its first connection, median and slowest of 10", "%.0f ms, %.0f ms", opened.median(), opened.quantile(1)).
+		under(1, opened.quantile(1)/1000, "s")
 
 	harm := func(script string, mended func() bool) float64 {
 		a.host.Sh("%s", script)
@@ -153,10 +156,11 @@ func (a *measuredAgent) measure(size string, goalMB int) float64 {
 	routes := harm("ip route flush proto 103; ip -6 route flush proto 103", a.hasRoutes)
 	bounce := harm(`ip link set eth0 down; ip link set eth0 up; ip addr add 2001:db8:18::1/64 dev eth0 nodad; ip route add default via 192.0.2.1`, a.hasRoutes)
 	flush := harm("nft flush ruleset", a.hasTables)
-	other("The same: mending deleted routes, a bounced uplink, a flushed ruleset (goal: 2 s)", "%.0f ms, %.0f ms, %.0f ms", routes, bounce, flush)
-	other(fmt.Sprintf("The same: resident memory, at the end and at its highest (goal: under %d MB)", goalMB),
-		"%.1f MB, %.1f MB", a.proc("status", "VmRSS:")*1024/1e6, a.proc("status", "VmHWM:")*1024/1e6)
-	return perChange
+	other("The same: mending deleted routes, a bounced uplink, a flushed ruleset", "%.0f ms, %.0f ms, %.0f ms", routes, bounce, flush).
+		under(2, max(routes, bounce, flush)/1000, "s")
+	highest := a.proc("status", "VmHWM:") * 1024 / 1e6
+	other("The same: resident memory, at the end and at its highest", "%.1f MB, %.1f MB", a.proc("status", "VmRSS:")*1024/1e6, highest).under(goalMB, highest, "MB")
+	return change, perChange
 }
 
 func (a *measuredAgent) hasRoutes() bool {

@@ -3,6 +3,7 @@
 package bench
 
 import (
+	"fmt"
 	"io"
 	"net"
 	"net/netip"
@@ -92,8 +93,8 @@ func TestConnectionRate(t *testing.T) {
 	for range *rounds/2 + 1 {
 		throughOne, throughMany = append(throughOne, one.connections()), append(throughMany, many.connections())
 	}
-	other("New connections a second, through one port and through the last of 5,000", "%.0f and %.0f", throughOne.median(), throughMany.median())
-	atLeast("gangway: connection rate with 5,000 ports to one", throughMany.median()/throughOne.median(), 0.9)
+	other("New connections through the last of 5,000 ports", "%.0f a second", throughMany.median()).
+		atLeast(0.9, throughMany.median()/throughOne.median(), "one port")
 }
 
 func TestThroughput(t *testing.T) {
@@ -106,7 +107,11 @@ func TestThroughput(t *testing.T) {
 			rates[i] = append(rates[i], paths[i].bytes()*8/1e9)
 		}
 	}
-	got, iptables, nftables := rates[0].median(), rates[1].median(), rates[2].median()
-	other("TCP through a published port: gangway, and the reference on iptables and nftables", "%.1f, %.1f and %.1f Gbit/s", got, iptables, nftables)
-	atLeast("Throughput: gangway to reference", got/max(iptables, nftables), 1)
+	faster := 1
+	if rates[2].median() > rates[1].median() {
+		faster = 2
+	}
+	got, theirs := rates[0].median(), rates[faster].median()
+	report("TCP through a published port", fmt.Sprintf("%.1f Gbit/s", got), fmt.Sprintf("%.1f Gbit/s %.3s", theirs, peers[faster].backend)).
+		atLeast(1, got/theirs, "the reference")
 }

@@ -57,16 +57,15 @@ func tenantStations(t *testing.T) []*station {
 
 func TestPolicyAdd(t *testing.T) {
 	stations := tenantStations(t)
-	var add [2]samples
+	add := []work{{}, {}}
 	for round := range *rounds {
 		for i, s := range stations {
 			b := s.job(round, round)
-			add[i] = append(add[i], ms(s.timed("ADD", b)))
+			add[i].add(ours, s.timed("ADD", b))
 			s.timed("DEL", b)
 		}
 	}
-	other("ADD beside 250 containers, with no policy and with 200", "%.1f and %.1f ms", add[0].median(), add[1].median())
-	atMost("gangway: ADD with 200 policies to none", add[1].median()/add[0].median(), 1.3)
+	add[1].report("ADD, with 200 policies and 250 containers").atMost(1.3, add[1].median(gangway)/add[0].median(gangway), "no policy")
 }
 
 // Each connection is between two containers, so it meets both their policies.
@@ -89,6 +88,6 @@ func TestPolicyConnectionRate(t *testing.T) {
 			rates[i] = append(rates[i], p.connections())
 		}
 	}
-	other("New connections a second between two of 250 containers, with no policy and with 200", "%.0f and %.0f", rates[0].median(), rates[1].median())
-	atLeast("gangway: connection rate with 200 policies to none", rates[1].median()/rates[0].median(), 0.85)
+	other("New connections between two of 250 containers, with 200 policies", "%.0f a second", rates[1].median()).
+		atLeast(0.85, rates[1].median()/rates[0].median(), "no policy")
 }

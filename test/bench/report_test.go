@@ -18,22 +18,14 @@ var (
 	chartPath = flag.String("chart", "", "where to write the chart of ADD time against container count")
 )
 
-// The report is three Markdown tables, printed when all has run.
-var timings, ratios, others []string
+// table is the report, which is printed as Markdown when all has run.
+var table []*row
 
 func TestMain(m *testing.M) {
 	status := m.Run()
-	for _, table := range []struct {
-		head string
-		rows []string
-	}{
-		{"| Work, in ms: median (p99) | gangway | reference | netavark |\n|---|---|---|---|", timings},
-		{"| Ratio of medians | Measured | Goal |\n|---|---|---|", ratios},
-		{"| Other | Measured |\n|---|---|", others},
-	} {
-		if len(table.rows) > 0 {
-			fmt.Printf("\n%s\n%s\n", table.head, strings.Join(table.rows, "\n"))
-		}
+	fmt.Println("\n| Work | gangway | reference | netavark | Ratio | Goal |\n|---|---|---|---|---|---|")
+	for _, r := range table {
+		fmt.Println(r)
 	}
 	os.Exit(status)
 }
@@ -73,21 +65,60 @@ func (w work) median(name string) float64 {
 	return times.median()
 }
 
-// report adds w's row, and a ratio for each peer that goals names.
-func (w work) report(title string, goals map[string]float64) {
-	row := "| " + title + " |"
-	for _, name := range []string{gangway, reference, netavark} {
+// A row is one result, with its goal if it has one.
+type row struct {
+	title string
+	// cells are the figures of gangway, the reference and netavark.
+	cells       [3]string
+	ratio, goal string
+}
+
+func (r *row) String() string {
+	return strings.ReplaceAll(fmt.Sprintf("| %s | %s | %s | %s |", r.title, strings.Join(r.cells[:], " | "), r.ratio, r.goal), "  ", " ")
+}
+
+// report adds a row of figures.
+func report(title string, cells ...string) *row {
+	r := &row{title: title}
+	copy(r.cells[:], cells)
+	table = append(table, r)
+	fmt.Println(r) // as a sign of progress
+	return r
+}
+
+// other adds a row with one figure of gangway's.
+func other(title, format string, args ...any) *row {
+	return report(title, fmt.Sprintf(format, args...))
+}
+
+// report adds w's row. The goals say how many times as fast as the reference, and
+// then netavark, gangway must be.
+func (w work) report(title string, goals ...float64) *row {
+	var cells, ratios, wanted []string
+	met := true
+	for i, name := range []string{gangway, reference, netavark} {
 		backend, times := w.best(name)
-		if times != nil {
-			row += strings.TrimSuffix(fmt.Sprintf(" %s (%s) %.3s", figure(times.median()), figure(times.quantile(0.99)), backend), " ")
+		if times == nil {
+			break
 		}
-		row += " |"
-		if goal, ok := goals[name]; ok {
-			atLeast(fmt.Sprintf("%s: %s to gangway", title, name), times.median()/w.median(gangway), goal)
+		cells = append(cells, strings.TrimSpace(fmt.Sprintf("%s (%s) %.3s", figure(times.median()), figure(times.quantile(0.99)), backend)))
+		if name == gangway {
+			continue
+		}
+		ratio := times.median() / w.median(gangway)
+		ratios = append(ratios, fmt.Sprintf("%.2fx", ratio))
+		if i <= len(goals) {
+			wanted, met = append(wanted, fmt.Sprintf("%gx", goals[i-1])), met && ratio >= goals[i-1]
 		}
 	}
-	timings = append(timings, row)
-	fmt.Println(row) // as a sign of progress
+	r := report(title, cells...)
+	if ratios != nil {
+		r.ratio = strings.Join(ratios, " and ") + " as fast"
+	}
+	if wanted != nil {
+		r.judge("at least "+strings.Join(wanted, " and "), met)
+	}
+	return r
 }
 
 func figure(value float64) string {
@@ -97,24 +128,23 @@ func figure(value float64) string {
 	return fmt.Sprintf("%.0f", value)
 }
 
-// compare adds the ratios of a work that has no goal.
-func (w work) compare(title string) {
-	for _, name := range []string{reference, netavark} {
-		ratios = append(ratios, fmt.Sprintf("| %s: %s to gangway | %.2fx | |", title, name, w.median(name)/w.median(gangway)))
-	}
+// atLeast and atMost hold gangway's figure to a multiple of another, which base names.
+func (r *row) atLeast(goal, ratio float64, base string) {
+	r.ratio = fmt.Sprintf("%.2fx %s", ratio, base)
+	r.judge(fmt.Sprintf("at least %gx", goal), ratio >= goal)
 }
 
-func atLeast(title string, got, goal float64) { ratio(title, got, "at least", goal, got >= goal) }
-func atMost(title string, got, goal float64)  { ratio(title, got, "at most", goal, got <= goal) }
-
-func ratio(title string, got float64, bound string, goal float64, met bool) {
-	verdict := ""
-	if !met {
-		verdict = ", **missed**"
-	}
-	ratios = append(ratios, fmt.Sprintf("| %s | %.2fx | %s %gx%s |", title, got, bound, goal, verdict))
+func (r *row) atMost(goal, ratio float64, base string) {
+	r.ratio = fmt.Sprintf("%.2fx %s", ratio, base)
+	r.judge(fmt.Sprintf("at most %gx", goal), ratio <= goal)
 }
 
-func other(title, format string, args ...any) {
-	others = append(others, "| "+title+" | "+fmt.Sprintf(format, args...)+" |")
+func (r *row) under(goal, got float64, unit string) {
+	r.judge(fmt.Sprintf("under %g %s", goal, unit), got < goal)
+}
+
+func (r *row) judge(goal string, met bool) {
+	if r.goal = goal; !met {
+		r.goal += ": **missed**"
+	}
 }

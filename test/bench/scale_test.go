@@ -48,8 +48,8 @@ func TestManyRoutes(t *testing.T) {
 			s.run("DEL", b)
 		}
 	}
-	atMost("gangway: processor time of CHECK beside 100,000 routes, to an idle host", checks[1].median(gangway)/checks[0].median(gangway), 2)
-	atMost("gangway: the same for ADD of a UDP port that has had traffic", adds[1].median(gangway)/adds[0].median(gangway), 2)
+	checks[1].report("Processor time of CHECK, beside 100,000 routes").atMost(2, checks[1].median(gangway)/checks[0].median(gangway), "an idle host")
+	adds[1].report("The same, for ADD of a UDP port that has had traffic").atMost(2, adds[1].median(gangway)/adds[0].median(gangway), "an idle host")
 }
 
 // Each repair may open only 32 files, so one for each network would fail it.
@@ -68,6 +68,5 @@ func TestManyNetworks(t *testing.T) {
 			times[count].add(ours, out.Elapsed)
 		}
 	}
-	times[160].report("`repair` of 160 networks after `nft flush ruleset`", nil)
-	atMost("gangway: `repair` of 160 networks, to 40", times[160].median(gangway)/times[40].median(gangway), 5)
+	times[160].report("`repair` of 160 networks after `nft flush ruleset`").atMost(5, times[160].median(gangway)/times[40].median(gangway), "40 networks")
 }
