@@ -73,9 +73,9 @@ type agent struct {
 	// topology and entry are the latest in which this node had a place.
 	topology topology
 	entry    entry
-	// mtu and unreachable are as the routes last left them.
-	unreachable []string
-	mtu         int
+	// mtu and obstructed are as the routes last left them.
+	obstructed []overlay.Route
+	mtu        int
 }
 
 // Run is the agent's life, which lasts until ctx ends.
@@ -105,7 +105,7 @@ func Run(ctx context.Context, options Options) error {
 	a.tables = nat.New(reader)
 	defer a.tables.Close()
 	a.enforcer = newEnforcer(a.cluster, a.tables, a.links)
-	if err := installPlugin(ctx, a.Plugin, a.BinDir); err != nil {
+	if err := a.installPlugin(); err != nil {
 		return err
 	}
 	if err := errors.Join(a.follow(ctx), a.listen(ctx)); err != nil {

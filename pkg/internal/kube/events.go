@@ -94,6 +94,8 @@ func routingConcern(kind uint16, body []byte) tasks {
 			return taskPolicy | rereadVeths | taskNetwork
 		case name == bridgeName:
 			return taskNetwork
+		case name == ipvsLink:
+			return taskProxy
 		case attrs.Get(unix.IFLA_LINKINFO, unix.IFLA_INFO_KIND).Text() != "ifb":
 			return taskRoutes
 		}

@@ -7,7 +7,9 @@ import (
 	"log/slog"
 	"os"
 	"os/exec"
+	"path/filepath"
 	"strings"
+	"time"
 
 	"golang.org/x/sys/unix"
 )
@@ -35,13 +37,25 @@ func EnterNode(keep ...*string) error {
 }
 
 // installPlugin runs the plugin's own installer, whose memory goes with it.
-func installPlugin(ctx context.Context, plugin, dir string) error {
-	out, err := exec.CommandContext(ctx, plugin, "install", "--dir", dir).CombinedOutput()
+func (o Options) installPlugin() error {
+	ctx, cancel := context.WithTimeout(context.Background(), time.Minute)
+	defer cancel()
+	out, err := exec.CommandContext(ctx, o.Plugin, "install", "--dir", o.BinDir).CombinedOutput()
 	if err != nil {
-		return fmt.Errorf("install the plugin in %s: %w: %s", dir, err, strings.TrimSpace(string(out)))
+		return fmt.Errorf("install the plugin in %s: %w: %s", o.BinDir, err, strings.TrimSpace(string(out)))
 	}
 	for line := range strings.Lines(string(out)) {
 		slog.Info(strings.TrimSpace(line))
+	}
+	return nil
+}
+
+// restorePlugin installs the plugin again if the runtime would miss a program.
+func (o Options) restorePlugin() error {
+	for _, name := range []string{"gangway", "loopback"} {
+		if _, err := os.Stat(filepath.Join(o.BinDir, name)); err != nil {
+			return o.installPlugin()
+		}
 	}
 	return nil
 }

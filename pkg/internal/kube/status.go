@@ -142,7 +142,7 @@ func (s *status) collect(page *metrics.Page) {
 	routes := page.Metric("agent_routes", metrics.Gauge, "Routes to other nodes.")
 	routes.Add(float64(f.directRoutes), "via", "link")
 	routes.Add(float64(f.tunnelRoutes), "via", "tunnel")
-	page.Metric("agent_unreachable_nodes", metrics.Gauge, "Nodes that have no address in the tunnel's family.").Add(float64(f.unreachable))
+	page.Metric("agent_unreachable_nodes", metrics.Gauge, "Nodes whose pods this node cannot route to.").Add(float64(f.unreachable))
 	page.Metric("agent_repairs_total", metrics.Counter, "Faults mended in the plugin's rules and links.").Add(float64(f.repairs))
 	runs := page.Metric("agent_task_runs_total", metrics.Counter, "Runs of each task.")
 	failures := page.Metric("agent_task_failures_total", metrics.Counter, "Runs that failed.")

@@ -2,6 +2,7 @@ package kube
 
 import (
 	"errors"
+	"fmt"
 	"log/slog"
 	"slices"
 
@@ -18,6 +19,7 @@ const (
 	taskGuard
 	taskRoutes
 	taskNetwork
+	taskProxy
 	// These two say what taskPolicy may not take on trust.
 	rereadVeths
 	rereadPolicy
@@ -43,6 +45,7 @@ var taskTable = []task{
 	{taskGuard, "guard", (*agent).syncGuard, taskTopology | taskPolicy},
 	{taskRoutes, "routes", (*agent).syncRoutes, taskGuard},
 	{taskNetwork, "network", (*agent).syncNetwork, taskGuard},
+	{taskProxy, "proxy", (*agent).checkProxy, 0},
 }
 
 // work runs the tasks that are due, and returns those that failed.
@@ -88,9 +91,22 @@ func (a *agent) syncPolicy() error {
 	}
 	a.due &^= rereadVeths | rereadPolicy
 	if e.enforcing != (len(a.cluster.policies) > 0) {
-		a.due |= taskNetwork
+		a.due |= taskNetwork | taskProxy
 	}
 	return e.sync()
+}
+
+// ipvsLink is where kube-proxy keeps Services' addresses in its ipvs mode.
+const ipvsLink = "kube-ipvs0"
+
+// checkProxy fails if Services get round policy. IPVS sends packets on as the
+// node's own, and policy lets those pass.
+func (a *agent) checkProxy() error {
+	if a.enforcer.enforcing && a.links.Exists(ipvsLink) {
+		return fmt.Errorf("the link %s shows kube-proxy in ipvs mode, where Services get round NetworkPolicy; "+
+			"run kube-proxy in iptables or nftables mode, and then delete the link", ipvsLink)
+	}
+	return nil
 }
 
 // syncTopology keeps the last topology while this node's own object is missing,
@@ -124,10 +140,14 @@ func (a *agent) syncRoutes() error {
 		slog.Info("changed routes", "changed", result.Changes, "total", len(result.Routes))
 	}
 	// That is the other node's fault, and must not make every agent unready.
-	if len(result.Unreachable) > 0 && !slices.Equal(result.Unreachable, a.unreachable) {
-		slog.Error("some nodes have no address in the tunnel's family, so their pods are out of reach; give their kubelets one with --node-ip", "nodes", result.Unreachable)
+	unreachable := map[string]bool{}
+	for _, r := range result.Obstructed {
+		unreachable[r.Node] = true
+		if !slices.Contains(a.obstructed, r) {
+			slog.Error("cannot route to a node's pods", "node", r.Node, "subnet", r.Subnet, "reason", r.Obstacle)
+		}
 	}
-	a.unreachable = result.Unreachable
+	a.obstructed = result.Obstructed
 	tunnelled := 0
 	for _, r := range result.Routes {
 		if r.Tunnel {
@@ -135,7 +155,7 @@ func (a *agent) syncRoutes() error {
 		}
 	}
 	a.status.update(func(f *figures) {
-		f.directRoutes, f.tunnelRoutes, f.unreachable = len(result.Routes)-tunnelled, tunnelled, len(result.Unreachable)
+		f.directRoutes, f.tunnelRoutes, f.unreachable = len(result.Routes)-tunnelled, tunnelled, len(unreachable)
 	})
 	return err
 }
@@ -148,6 +168,9 @@ func (a *agent) syncNetwork() error {
 	e.MTU, e.SpoofCheck, e.NeedsAgent = a.mtu, a.NetworkPolicy, a.enforcer.enforcing
 	file, err := e.conflist()
 	if err != nil {
+		return err
+	}
+	if err := a.restorePlugin(); err != nil {
 		return err
 	}
 	if err := setUp(file); err != nil {

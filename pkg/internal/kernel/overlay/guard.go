@@ -36,13 +36,18 @@ func (c Cluster) NodeAddrs() []netip.Prefix {
 	return all
 }
 
-// PodSubnets returns the subnets of every node.
+// PodSubnets returns the subnets of every node. It leaves out one that holds a
+// node's address, as that is a LAN, whose other machines must not pass for pods.
 func (c Cluster) PodSubnets() []netip.Prefix {
 	all := slices.Clone(c.Self.Subnets)
 	for _, n := range c.Peers {
 		all = append(all, n.Subnets...)
 	}
-	return all
+	nodes := c.nodeLandmarks()
+	return slices.DeleteFunc(all, func(subnet netip.Prefix) bool {
+		_, held := nodes.within(subnet)
+		return held
+	})
 }
 
 // Guard describes the table that lets only nodes use the tunnel, and only nodes,

@@ -3,6 +3,7 @@ package overlay
 import (
 	"fmt"
 	"net/netip"
+	"strings"
 	"testing"
 	"time"
 
@@ -138,10 +139,49 @@ func TestOneBadNodeHoldsUpNoOther(t *testing.T) {
 	a, b := newMember(lan.Host("a"), 1), newMember(lan.Host("b"), 2)
 	b.sync(Auto, a)
 	odd := &member{Node: Node{"odd", []netip.Addr{netip.MustParseAddr("2001:db8:9::1")}, []netip.Prefix{netip.MustParsePrefix("10.244.9.0/24")}}}
-	if got := a.sync(Auto, odd, b).Unreachable; len(got) != 1 || got[0] != "odd" {
+	if got := a.sync(Auto, odd, b).Obstructed; len(got) != 1 || got[0].Node != "odd" {
 		t.Errorf("got %v out of reach, want odd", got)
 	}
 	a.pod.ReachesAll(b.pod.Port(80), "pod2")
+}
+
+func TestPodCIDRsTakeNothingFromTheHost(t *testing.T) {
+	t.Parallel()
+	lan := rig.NewLAN(t)
+	a, b, far := newMember(lan.Host("a"), 1), newMember(lan.Host("b"), 2), newMember(lan.RemoteHost("far"), 3)
+	laptop := lan.Client("laptop")
+	lan.Internet.Serve(80)
+	laptop.Sh("ip route add %s via %s", a.Subnets[0], a.host.IPv4)
+	a.host.Sh("ip link add docker0 up type bridge; ip addr add 172.17.0.1/16 dev docker0")
+	meet(t, Auto, a, b, far)
+
+	before := a.host.Snapshot()
+	for subnet, obstacle := range map[string]string{
+		rig.LAN4.String():  "192.0.2.1, this host's router",
+		"192.0.2.8/29":     "the address of node a",
+		"203.0.113.0/24":   "the address of node far",
+		"2001:db8:1::/126": "2001:db8:1::1, this host's router",
+		"172.17.0.0/24":    "172.17.0.1, an address of this host",
+		// The pod CIDR that a had before, and where it still has a pod.
+		"10.244.1.0/24": "10.244.1.1, an address of this host",
+	} {
+		odd := &member{Node: Node{"odd", b.Addrs, []netip.Prefix{netip.MustParsePrefix(subnet)}}}
+		if got := a.sync(Auto, b, far, odd).Obstructed; len(got) != 1 || !strings.Contains(got[0].Obstacle, obstacle) {
+			t.Errorf("%s: got %v, want the obstacle %q", subnet, got, obstacle)
+		}
+		if diff := before.Matching("route ").Diff(a.host.Snapshot().Matching("route ")); diff != "" {
+			t.Errorf("%s changed the routes:\n%s", subnet, diff)
+		}
+		a.host.Diagnose().Want("fault", "node-route", subnet, "odd")
+	}
+
+	t.Log("the LAN is this node's own pod CIDR")
+	a.Subnets = append(a.Subnets, rig.LAN4, rig.LAN6)
+	a.guard(nil, b, far)
+	a.sync(Auto, b, far)
+	a.host.ReachesAll(lan.Internet.Port(80), "internet")
+	b.pod.ReachesAll(a.pod.Port(80), "pod1")
+	laptop.Blocked(rig.TCP(a.pod.IPv4, 80))
 }
 
 func TestGuard(t *testing.T) {

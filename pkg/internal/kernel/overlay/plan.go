@@ -3,6 +3,7 @@
 package overlay
 
 import (
+	"fmt"
 	"net/netip"
 	"slices"
 )
@@ -50,6 +51,8 @@ type Route struct {
 	// Via is the node's address.
 	Via    netip.Addr `json:"via"`
 	Tunnel bool       `json:"tunnel,omitzero"`
+	// Obstacle says why the host cannot have the route, and what to do. It is empty if it can.
+	Obstacle string `json:"obstacle,omitzero"`
 }
 
 // uplink is where the host has its node address of one family. The zero value
@@ -97,27 +100,31 @@ func (c Cluster) mtu(u uplinks) int {
 	}
 }
 
-// plan chooses the way to each subnet. It also returns the nodes that the tunnel
-// cannot reach, as they have no address in its family.
-func (c Cluster) plan(u uplinks) (routes []Route, unreachable []string) {
+// plan chooses the way to each subnet. It returns apart the routes that have an obstacle.
+func (c Cluster) plan(u uplinks, taken landmarks) (routes, obstructed []Route) {
 	local := c.underlay(u).prefix.Addr()
 	for _, peer := range c.Peers {
 		for _, subnet := range peer.Subnets {
-			direct, ok := peer.addr(subnet.Addr().Is6())
-			if ok && c.Mode != Always && u.of(direct).prefix.Contains(direct) {
-				routes = append(routes, Route{subnet, peer.Name, direct, false})
-				continue
+			r := Route{Subnet: subnet, Node: peer.Name}
+			r.Via, _ = peer.addr(subnet.Addr().Is6())
+			if c.Mode == Always || !u.of(r.Via).prefix.Contains(r.Via) {
+				if c.Mode == Never {
+					continue
+				}
+				r.Tunnel = true
+				r.Via, _ = peer.addr(local.Is6())
 			}
-			if c.Mode == Never {
-				continue
+			if l, held := taken.within(subnet); held {
+				r.Obstacle = fmt.Sprintf("the subnet holds %s, %s; give that node a pod CIDR that nothing else uses", l.addr, l.what)
+			} else if !r.Via.IsValid() {
+				r.Obstacle = "that node has no address in the tunnel's family; give its kubelet one with --node-ip"
 			}
-			remote, ok := peer.addr(local.Is6())
-			if !ok {
-				unreachable = append(unreachable, peer.Name)
-				continue
+			if r.Obstacle != "" {
+				obstructed = append(obstructed, r)
+			} else {
+				routes = append(routes, r)
 			}
-			routes = append(routes, Route{subnet, peer.Name, remote, true})
 		}
 	}
-	return routes, slices.Compact(unreachable)
+	return routes, obstructed
 }

@@ -41,8 +41,8 @@ type Result struct {
 	// MTU is the pods', or 0 if the uplink was not found.
 	MTU    int
 	Routes []Route
-	// Unreachable names the nodes that need the tunnel, and have no address in its family.
-	Unreachable []string
+	// Obstructed are the routes that the host cannot have.
+	Obstructed []Route
 	// Changes counts the routes that were written or removed.
 	Changes int
 }
@@ -55,12 +55,20 @@ func Sync(c Cluster) (Result, error) {
 		return Result{}, err
 	}
 	defer h.nl.Close()
-	links, err := h.uplinks(c)
+	own, err := nlquery.Whole(func() ([]netlink.Addr, error) { return h.nl.AddrList(nil, netlink.FAMILY_ALL) })
+	if err != nil {
+		return Result{}, fmt.Errorf("list addresses: %w", err)
+	}
+	links, err := h.uplinks(c, own)
 	if err != nil {
 		return Result{}, err
 	}
-	routes, unreachable := c.plan(links)
-	tunnel, tunnelErr := h.syncTunnel(c, links, routes)
+	taken, err := h.landmarks(c, own)
+	if err != nil {
+		return Result{}, err
+	}
+	routes, obstructed := c.plan(links, taken)
+	tunnel, tunnelErr := h.syncTunnel(c, links, routes, gatewaysAmong(own, c.Self.Subnets))
 	want := map[netip.Prefix]hop{}
 	for _, r := range routes {
 		if !r.Tunnel {
@@ -70,8 +78,8 @@ func Sync(c Cluster) (Result, error) {
 			want[r.Subnet] = hop{index: tunnel, gateway: r.nextHop()}
 		}
 	}
-	err = errors.Join(tunnelErr, h.syncRoutes(want, tunnel), publish(routes))
-	return Result{c.mtu(links), routes, unreachable, h.changes}, err
+	err = errors.Join(tunnelErr, h.syncRoutes(want, tunnel), publish(slices.Concat(routes, obstructed)))
+	return Result{c.mtu(links), routes, obstructed, h.changes}, err
 }
 
 // Present reports whether the agent has run on this host. If not, any route with
@@ -95,11 +103,7 @@ func Remove(reader ruleset.Reader) error {
 	return removeTables(reader)
 }
 
-func (h *host) uplinks(c Cluster) (uplinks, error) {
-	have, err := nlquery.Whole(func() ([]netlink.Addr, error) { return h.nl.AddrList(nil, netlink.FAMILY_ALL) })
-	if err != nil {
-		return uplinks{}, fmt.Errorf("list addresses: %w", err)
-	}
+func (h *host) uplinks(c Cluster, have []netlink.Addr) (uplinks, error) {
 	var u uplinks
 	for ipv6, found := range map[bool]*uplink{false: &u.v4, true: &u.v6} {
 		addr, _ := c.Self.addr(ipv6)

@@ -41,7 +41,7 @@ func (r Route) nextHop() netip.Addr {
 }
 
 // syncTunnel returns the device's index, or 0 if there is none.
-func (h *host) syncTunnel(c Cluster, links uplinks, routes []Route) (int, error) {
+func (h *host) syncTunnel(c Cluster, links uplinks, routes []Route, gateways []netip.Addr) (int, error) {
 	neighbours, forwarding := map[entry]bool{}, map[entry]bool{}
 	for _, r := range routes {
 		if r.Tunnel {
@@ -61,7 +61,7 @@ func (h *host) syncTunnel(c Cluster, links uplinks, routes []Route) (int, error)
 	}
 	index := device.Attrs().Index
 	return index, errors.Join(
-		h.syncAddresses(device, c.Self.Subnets),
+		h.syncAddresses(device, gateways),
 		h.syncEntries(netlink.Neigh{LinkIndex: index, Family: unix.AF_BRIDGE, Flags: netlink.NTF_SELF}, forwarding),
 		h.syncEntries(netlink.Neigh{LinkIndex: index}, neighbours))
 }
@@ -117,20 +117,33 @@ func (h *host) ensureDevice(want *netlink.Vxlan) (netlink.Link, error) {
 	return have, nil
 }
 
+// gatewaysAmong returns those gateways of subnets that the host has. One that the
+// plugin has refused to put on the bridge may be the LAN's router.
+func gatewaysAmong(own []netlink.Addr, subnets []netip.Prefix) []netip.Addr {
+	var gateways []netip.Addr
+	for _, subnet := range subnets {
+		if gateway := subnet.Addr().Next(); holds(own, gateway) {
+			gateways = append(gateways, gateway)
+		}
+	}
+	return gateways
+}
+
+func holds(addrs []netlink.Addr, addr netip.Addr) bool {
+	return slices.ContainsFunc(addrs, func(a netlink.Addr) bool { return ipconv.Addr(a.IP) == addr })
+}
+
 // syncAddresses gives the tunnel the pods' gateway addresses. What the node
 // sends or masquerades into it then has its replies come back the same way.
-func (h *host) syncAddresses(device netlink.Link, subnets []netip.Prefix) error {
+func (h *host) syncAddresses(device netlink.Link, want []netip.Addr) error {
 	have, err := nlquery.Whole(func() ([]netlink.Addr, error) { return h.nl.AddrList(device, netlink.FAMILY_ALL) })
 	if err != nil {
 		return fmt.Errorf("list the addresses of %s: %w", Device, err)
 	}
-	var want []netip.Addr
 	var errs []error
 	// Adding comes first, as a link that loses its last IPv4 address loses its routes.
-	for _, subnet := range subnets {
-		gateway := subnet.Addr().Next()
-		want = append(want, gateway)
-		if !slices.ContainsFunc(have, func(a netlink.Addr) bool { return ipconv.Addr(a.IP) == gateway }) {
+	for _, gateway := range want {
+		if !holds(have, gateway) {
 			single := ipconv.IPNet(netip.PrefixFrom(gateway, gateway.BitLen()))
 			errs = append(errs, h.nl.AddrAdd(device, &netlink.Addr{IPNet: single, Flags: unix.IFA_F_NODAD | unix.IFA_F_NOPREFIXROUTE}))
 		}

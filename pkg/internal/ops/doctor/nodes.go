@@ -19,7 +19,12 @@ func (e *exam) nodeRoutes() []Finding {
 	}
 	var found []Finding
 	for _, r := range wanted {
-		if have := e.match(towards(firstIn(r.Subnet))); have.Discards || have.Dst.Bits() < r.Subnet.Bits() {
+		if r.Obstacle != "" {
+			found = append(found, Finding{
+				Check: "node-route", Severity: Fault, Message: fmt.Sprintf("gangway-agent cannot route %s to node %s", r.Subnet, r.Node),
+				Effect: "pods here and on that node cannot reach each other", Remedy: r.Obstacle,
+			})
+		} else if have := e.match(towards(firstIn(r.Subnet))); have.Discards || have.Dst.Bits() < r.Subnet.Bits() {
 			found = append(found, Finding{
 				Check: "node-route", Severity: Fault, Message: fmt.Sprintf("the host has no route to %s, on node %s at %s", r.Subnet, r.Node, r.Via),
 				Effect: "pods here and on that node cannot reach each other",
