@@ -277,18 +277,21 @@ func (h *Host) VerifySubnetRoutes(n *state.Network) ([]drift.Fault, error) {
 	if err != nil {
 		return nil, err
 	}
-	routed, err := h.raw.Destinations(nlquery.RouteFilter{Type: unix.RTN_UNICAST, Link: bridge.Attrs().Index})
 	var faults []drift.Fault
 	for _, gateway := range gateways(n) {
-		subnet := gateway.Masked()
-		if slices.ContainsFunc(addresses, func(a Address) bool { return a.Prefix == gateway }) && !gateway.IsSingleIP() && !slices.Contains(routed, subnet) {
+		if gateway.IsSingleIP() || !slices.ContainsFunc(addresses, func(a Address) bool { return a.Prefix == gateway }) {
+			continue
+		}
+		if routed, err := h.routesSubnet(bridge.Attrs().Index, gateway); err != nil {
+			return nil, err
+		} else if !routed {
 			faults = append(faults, drift.Fault{
-				Piece: drift.Route, Network: n.Name, Text: fmt.Sprintf("the host lacks its route to %s by bridge %s", subnet, n.HostLink()),
+				Piece: drift.Route, Network: n.Name, Text: fmt.Sprintf("the host lacks its route to %s by bridge %s", gateway.Masked(), n.HostLink()),
 				Mend: func() error { // as the kernel's own, so that it goes with the address
 					return errors.Join(h.RemoveAddress(bridge, gateway), h.addAddress(bridge, gateway, false))
 				},
 			})
 		}
 	}
-	return faults, err
+	return faults, nil
 }

@@ -81,6 +81,18 @@ func (n namespace) addRoute(link netlink.Link, r config.Route) error {
 	return nil
 }
 
+// routesSubnet reports whether a link has the route to gateway's subnet. A lookup
+// usually shows it. Listing has the kernel walk every route, and is for one that a
+// rule or a narrower route hides.
+func (n namespace) routesSubnet(index int, gateway netip.Prefix) (bool, error) {
+	match, err := n.Match(Query{Dst: netip.AddrPortFrom(gateway.Addr().Next(), 0), Out: index})
+	if err == nil && match.Index == index && match.Dst == gateway.Masked() && !match.Local && !match.Discards {
+		return true, nil
+	}
+	routed, err := n.raw.Destinations(nlquery.RouteFilter{Type: unix.RTN_UNICAST, Link: index})
+	return slices.Contains(routed, gateway.Masked()), err
+}
+
 // routeTo returns the route that the host would take to addr, and its link,
 // which is nil if there is none.
 func (h *Host) routeTo(addr netip.Addr) (netlink.Route, netlink.Link) {
