@@ -205,18 +205,38 @@ func TestPolicyEndsTheFlowsOfAnAddressThatChangesHands(t *testing.T) {
 
 // A flow to an address that nobody has yet would make its first owner's packets replies.
 func TestPolicyEndsFlowsLaidInWait(t *testing.T) {
-	s := newTenancy(t)
-	s.host.WritePolicy("jobs.json", closedToAll)
-	open := s.job("default", "open")
-	s.host.Sh(`conntrack -I -t 100 -p udp -s %s -d %s --sport 80 --dport 5000; conntrack -I -t 100 -p udp -s %s -d %s --sport 80 --dport 5000`,
-		open.IPv4, open.IPv4.Next(), open.IPv6, open.IPv6.Next())
-	shut := s.job("shut", "web")
-	wantAddrs(t, shut, open.IPv4.Next().String(), open.IPv6.Next().String())
-	s.host.ReachesAll(open.Port(80), open.Name)
-	for i, addr := range shut.Addrs() {
-		if _, err := shut.DialFrom(netip.AddrPortFrom(addr, 5000), rig.UDP(open.Addrs()[i], 80)).Ask(300 * time.Millisecond); err == nil {
-			t.Errorf("%v got out as a reply", addr)
-		}
+	t.Parallel()
+	for name, policy := range map[string]string{
+		"the newcomer may not send":    `"select": {"namespace": "new"}, "egress": []`,
+		"neither takes connections":    `"select": {}, "ingress": []`,
+		"no policy names the newcomer": `"select": {"namespace": "old"}, "ingress": [], "egress": [{"to": [{"outside": true}]}]`,
+	} {
+		t.Run(name, func(t *testing.T) {
+			s := newTenancy(t)
+			s.host.WritePolicy("jobs.json", `{"policies": [{"name": "p", `+policy+`}]}`)
+			old := s.job("old", "web")
+			lay := func() {
+				for _, addr := range old.Addrs() {
+					s.host.Sh(`conntrack -I -t 100 -p udp -s %s -d %s --sport 80 --dport 5000`, addr, addr.Next())
+				}
+			}
+			lay()
+			newcomer := s.job("new", "web")
+			wantAddrs(t, newcomer, old.IPv4.Next().String(), old.IPv6.Next().String())
+			var replies []*rig.Conn
+			for i, addr := range newcomer.Addrs() {
+				replies = append(replies, newcomer.DialFrom(netip.AddrPortFrom(addr, 5000), rig.UDP(old.Addrs()[i], 80)))
+				if _, err := replies[i].Ask(300 * time.Millisecond); err == nil {
+					t.Fatalf("%v got through as a reply", addr)
+				}
+			}
+			lay()
+			for _, conn := range replies {
+				if _, err := conn.Ask(10 * time.Second); err != nil {
+					t.Errorf("a flow that is left in place lets nothing through: %v", err)
+				}
+			}
+		})
 	}
 }
 
@@ -236,10 +256,13 @@ func TestPolicyCoversASecondInterface(t *testing.T) {
 	s.other.Blocked(slices.Concat(db, s.db.Port(80))...)
 
 	// Linux answers for any of its addresses on any link.
+	s.apply(`{"policies": []}`)
+	visitor := s.job("team-b", "visitor")
+	visitor.Sh(`ip route add %s via %s; ip route add %s via %s`, db[0].Addr(), s.db.IPv4, db[2].Addr(), s.db.IPv6)
+	visitor.ReachesAll(onlyTCP(slices.Clone(db)), s.db.Name)
 	s.apply(`{"policies": [{"name": "one", "select": {"network": "othernet"}, "ingress": []}]}`)
-	s.other.ReachesAll(s.db.Port(80), s.db.Name)
-	s.other.Sh(`ip route add %s via %s; ip route add %s via %s`, db[0].Addr(), s.db.IPv4, db[2].Addr(), s.db.IPv6)
-	s.other.Blocked(db...)
+	visitor.ReachesAll(s.db.Port(80), s.db.Name)
+	visitor.Blocked(db...)
 }
 
 func TestPolicyWithTheSysctlsAtZero(t *testing.T) {
@@ -288,6 +311,19 @@ func TestPolicyRefusesWhatItCannotCover(t *testing.T) {
 	s.wantEgress(open)
 	s.client.ReachesAll(s.published(db), db.Name)
 	open.Blocked(s.published(db)...)
+}
+
+func TestPolicyIsNotShownBeforeItHolds(t *testing.T) {
+	s := newTenancy(t)
+	db := s.job("team-a", "db")
+	s.host.WritePolicy("jobs.json", policyRecipe(t, "tenants"))
+	s.client.ReachesAll(s.published(db), db.Name)
+	wantNoText(t, s.host.MustGangway("ls"), "tenants")
+	wantNoText(t, s.host.Gangway("doctor", "--port", fmt.Sprint(s.ports[db])).Stdout, "tenants")
+
+	s.host.MustGangway("repair")
+	s.host.Run("rm", "-r", "/run/gangway")
+	wantText(t, s.host.MustGangway("ls"), "tenants")
 }
 
 func TestPolicyIsShown(t *testing.T) {

@@ -202,6 +202,50 @@ func TestPolicyDropsFramesThatItCannotJudge(t *testing.T) {
 	client.wantNoneReach(machine, toLAN)
 }
 
+// The host's services also listen on its link-local addresses, and hear broadcast and multicast.
+func TestPolicyClosesEveryWayToTheHost(t *testing.T) {
+	s := newTenancy(t)
+	build := s.job("ci", "build")
+	var listener net.PacketConn
+	s.host.MustDo(func() (err error) { listener, err = net.ListenPacket("udp", ":4646"); return err })
+	defer listener.Close()
+	bridge := newTap(t, s.host.Node, mynetBridge)
+	ways := []string{
+		"172.22.0.1", "172.22.0.255", "255.255.255.255", "[fd00:22::1]", "[fd00:22::]",
+		"[ff02::1%eth0]", "[" + bridge.linkLocal().String() + "%eth0]",
+	}
+	heard := func(timeout time.Duration) (arrived []string) {
+		for _, way := range ways {
+			build.MustDo(func() error {
+				conn, err := net.Dial("udp", way+":4646")
+				if err != nil {
+					return err
+				}
+				defer conn.Close()
+				_, err = conn.Write([]byte(way))
+				return err
+			})
+		}
+		_ = listener.SetReadDeadline(time.Now().Add(timeout))
+		for buf := make([]byte, 64); len(arrived) < len(ways); {
+			size, _, err := listener.ReadFrom(buf)
+			if err != nil {
+				break
+			}
+			arrived = append(arrived, string(buf[:size]))
+		}
+		return arrived
+	}
+	if got := heard(10 * time.Second); len(got) != len(ways) {
+		t.Fatalf("with no policy, only %q arrived, of %q", got, ways)
+	}
+	s.apply(`{"policies": [{"name": "all but the host", "select": {}, "egress": [{"to": [{"cidr": "0.0.0.0/0"}, {"cidr": "::/0"}, {"outside": true}]}]}]}`)
+	s.wantEgress(build)
+	if got := heard(300 * time.Millisecond); len(got) > 0 {
+		t.Errorf("%q arrived", got)
+	}
+}
+
 func TestPolicyIsNotFooledByForgery(t *testing.T) {
 	eachMode(t, func(s *tenancy) {
 		db := s.job("team-a", "db")

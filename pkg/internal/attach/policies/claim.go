@@ -65,21 +65,22 @@ func (reading Reading) Apply(tx *inventory.Tx, r, previous *state.Record, used b
 	if len(set.Policies) == 0 {
 		return nil
 	}
-	program, w := policy.Compile(model(set)), workload(set, r)
+	w := workload(set, r)
 	var before []policy.Workload
 	if previous != nil {
 		before = append(before, workload(set, previous))
 	}
-	if err := enforcer(tx).Update(program, before, []policy.Workload{w}); err != nil {
+	if err := enforcer(tx).Update(reading.program(), before, []policy.Workload{w}); err != nil {
 		_ = tx.MarkDirty() // the repair that ends the rollback lets the next try succeed
 		return fmt.Errorf("put %s under policy: %w", r, err)
 	}
-	// Policy judges only new flows. Even an address that nobody has had may have
-	// some, laid there so that what its first owner sends will pass for replies.
-	if used || len(program.Limiting(w.Policies, policy.Egress)) > 0 {
+	// Policy judges only new flows.
+	if used {
 		return tx.Tables.ForgetAddresses(w.Addrs)
 	}
-	return nil
+	// Even an address that nobody has had may have some, laid there so that what
+	// its first owner sends will pass for replies, whatever the policies of either end.
+	return tx.Tables.ForgetFlowsTo(w.Addrs)
 }
 
 // Remove takes r out of the rules, if it is nothing to them without some parts.

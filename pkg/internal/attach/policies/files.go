@@ -28,21 +28,29 @@ func enforcer(tx *inventory.Tx) *policy.Enforcer { return policy.NewEnforcer(Tab
 type Reading struct {
 	sources []files.Source
 	digest  string
-	// parse does its work once.
-	parse func() (*files.Set, error)
+	// parse and program do their work once. program is nil if parse fails.
+	parse   func() (*files.Set, error)
+	program func() *policy.Program
 }
 
-// Read reads the files. On a host that has no folder for them, that is one system call.
+// Read reads the files. On a host that has no folder for them, that is a few system calls.
 func Read() Reading { return newReading(files.Read(files.Dir)) }
 
 func newReading(sources []files.Source) Reading {
-	return Reading{sources, files.Digest(sources), sync.OnceValues(func() (*files.Set, error) { return files.Parse(sources) })}
+	parse := sync.OnceValues(func() (*files.Set, error) { return files.Parse(sources) })
+	return Reading{sources, files.Digest(sources), parse, sync.OnceValue(func() *policy.Program {
+		set, err := parse()
+		if err != nil {
+			return nil
+		}
+		return policy.Compile(model(set))
+	})}
 }
 
-// ParseAhead has the files parsed while the caller gets on with other work.
+// ParseAhead has the files parsed and compiled while the caller gets on with other work.
 func (reading Reading) ParseAhead() {
 	if len(reading.sources) > 0 {
-		go func() { _, _ = reading.parse() }() // whoever needs the result hears of an error
+		go reading.program()
 	}
 }
 
@@ -104,9 +112,15 @@ func keepSpoofChecks(tx *inventory.Tx) error {
 	if tx.Plan.Policy.Digest != "" || !tx.HasNftables() {
 		return nil
 	}
-	table, err := tx.Ruleset.Table(ruleset.Table{Family: unix.NFPROTO_INET, Name: Table})
-	activate(tx.Plan, table.Exists)
+	active, err := inKernel(tx)
+	activate(tx.Plan, active)
 	return err
+}
+
+// inKernel reports whether the kernel has policies, whatever the plan knows of them.
+func inKernel(tx *inventory.Tx) (bool, error) {
+	table, err := tx.Ruleset.Table(ruleset.Table{Family: unix.NFPROTO_INET, Name: Table})
+	return table.Exists, err
 }
 
 func activate(plan *state.Plan, active bool) {

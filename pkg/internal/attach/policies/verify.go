@@ -154,8 +154,12 @@ type Status struct {
 func Statuses(tx *inventory.Tx, records []*state.Record) (map[string]Status, error) {
 	statuses := map[string]Status{}
 	set := InForce(tx)
-	if set == nil { // the next repair's are the best guess
-		set, _ = files.Parse(Read().sources)
+	if set == nil && tx.HasNftables() {
+		if active, err := inKernel(tx); err != nil {
+			return nil, err
+		} else if active { // the files are the best guess at what it has
+			set, _ = Read().parse()
+		}
 	}
 	if set == nil || len(set.Policies) == 0 {
 		return statuses, nil

@@ -59,11 +59,26 @@ func (t *Tables) ForgetAddresses(addrs []netip.Addr) error {
 			patterns = append(patterns, pattern{from: end}, pattern{target: end})
 		}
 	}
-	used := slices.DeleteFunc(slices.Clone(families), func(f family) bool {
-		return !slices.ContainsFunc(addrs, func(addr netip.Addr) bool { return addr.Is6() == f.IPv6 })
-	})
-	return t.forget(anyProtocol, used, patterns, func(f flow) bool {
+	return t.forget(anyProtocol, familiesAmong(addrs), patterns, func(f flow) bool {
 		return slices.Contains(addrs, f.from.Addr()) || slices.Contains(addrs, f.target.Addr())
+	})
+}
+
+// ForgetFlowsTo ends the flows that others have begun to addrs. For IPv4 that is
+// one walk of the kernel's table, where ForgetAddresses takes two.
+func (t *Tables) ForgetFlowsTo(addrs []netip.Addr) error {
+	var patterns []pattern
+	for _, addr := range addrs {
+		if addr.Is4() {
+			patterns = append(patterns, pattern{target: netip.AddrPortFrom(addr, 0)})
+		}
+	}
+	return t.forget(anyProtocol, familiesAmong(addrs), patterns, func(f flow) bool { return slices.Contains(addrs, f.target.Addr()) })
+}
+
+func familiesAmong(addrs []netip.Addr) []family {
+	return slices.DeleteFunc(slices.Clone(families), func(f family) bool {
+		return !slices.ContainsFunc(addrs, func(addr netip.Addr) bool { return addr.Is6() == f.IPv6 })
 	})
 }
 
