@@ -142,9 +142,9 @@ func (t *builder) peers(peers []Peer, d Direction) []nft.Phrase {
 	for _, peer := range peers {
 		switch {
 		case peer.Kind == Block:
-			blocks = append(blocks, subtract(peer.CIDR, peer.Except)...)
+			blocks = append(blocks, Subtract(peer.CIDR, peer.Except)...)
 		case peer.Kind == Host && d == Egress && peer.CIDR.IsValid():
-			hostBlocks = append(hostBlocks, subtract(peer.CIDR, peer.Except)...)
+			hostBlocks = append(hostBlocks, Subtract(peer.CIDR, peer.Except)...)
 		case peer.Kind == Host && d == Egress:
 			phrases = append(phrases, toHost(nft.Is))
 		case peer.Kind == Group:
@@ -181,8 +181,8 @@ func (t *builder) blocks(condition nft.Phrase, prefixes []netip.Prefix, d Direct
 	return phrases
 }
 
-// subtract returns prefixes that cover what is in whole and in none of holes.
-func subtract(whole netip.Prefix, holes []netip.Prefix) []netip.Prefix {
+// Subtract returns prefixes that cover what is in whole and in none of holes.
+func Subtract(whole netip.Prefix, holes []netip.Prefix) []netip.Prefix {
 	if !whole.IsValid() {
 		return nil
 	}
@@ -202,7 +202,7 @@ func subtract(whole netip.Prefix, holes []netip.Prefix) []netip.Prefix {
 	}
 	last, _ := netip.AddrFromSlice([]byte(nft.Range(whole).End))
 	lower, upper := netip.PrefixFrom(whole.Addr(), whole.Bits()+1), netip.PrefixFrom(last, whole.Bits()+1)
-	return append(subtract(lower, inside), subtract(upper, inside)...)
+	return append(Subtract(lower, inside), Subtract(upper, inside)...)
 }
 
 // portsChain names the chain that accepts ports, or is empty if one rule can.

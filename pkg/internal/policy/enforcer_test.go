@@ -218,7 +218,7 @@ func TestSubtract(t *testing.T) {
 	}
 	for range 500 {
 		whole, holes := prefix(), []netip.Prefix{prefix(), prefix(), prefix(), rig.LAN6}
-		left := subtract(whole, holes)
+		left := Subtract(whole, holes)
 		for i := range 256 {
 			addr := netip.AddrFrom4([4]byte{10, 0, 0, byte(i)})
 			has := func(p netip.Prefix) bool { return p.Contains(addr) }

@@ -17,6 +17,7 @@ func TestPolicyFiles(t *testing.T) {
 		"policy.d/b.json":     `{"policies": [{"name": "b", "select": {"network": "mnyet"}, "ingress": []}]}`,
 		"policy.d/c.json":     ``,
 		"policy.d/d.json.txt": `{"policies": []}`,
+		"new/policy.d/.keep":  ``,
 		"policy.d/.a.swp":     `x`,
 	} {
 		path := filepath.Join(root, name)
@@ -31,6 +32,7 @@ func TestPolicyFiles(t *testing.T) {
 	for paths, want := range map[string][]string{
 		"policy.d/a.json policy.d/b.json": nil,
 		"draft.json":                      {`draft.json:2:31 error policies[0].ingres is not a known key; did you mean "ingress"?`},
+		"new/policy.d net.conflist":       {"new/policy.d note the folder has no policy file"},
 		"policy.d net.conflist": {
 			`policy.d/b.json:1:51 warning policies[0].select.network "mnyet" matches none`,
 			"policy.d/c.json:1:1 error the file is empty", "policy.d/d.json.txt note gangway does not read",

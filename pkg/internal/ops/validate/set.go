@@ -28,6 +28,8 @@ func Paths(paths []string) []*File {
 			}
 			if names, err = list(path); err != nil {
 				files = append(files, unreadable(path, err))
+			} else if len(names) == 0 && isPolicyDir(path) {
+				files = append(files, &File{Path: path, Findings: []Finding{{File: path, Severity: Note, Message: "the folder has no policy file, so every workload is open"}}})
 			} else if len(names) == 0 {
 				files = append(files, unreadable(path, errors.New("the folder has no .conflist, .conf or .json file")))
 			}

@@ -206,21 +206,32 @@ func (p *parser) peer(v gjson.Result) (peer policy.Peer) {
 	return peer
 }
 
+// notUnicast holds the addresses of multicast, broadcast and link-local IPv6.
+var notUnicast = []netip.Prefix{
+	netip.MustParsePrefix("224.0.0.0/4"), netip.MustParsePrefix("255.255.255.255/32"), netip.MustParsePrefix("fe80::/10"), netip.MustParsePrefix("ff00::/8"),
+}
+
 func (p *parser) block(cidr, except gjson.Result) policy.Peer {
 	peer := policy.Peer{Kind: policy.Block, CIDR: p.subnet(cidr)}
 	p.each(except, func(v gjson.Result) {
 		hole := p.subnet(v)
-		switch {
-		case !hole.IsValid() || !peer.CIDR.IsValid():
-		case !hole.Overlaps(peer.CIDR):
+		if hole.IsValid() && peer.CIDR.IsValid() && !hole.Overlaps(peer.CIDR) {
 			p.warn(v, "is outside %s, and so takes nothing from it; correct or remove it", peer.CIDR)
-		case hole.Bits() <= peer.CIDR.Bits():
-			p.warn(v, "covers all of %s, so the peer can never match; correct it", peer.CIDR)
 		}
 		peer.Except = append(peer.Except, hole)
 	})
-	if peer.CIDR.Addr().IsLoopback() {
+	if !p.warns || !peer.CIDR.IsValid() {
+		return peer
+	}
+	switch addr := peer.CIDR.Addr(); {
+	case addr.IsLoopback():
 		p.warn(cidr, `can never match, since a cidr does not cover the host; write {"host": true}`)
+	case addr.IsUnspecified() && peer.CIDR.IsSingleIP():
+		p.warn(cidr, "can never match; for every address, write %s/0", addr)
+	case len(policy.Subtract(peer.CIDR, notUnicast)) == 0:
+		p.warn(cidr, "can never match, since a limited workload has no broadcast, multicast or link-local IPv6; remove it")
+	case len(policy.Subtract(peer.CIDR, peer.Except)) == 0:
+		p.warn(except, "covers all of %s, so the peer can never match; correct it", peer.CIDR)
 	}
 	return peer
 }

@@ -111,7 +111,11 @@ func TestFaults(t *testing.T) {
 		{rule(`"from": [{"namespace": "a", "job": ^"my job"}]`), warning, "can never match"},
 		{rule(`"from": [{"cidr": ^"127.0.0.0/8"}]`), warning, "does not cover the host"},
 		{rule(`"from": [{"cidr": "10.0.0.0/8", "except": [^"fd00::/8"]}]`), warning, "is outside 10.0.0.0/8"},
-		{rule(`"from": [{"cidr": "10.0.0.0/16", "except": [^"10.0.0.0/8"]}]`), warning, "covers all of"},
+		{rule(`"from": [{"cidr": "10.0.0.0/16", "except": ^["10.0.0.0/8"]}]`), warning, "covers all of"},
+		{rule(`"from": [{"cidr": "10.0.0.0/8", "except": ^["10.0.0.0/9", "10.128.0.0/9"]}]`), warning, "covers all of"},
+		{rule(`"from": [{"cidr": ^"0.0.0.0/32"}]`), warning, "write 0.0.0.0/0"},
+		{rule(`"from": [{"cidr": "224.0.0.0/3"}, {"cidr": ^"224.0.0.251/32"}]`), warning, "multicast"},
+		{rule(`"from": [{"cidr": "169.254.0.0/16"}, {"cidr": ^"fe80::/64"}]`), warning, "link-local"},
 	} {
 		before, after, _ := strings.Cut(c.text, "^")
 		lines := strings.Split(before, "\n")
@@ -165,6 +169,21 @@ func TestMatches(t *testing.T) {
 func TestRead(t *testing.T) {
 	if got := Read(filepath.Join(t.TempDir(), "absent")); got != nil || Digest(got) != "" {
 		t.Errorf("a folder that does not exist holds %v", got)
+	}
+	link := filepath.Join(t.TempDir(), "link")
+	if err := os.Symlink("target", link); err != nil {
+		t.Fatal(err)
+	}
+	for _, dir := range []string{link, filepath.Join(link, "policy.d")} {
+		if _, err := Parse(Read(dir)); err == nil {
+			t.Errorf("%s leads nowhere, and was taken for a folder with no policies", dir)
+		}
+	}
+	if err := os.Mkdir(filepath.Join(filepath.Dir(link), "target"), 0o700); err != nil {
+		t.Fatal(err)
+	}
+	if got := Read(filepath.Join(link, "policy.d")); got != nil {
+		t.Errorf("a linked folder with no policy.d holds %v", got)
 	}
 	dir := t.TempDir()
 	for _, name := range []string{"b.json", "A.JSON", ".#b.json", "b.json~", "b.json.dpkg-old"} {

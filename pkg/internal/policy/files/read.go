@@ -38,7 +38,7 @@ func IsPolicyFile(name string) bool {
 // nowhere, so that policy never vanishes by accident.
 func Read(dir string) []Source {
 	entries, err := os.ReadDir(dir)
-	if errors.Is(err, fs.ErrNotExist) && !isLink(dir) {
+	if errors.Is(err, fs.ErrNotExist) && !leadsNowhere(dir) {
 		return nil
 	}
 	if err != nil {
@@ -55,9 +55,15 @@ func Read(dir string) []Source {
 	return sources
 }
 
-func isLink(path string) bool {
-	_, err := os.Readlink(path)
-	return err == nil
+// leadsNowhere reports whether a folder, or the one above it, is a link to nothing.
+func leadsNowhere(dir string) bool {
+	for _, path := range []string{dir, filepath.Dir(dir)} {
+		if _, err := os.Readlink(path); err == nil {
+			_, err = os.Stat(path)
+			return err != nil
+		}
+	}
+	return false
 }
 
 func readFile(path string) ([]byte, error) {
