@@ -111,6 +111,17 @@ func TestDHCP(t *testing.T) {
 	}
 }
 
+func TestDHCPLeaseIsReleasedAfterStateIsLost(t *testing.T) {
+	s := newDHCPSite(t)
+	s.serveDHCP()
+	web := s.attach("web", dhcpAsGangway)
+	s.host.Sh("rm -rf /run/gangway; " + wipeState)
+	s.host.MustGangway("repair")
+	web.MustDel(dhcpAsGangway)
+	s.awaitRelease(web)
+	s.wantNoTraceOf(web)
+}
+
 func TestSilentDHCPServerHoldsUpNoOtherCall(t *testing.T) {
 	s := newDHCPSite(t)
 	web := s.reborn("web", "web")

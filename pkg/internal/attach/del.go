@@ -44,7 +44,8 @@ func (h *Host) Del(call Call, hints config.Hints) error {
 		}
 	}
 	r.Key = call.Key // a rebuilt record may lack it
-	if r.Delegate == nil && r.LeaseDir == "" {
+	// A rebuilt record has no sandbox, and its folder of leases may be a guess.
+	if r.Delegate == nil && (r.LeaseDir == "" || r.Sandbox.Path == "") {
 		r.Delegate = call.Delegate(hints.Delegate)
 	}
 	if r.Delegate != nil && call.Path != "" {
