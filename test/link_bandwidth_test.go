@@ -126,3 +126,27 @@ func TestBandwidthIsMendedAndRemoved(t *testing.T) {
 	s.host.MustGangway("gc")
 	s.host.Unchanged(idle)
 }
+
+// migrate takes the reference bandwidth plugin out of the chain, so its DEL never comes.
+func TestTheReferencesLimitGoesWithItsContainer(t *testing.T) {
+	s := newSite(t)
+	own := s.host.CNIPath
+	useReference(t, s.host)
+	chain := chainOf(`{"type": "bridge", "bridge": "gw-mynet", "isGateway": true, "ipam": {"type": "host-local", "subnet": "172.22.0.0/24"}}`,
+		`{"type": "bandwidth", "capabilities": {"bandwidth": true}}`)
+	web, db := s.attach("web", chain, limits(limitedRate, limitedRate)), s.attach("db", chain, limits(limitedRate, limitedRate))
+	s.host.CNIPath = own
+	wantLinks := func(want int) {
+		t.Helper()
+		if links := s.host.Run("ip", "-brief", "link", "show", "type", "ifb"); strings.Count(links, "bwp") != want {
+			t.Errorf("want %d of the plugin's links, got:\n%s", want, links)
+		}
+	}
+	web.MustDel(limited, rig.IfName("eth1"))
+	wantLinks(2)
+	web.MustDel(limited)
+	wantLinks(1)
+	s.lose(db)
+	db.MustDel(limited)
+	wantLinks(0)
+}

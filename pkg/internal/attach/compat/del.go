@@ -65,8 +65,8 @@ func detach(h *inventory.Host, call inventory.Call, hints config.Hints, parts co
 	if err != nil {
 		return err
 	}
-	if c.veth != nil && parts.Has(config.PartLink) {
-		if err := h.Links.Delete(c.veth.Attrs().Name); err != nil {
+	if parts.Has(config.PartLink) {
+		if err := c.deleteLinks(h, hints.Network, call.Key); err != nil {
 			return err
 		}
 	}
@@ -76,6 +76,20 @@ func detach(h *inventory.Host, call inventory.Call, hints config.Hints, parts co
 	return errors.Join(err, removeAny(h, parts, func(all []reference.Group, peers []link.Peer) []reference.Group {
 		return c.rules(h, all, peers, call.Key, hints.Network)
 	}))
+}
+
+// deleteLinks removes c's veth, and the bandwidth plugin's link, since that plugin
+// is no longer in a migrated conflist.
+func (c container) deleteLinks(h *inventory.Host, network string, key state.Key) error {
+	if c.veth != nil {
+		if err := h.Links.Delete(c.veth.Attrs().Name); err != nil {
+			return err
+		}
+	}
+	if c.veth == nil && len(c.addresses) == 0 {
+		return nil // the link has no interface in its name, and may be another attachment's
+	}
+	return h.Links.Delete(reference.LimitLink(network, key.ContainerID))
 }
 
 // removeAny is removeRules, but takes no lock unless there is something to remove.

@@ -97,7 +97,7 @@ func (m *migration) fold() error {
 	m.entry.set("type", quote(string(config.RoleGangway)))
 	var fixedAt, declaredAt []string
 	for _, e := range m.file.Entries {
-		if takesRuntimeLimits(e) {
+		if validate.TakesRuntimeLimits(e) {
 			m.capabilities.set("bandwidth", "true")
 			declaredAt = append(declaredAt, e.Type)
 			m.drop(e.JSON, "gangway applies the runtime's bandwidth limits itself")
@@ -125,12 +125,6 @@ func (m *migration) fold() error {
 	}
 	m.keepDefaults()
 	return nil
-}
-
-// takesRuntimeLimits reports whether e is a bandwidth entry with that capability
-// and nothing else. One with limits of its own stays in the chain.
-func takesRuntimeLimits(e validate.Entry) bool {
-	return e.Type == "bandwidth" && len(e.JSON.Map()) == 2 && validate.DeclaresBandwidth(e)
 }
 
 func (m *migration) drop(v gjson.Result, why string) {
@@ -260,7 +254,7 @@ func (m *migration) document() string {
 	for _, e := range m.file.Entries {
 		if e.Role() == config.RoleBridge {
 			plugins = append(plugins, entry.String())
-		} else if !slices.Contains(folded, e.Role()) && !takesRuntimeLimits(e) {
+		} else if !slices.Contains(folded, e.Role()) && !validate.TakesRuntimeLimits(e) {
 			plugins = append(plugins, e.JSON.Raw)
 		}
 	}

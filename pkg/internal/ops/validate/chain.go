@@ -37,8 +37,15 @@ func (f *File) chain() {
 			f.addf(Error, e.JSON.Index, "%s would make the container's interface a second time; remove it, or give it a file of its own", e.Type)
 		case chained && link.Role() == config.RoleGangway:
 			f.addf(Warning, e.JSON.Index, "gangway does the work of %s itself; move this entry's keys into gangway's, and remove it", e.Type)
-		case e.Type == "bandwidth" && link.Role() == config.RoleGangway && DeclaresBandwidth(link):
+		case e.Type == "bandwidth" && link.Role() == config.RoleGangway && declaresBandwidth(link):
 			f.addf(Warning, e.JSON.Index, "gangway has the bandwidth capability, so this entry fails for a container that both would limit; remove one of the two")
+		case TakesRuntimeLimits(e):
+			remedy := "run gangway migrate on this file"
+			if link.Role() == config.RoleGangway {
+				remedy = `add "bandwidth": true to gangway's capabilities, and remove this entry`
+			}
+			f.addf(Note, e.JSON.Index, "this plugin lets hundreds of megabytes pass before a pod's limit begins, since runtimes send it a huge burst; "+
+				"for limits that hold at once, %s", remedy)
 		case chained && i < first:
 			f.addf(Error, e.JSON.Index, "%s needs the result of bridge; move it after that entry", e.Type)
 		}
@@ -60,9 +67,15 @@ func portsCapability(e Entry) gjson.Result {
 	return config.Member(config.Member(e.JSON, "capabilities"), "portMappings")
 }
 
-// DeclaresBandwidth reports whether the runtime sends e a container's limits.
-func DeclaresBandwidth(e Entry) bool {
+// declaresBandwidth reports whether the runtime sends e a container's limits.
+func declaresBandwidth(e Entry) bool {
 	return config.Member(e.JSON, "capabilities").Get("bandwidth").Type == gjson.True
+}
+
+// TakesRuntimeLimits reports whether e is a bandwidth entry with that capability
+// and nothing else, whose work gangway can do.
+func TakesRuntimeLimits(e Entry) bool {
+	return e.Type == "bandwidth" && len(e.JSON.Map()) == 2 && declaresBandwidth(e)
 }
 
 // publishes reports whether e gets ports from the runtime, or has some written in it.

@@ -122,6 +122,8 @@ var cases = []struct {
 	{"DHCP on a LAN", edit(`"ipam": {"subnet": "10.1.0.0/24"`, `"isGateway": false, "ipam": {"type": "dhcp"`), nil},
 	{"the keys of 0.2.0", edit("true", `true, "bandwidth": true`, `"ipam"`, `"ipspoofchk": true, "vlan": 7, "preserveDefaultVlan": false, "conditionsV4": ["!", "-s", "10.9.0.0/16"],
 		"conditionsV6": ["-i", "eth0"], "nonMasqueradeCIDRs": ["::/0"], "snatAddresses": ["192.0.2.10"], "ipam"`), nil},
+	{"a pod's limits by the reference", chain(gangway + ",\n" + `{"type": "bandwidth", "capabilities": {"bandwidth": true}}`), []string{"3:1 note|gangway's capabilities"}},
+	{"a network's limits by the reference", chain(gangway + `, {"type": "bandwidth", "egressRate": 8000, "egressBurst": 8000}`), nil},
 	{"a trunk", edit(`"ipam": {"subnet": "10.1.0.0/24"}`, `"vlanTrunk": [{"minID": 5, "maxID": 9}], "ipam": {}`, "true", "false"), nil},
 	{"podman's labels", edit(`"name"`, `"args": {"podman_labels": {"a": "b"}}, "name"`), nil},
 	{"a plugin's args in the list", edit(`"name"`, `"args": {"cni": {"ips": []}}, "name"`), []string{"3:3 warning|no plugin sees it"}},

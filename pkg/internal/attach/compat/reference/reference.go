@@ -67,6 +67,9 @@ func digest(text string, length int) string {
 	return hex.EncodeToString(sum[:])[:length]
 }
 
+// LimitLink names the ifb link by which the bandwidth plugin limits a container's egress.
+func LimitLink(network, containerID string) string { return "bwp" + digest(network+containerID, 12) }
+
 // Find returns the groups of some parts. With an error, it still returns
 // those of the tables that it could read.
 func Find(reader ruleset.Reader, parts config.Parts) ([]Group, error) {
