@@ -85,6 +85,20 @@ func TestHostLocalServesOneInterfaceFromASecondRange(t *testing.T) {
 	})
 }
 
+func TestHostLocalServesOneInterfaceFromTwoRangesOfASubnet(t *testing.T) {
+	bothWays(t, func(_ *testing.T, s *site) {
+		s.host.Container("web")
+		for _, from := range []string{"172.22.0.1", "172.22.0.2"} {
+			call := leaseCall("ADD", "web", "172.22.0.0/24", "")
+			call.Stdin = strings.Replace(call.Stdin, `"subnet"`, fmt.Sprintf(`"rangeStart": "%[1]s0", "rangeEnd": "%[1]s9", "subnet"`, from), 1)
+			s.mustInvoke(call)
+		}
+		s.wantLeases("172.22.0.10", "172.22.0.20")
+		s.mustInvoke(leaseCall("DEL", "web", "172.22.0.0/24", ""))
+		s.wantLeases()
+	})
+}
+
 // A plugin for virtual machines reports an interface that is in no namespace.
 func TestFirewallOpensEveryAddressOfTheResult(t *testing.T) {
 	t.Parallel()
@@ -107,6 +121,15 @@ func TestFirewallOpensEveryAddressOfTheResult(t *testing.T) {
 			})
 		})
 	}
+}
+
+func TestDoctorAcceptsAnAttachmentOfTheHostItself(t *testing.T) {
+	s := newSite(t)
+	s.mustInvoke(rig.Call{
+		Plugin: "gangway", Command: "ADD", ContainerID: "host", NetNS: "/proc/self/ns/net", IfName: "mgmt0",
+		Stdin: `{"cniVersion": "1.0.0", "name": "mynet", "ipam": {}}`, Env: []string{"CNI_NETNS_OVERRIDE=1"},
+	})
+	wantText(t, s.host.MustGangway("doctor"), "1 attachment: no faults")
 }
 
 // Rootless podman and nested nodes run the plugins in a network namespace of their own.

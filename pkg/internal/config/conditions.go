@@ -96,12 +96,15 @@ func (p *parser) conditionCIDRs(v gjson.Result, text string, ipv6 bool) []netip.
 }
 
 // parseIptablesPrefix reads an address, alone or with a length or a mask. As in
-// iptables, host bits do not count.
+// iptables, host bits do not count, and 10/8 is 10.0.0.0/8.
 func parseIptablesPrefix(s string) (netip.Prefix, bool) {
-	if prefix, err := netip.ParsePrefix(s); err == nil {
+	text, maskText, masked := strings.Cut(s, "/")
+	if dots := strings.Count(text, "."); masked && dots < 3 && !strings.Contains(text, ":") {
+		text += strings.Repeat(".0", 3-dots)
+	}
+	if prefix, err := netip.ParsePrefix(text + "/" + maskText); err == nil {
 		return prefix.Masked(), true
 	}
-	text, maskText, masked := strings.Cut(s, "/")
 	addr, ok := parseAddr(text)
 	if !ok || !masked {
 		return netip.PrefixFrom(addr, addr.BitLen()), ok

@@ -16,6 +16,7 @@ func TestConditionsReadAsIptablesReadsThem(t *testing.T) {
 		`0`:                               `{{[] false} {[] false}  false}`,
 		`["-i", "+"]`:                     `{{[] false} {[] false}  false}`,
 		`["!", "-d", "127.0.0.1"]`:        `{{[] false} {[127.0.0.1/32] true}  false}`,
+		`["-s", "10/8,192.168.7/24"]`:     `{{[10.0.0.0/8 192.168.7.0/24] false} {[] false}  false}`,
 		`["--src", "10.1.2.3/8,1.1.1.1"]`: `{{[10.0.0.0/8 1.1.1.1/32] false} {[] false}  false}`,
 		`["--destination=10.1.2.3/255.255.0.0", "-ieth+"]`:     `{{[] false} {[10.1.0.0/16] false} eth+ false}`,
 		`["!", "--in-interface", "wg0", "-s", "192.0.2.0/24"]`: `{{[192.0.2.0/24] false} {[] false} wg0 true}`,

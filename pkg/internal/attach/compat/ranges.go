@@ -35,7 +35,7 @@ func nameForRanges(first *state.Record, sets []config.RangeSet) string {
 	later := laterRecords(first.Name)
 	for _, r := range append([]*state.Record{first}, later...) {
 		for _, in := range slices.Concat(sets...) {
-			if slices.ContainsFunc(r.Addresses, func(a state.Address) bool { return in.Subnet.Contains(a.Prefix.Addr()) }) {
+			if slices.ContainsFunc(r.Addresses, func(a state.Address) bool { return in.Contains(a.Prefix.Addr()) }) {
 				return r.Name
 			}
 		}

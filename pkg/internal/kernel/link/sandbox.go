@@ -111,6 +111,11 @@ func Mounted(s state.Sandbox) bool {
 	return unix.Stat(s.Path, &stat) == nil && stat.Ino == s.Inode
 }
 
+// IsHost reports whether a sandbox is the host's own namespace, as CNI_NETNS_OVERRIDE allows.
+func IsHost(s state.Sandbox) bool {
+	return Mounted(state.Sandbox{Path: "/proc/thread-self/ns/net", Inode: s.Inode})
+}
+
 // DefaultMetrics maps 0.0.0.0/0 and ::/0 to the highest metric of the container's
 // routes to each, in its main table.
 func (s *Sandbox) DefaultMetrics() (map[netip.Prefix]int, error) {

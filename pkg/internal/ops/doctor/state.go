@@ -93,7 +93,7 @@ func absence(a attach.Attachment) []Finding {
 // enter calls visit with r's namespace, and reports whether that could be found.
 func (e *exam) enter(r *state.Record, visit func(*link.Sandbox) error) bool {
 	noted := r.Sandbox.Inode != 0
-	if noted && !link.Mounted(r.Sandbox) {
+	if noted && (!link.Mounted(r.Sandbox) || link.IsHost(r.Sandbox)) {
 		return false
 	}
 	sandbox, err := link.OpenSandbox(r.Sandbox.Path)
