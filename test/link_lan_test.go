@@ -105,6 +105,8 @@ func TestSubnetMayNotCoverTheHostOrItsRouter(t *testing.T) {
 		return chainOf(`{"type": "bridge", "isGateway": true, "ipam": {"type": "host-local", "subnet": "` + subnet + `"}}`)
 	}
 	s.wantRefused(web, reference("192.0.2.0/29"), nil, "router 192.0.2.1")
+	s.wantRefused(web, reference("192.0.2.8/29"), nil, "192.0.2.10/24")
+	s.wantRefused(web, reference("2001:db8:1::8/125"), nil, "2001:db8:1::a/64")
 	web.MustAdd(reference("192.0.0.0/16")) // the LAN's narrower route still wins
 	s.host.ReachesAll(s.internet.Port(443), "internet")
 }

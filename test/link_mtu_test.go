@@ -57,8 +57,9 @@ func TestNeighboursAgreeOnTheMTU(t *testing.T) {
 }
 
 func TestMTUOfSomeoneElsesBridge(t *testing.T) {
-	s := newSite(t)
-	s.host.Sh("ip link add br7 up type bridge; ip link add vm mtu 9000 master br7 type veth peer name vm0")
-	wantMTU(t, s.attach("web", mynetWith(`"bridge": "br7"`, ipamDual)), "9000")
-	wantText(t, s.host.Run("ip", "link", "show", "br7"), " mtu 9000 ")
+	eachName(t, "", func(s *site, conflist string) {
+		s.host.Sh("ip link add %[1]s up type bridge; ip link add vm mtu 9000 master %[1]s type veth peer name vm0", mynetBridge)
+		wantMTU(s.t, s.attach("web", conflist), "9000")
+		wantText(s.t, s.host.Run("ip", "link", "show", mynetBridge), " mtu 9000 ")
+	})
 }

@@ -18,6 +18,9 @@ const (
 	maxMTU     = 65535
 )
 
+// referenceMTU is what the reference bridge gives with no mtu.
+const referenceMTU = 1500
+
 func (p *parser) link(top fields) Link {
 	p.text(top["ipMasqBackend"])
 	promisc, defaultGateway := p.flag(top["promiscMode"], false), p.flag(top["isDefaultGateway"], false)
@@ -47,6 +50,9 @@ func (p *parser) iface(in input, req *Request) Interface {
 		HearRouters:  !p.strict(),
 		LeaveDown:    p.flag(in.top["disableContainerInterface"], false),
 	}
+	if iface.MTU == 0 && !p.strict() {
+		iface.MTU, iface.BridgeMTUFirst = referenceMTU, true
+	}
 	iface.SpoofCheck = p.flag(in.top["macspoofchk"], false) || iface.IPSpoofCheck
 	if p.strict() {
 		iface.Bandwidth = p.bandwidth(in.runtime["bandwidth"])
@@ -65,10 +71,7 @@ func (p *parser) iface(in input, req *Request) Interface {
 
 func (p *parser) mtu(v gjson.Result, sets []RangeSet) int {
 	if !v.Exists() || v.Type == gjson.Number && v.Num == 0 {
-		if p.strict() {
-			return 0
-		}
-		return 1500
+		return 0
 	}
 	mtu := p.number(v, minMTU, maxMTU)
 	if mtu != 0 && mtu < minMTUIPv6 && slices.ContainsFunc(sets, func(s RangeSet) bool { return s[0].Start.Is6() }) {

@@ -60,7 +60,7 @@ func TestDefaultsOfEachRole(t *testing.T) {
 			Interface: Interface{DefaultRoute: DefaultRouteIfNone},
 			IPAM:      ipam,
 		},
-		RoleBridge:    {Network: Network{Bridge: "cni0", Link: Link{Deliberate: true}}, Interface: Interface{MTU: 1500, HearRouters: true}, IPAM: ipam},
+		RoleBridge:    {Network: Network{Bridge: "cni0", Link: Link{Deliberate: true}}, Interface: Interface{MTU: 1500, BridgeMTUFirst: true, HearRouters: true}, IPAM: ipam},
 		RoleHostLocal: {IPAM: ipam},
 		RoleFirewall:  {Network: Network{Firewall: Firewall{AdminChain: "CNI-ADMIN", Zone: "trusted", Policy: PolicyOpen, AcceptFirst: true}}},
 		RolePortmap:   {Network: Network{Publish: publish}, TakeOverHostPorts: true},

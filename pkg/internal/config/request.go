@@ -87,6 +87,9 @@ type Request struct {
 type Interface struct {
 	// MTU is 0 where it is to follow the bridge or the uplink.
 	MTU int
+	// BridgeMTUFirst says that MTU is the reference's default, and so holds only on
+	// an empty bridge of gangway's.
+	BridgeMTUFirst bool
 	// MAC is nil where gangway is to choose one.
 	MAC          net.HardwareAddr
 	DefaultRoute DefaultRoute

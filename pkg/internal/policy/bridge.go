@@ -8,6 +8,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nft"
+	"github.com/gangway-cni/gangway/pkg/internal/state"
 )
 
 // The bridge table shuts the ways round the inet table, by veth. It has no
@@ -68,10 +69,11 @@ func (t *builder) addBridgeChains(rs Ruleset) {
 
 	var tagged, input, forward, output []nft.Rule
 	if rs.CloseUnknown {
-		unknown := func(port nft.Field) nft.Rule {
-			return nft.NewRule("a veth that is no workload's", port.Compare(nft.Is, []byte(vethPrefix)...), nft.NotIn(vethsSet.Name, port), nft.Goto(closedChain))
+		unknown := func(port nft.Field, group expr.MetaKey) nft.Rule {
+			return nft.NewRule("a veth that is no workload's", port.Compare(nft.Is, []byte(vethPrefix)...),
+				nft.Meta(group, 4).Compare(nft.Is, nft.Word(state.VethGroup)...), nft.NotIn(vethsSet.Name, port), nft.Goto(closedChain))
 		}
-		input, output = append(input, unknown(nft.IIFName)), append(output, unknown(nft.OIFName))
+		input, output = append(input, unknown(nft.IIFName, expr.MetaKeyIIFGROUP)), append(output, unknown(nft.OIFName, expr.MetaKeyOIFGROUP))
 		forward = slices.Concat(input, output)
 	}
 	for _, veth := range rs.Unfiltered {

@@ -128,9 +128,9 @@ func RefuseGateway(n *state.Network, uses []Use, planned func(netip.Prefix) bool
 // an address, a router or a subnet that it has on another link. A subnet may lie
 // inside a wider one, as a /80 does in a /64 with proxy NDP.
 //
-// With routersOnly it lets pass all that the reference bridge does, short of
-// cutting the host off from a router.
-func RefuseOverlap(n *state.Network, uses []Use, routersOnly bool) error {
+// With allowAround a subnet may lie around a narrower one, whose route still wins.
+// Hosts work that way with the reference bridge.
+func RefuseOverlap(n *state.Network, uses []Use, allowAround bool) error {
 	if !n.Link.Gateway {
 		return nil
 	}
@@ -143,7 +143,7 @@ func RefuseOverlap(n *state.Network, uses []Use, routersOnly bool) error {
 			switch {
 			case u.Router && !reachedMoreClosely(u, s.Prefix, uses):
 				return cnierr.New(types.ErrInvalidNetworkConfig, "ipam subnet %s covers the host's router %s on link %s; pick another subnet", s.Prefix, addr, u.Link)
-			case u.Router || routersOnly:
+			case u.Router || allowAround && u.Prefix.Bits() > s.Prefix.Bits():
 			case u.Prefix.IsSingleIP() && (addr == s.Prefix.Addr() || addr == s.Gateway):
 				// No container gets either. Overlays and point-to-point links hold them.
 			default:

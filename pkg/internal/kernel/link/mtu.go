@@ -11,6 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/gangway-cni/gangway/pkg/internal/cnierr"
+	"github.com/gangway-cni/gangway/pkg/internal/config"
 	"github.com/gangway-cni/gangway/pkg/internal/state"
 )
 
@@ -20,12 +21,15 @@ const (
 	largestMTU   = 65535
 )
 
-// chooseMTU returns the MTU for a container of a network that names none.
+// chooseMTU returns the MTU for a container.
 //
 // A bridge drops a frame that is too large for a port, and tells nobody. So all
 // of its containers must agree, even if the way out has changed since the first.
 // A smaller port would also shrink a bridge that is someone else's.
-func (h *Host) chooseMTU(n *state.Network, bridge netlink.Link) (int, error) {
+func (h *Host) chooseMTU(n *state.Network, bridge netlink.Link, settings config.Interface) (int, error) {
+	if settings.MTU != 0 && !settings.BridgeMTUFirst {
+		return settings.MTU, nil
+	}
 	attrs := bridge.Attrs()
 	if !Own(bridge) || attrs.OperState == netlink.OperUp && attrs.RawFlags&unix.IFF_LOWER_UP != 0 {
 		return attrs.MTU, nil
@@ -34,6 +38,9 @@ func (h *Host) chooseMTU(n *state.Network, bridge netlink.Link) (int, error) {
 	ports, err := h.Ports(bridge)
 	if err != nil || len(ports) > 0 {
 		return attrs.MTU, err
+	}
+	if settings.MTU != 0 {
+		return settings.MTU, nil
 	}
 	return h.UplinkMTU(n), nil
 }

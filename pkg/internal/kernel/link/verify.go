@@ -55,7 +55,8 @@ func (h *Host) VerifyPort(r *state.Record, n *state.Network) ([]drift.Fault, err
 				return err
 			}
 		}
-		return h.plug(veth, bridge, n, r.VLANs, nil, unlock.Put(nl.IFLA_BRPORT_MODE, portFlag(n.Link.Hairpin)))
+		group := nlquery.Attrs{}.PutNative(unix.IFLA_GROUP, state.VethGroup)
+		return h.plug(veth, bridge, n, r.VLANs, group, unlock.Put(nl.IFLA_BRPORT_MODE, portFlag(n.Link.Hairpin)))
 	}}
 	switch {
 	case veth.Attrs().MasterIndex != bridge.Attrs().Index:
@@ -70,6 +71,8 @@ func (h *Host) VerifyPort(r *state.Record, n *state.Network) ([]drift.Fault, err
 		fault.Text = fmt.Sprintf("has port isolation %s", onOff(isolated))
 	case hairpin != n.Link.Hairpin:
 		fault.Text, fault.Minor = fmt.Sprintf("has hairpin mode %s", onOff(hairpin)), hairpin
+	case veth.Attrs().Group != state.VethGroup:
+		fault.Text, fault.Minor = fmt.Sprintf("is not in device group %d", state.VethGroup), true
 	default:
 		return limits, nil
 	}

@@ -69,15 +69,13 @@ func (h *Host) Attach(r *state.Record, n *state.Network, s *Sandbox, settings co
 	p := &Pair{Bridge: bridge, host: h, sandbox: s, record: r, hairpin: n.Link.Hairpin, wakesBridge: bridge.Attrs().OperState != netlink.OperUp}
 
 	outer := netlink.NewLinkAttrs()
-	outer.Name, outer.MTU, outer.HardwareAddr = r.Name, settings.MTU, randomMAC()
+	outer.Name, outer.Group, outer.HardwareAddr = r.Name, state.VethGroup, randomMAC()
 	// A bridge with no MAC of its own borrows its lowest port's, so be the highest.
 	outer.HardwareAddr[0] = 0xfe
 	// By default a veth gets a queue for every CPU, and then drops all but one.
 	outer.NumTxQueues, outer.NumRxQueues = 1, 1
-	if outer.MTU == 0 {
-		if outer.MTU, err = h.chooseMTU(n, bridge); err != nil {
-			return nil, err
-		}
+	if outer.MTU, err = h.chooseMTU(n, bridge, settings); err != nil {
+		return nil, err
 	}
 	if err := h.spareIPv6(r, bridge, outer.MTU); err != nil {
 		return nil, err
