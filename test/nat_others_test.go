@@ -3,6 +3,7 @@ package test
 import (
 	"fmt"
 	"net"
+	"os/exec"
 	"strings"
 	"testing"
 
@@ -124,6 +125,28 @@ func TestAVPNsAcceptStaysBehindGangwaysRules(t *testing.T) {
 	// NetBird looks for its rule, and so has no cause to put it back.
 	wantText(t, s.host.Nft("chain", "inet", "gangway", "forward"), `iifname "eth0" counter`)
 	wantText(t, s.host.MustGangway("repair"), "nothing to mend")
+}
+
+func TestTheWatcherDoesNotFightForEver(t *testing.T) {
+	t.Parallel()
+	for said, rule := range map[string]string{"accept ahead": "iifname wt0 accept", "did not write": "iifname wt0 counter"} {
+		t.Run(said, func(t *testing.T) {
+			s := newOpenSite(t)
+			web := s.attach("web", mynet, rig.Publish(8080, 80))
+			w := startWatcher(t, s.host)
+			// A program that wants its rule first, whatever it takes.
+			s.host.Start(exec.Command("sh", "-c", `while sleep 0.05; do
+				nft list chain inet gangway forward | sed -n 4p | grep -q wt0 || nft insert rule inet gangway forward $0
+			done`, rule))
+			w.awaitText("keeps undoing the mend")
+			w.awaitSleep()
+
+			// A loss does not wait for the truce to end.
+			s.host.Sh("nft flush map inet gangway ports4")
+			w.awaitText("8080")
+			s.wantThrough(web, 8080)
+		})
+	}
 }
 
 func TestTheWatcherMendsOnceWhatWouldLetPacketsIn(t *testing.T) {

@@ -6,6 +6,7 @@ package drift
 import (
 	"errors"
 	"fmt"
+	"net/netip"
 )
 
 // Piece is the kind of thing that is missing or wrong.
@@ -33,10 +34,14 @@ type Fault struct {
 	Place string
 	// Network is empty where the fault concerns every network.
 	Network string
+	// Address is set where the fault concerns only the container that has it.
+	Address netip.Addr
 	// Text says what is wrong, in one line.
 	Text string
 	// Minor faults cut no container off, so they never fail CHECK.
 	Minor bool
+	// Foreign says that another program has added something, which the mend removes.
+	Foreign bool
 	// Mend is nil where gangway cannot put it right. Faults that have one cure
 	// share a function that acts once.
 	Mend func() error

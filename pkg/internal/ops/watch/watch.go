@@ -6,6 +6,7 @@ package watch
 
 import (
 	"context"
+	"errors"
 	"slices"
 	"time"
 
@@ -48,7 +49,10 @@ func Run(ctx context.Context, report Report, ready func()) error {
 		switch {
 		case err != nil || ctx.Err() != nil:
 			return err
-		case changed.everything || !w.retry.IsZero() && !time.Now().Before(w.retry) || drifted(changed.Changes):
+		case !changed.everything && (w.retry.IsZero() || time.Now().Before(w.retry)) && !drifted(changed.Changes):
+		case !changed.everything && w.inTruce():
+			w.retry = w.dispute.until
+		default:
 			if err := w.repair(); err != nil {
 				return err
 			}
@@ -57,8 +61,9 @@ func Run(ctx context.Context, report Report, ready func()) error {
 }
 
 type watcher struct {
-	events *events
-	report Report
+	events  *events
+	report  Report
+	dispute dispute
 	// retry is when to repair with no event, and is zero while all is well.
 	retry time.Time
 	pause time.Duration
@@ -99,6 +104,15 @@ func drifted(named attach.Changes) bool {
 	return found || err != nil
 }
 
+// inTruce reports whether all that is wrong is to stand for now.
+func (w *watcher) inTruce() bool {
+	if !time.Now().Before(w.dispute.until) {
+		return false
+	}
+	faults, err := attach.With((*attach.Host).Inspect)
+	return err == nil && w.dispute.covers(faults)
+}
+
 // repair throws away the events of its own writes. Someone else's may be among
 // them, so it ends with a look at the whole host.
 func (w *watcher) repair() error {
@@ -107,7 +121,8 @@ func (w *watcher) repair() error {
 		return err
 	}
 	defer host.Close()
-	if mended, err := host.RepairUnlogged(); len(mended) > 0 || err != nil {
+	mended, err := host.RepairUnlogged()
+	if err = errors.Join(err, w.dispute.note(mended, time.Now())); len(mended) > 0 || err != nil {
 		w.report(mended, err)
 	}
 	var own changes
