@@ -164,6 +164,9 @@ func TestNetworkManagersHearOfGangwaysBridgesOnly(t *testing.T) {
 		conflist := rig.Conflist(bridge, fmt.Sprintf(`"bridge": %q, "ipam": {"subnet": "172.22.%d.0/24"}`, bridge, i))
 		s.attach(bridge, conflist).MustDel(conflist)
 	}
+	// This one was to be the LAN, and its manager has not made it yet.
+	early := rig.Conflist("early", `"bridge": "br0", "isGateway": false, "ipam": {"subnet": "172.22.9.0/24"}`)
+	s.attach("early", early).MustDel(early)
 	const files = "/run/systemd/network/* /run/NetworkManager/conf.d/*"
 	wantListed := func() {
 		t.Helper()

@@ -173,6 +173,27 @@ func TestFirewalldAndABridgeThatIsNotRouted(t *testing.T) {
 	web.ReachesAll(db.Port(80), "db")
 }
 
+func TestFirewalldTrustsOnlyTheContainersOfASharedBridge(t *testing.T) {
+	s := newWalledSite(t)
+	s.host.StartFirewalld("nftables")
+	s.host.Sh("ip link add virbr0 up type bridge; ip link add vx0 master virbr0 type vxlan id 1 dstport 4789")
+	conflist := walledNetwork(`"bridge": "virbr0", "isGateway": true, "ipMasq": true, "ingressPolicy": "published"`)
+	web, db := s.attach("web", conflist, rig.Publish(8080, 80)), s.attach("db", conflist)
+	db.MustDel(conflist)
+	s.wantSources("trusted", "172.22.0.2/32 fd00:22::2/128")
+	s.wantThrough(web)
+
+	vm := s.host.Container("vm")
+	s.host.Sh("ip link add vnet0 master virbr0 up type veth peer name eth0 netns vm")
+	vm.Sh(`ip link set eth0 up; ip addr add 172.22.0.99/24 dev eth0; ip addr add fd00:22::99/64 dev eth0 nodad
+		ip route add default via 172.22.0.1; ip route add default via fd00:22::1`)
+	s.host.Serve(22)
+	web.ReachesAll(s.host.Port(22), s.host.Name)
+	s.wantWalled(vm.Node)
+	s.host.Sh("firewall-cmd --add-port 22/tcp --add-port 22/udp")
+	vm.ReachesAll(s.host.Port(22), s.host.Name)
+}
+
 func TestFirewalldAfterTheReference(t *testing.T) {
 	s := newWalledSite(t)
 	s.host.StartFirewalld("nftables")

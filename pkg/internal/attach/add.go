@@ -63,6 +63,8 @@ type draft struct {
 
 	// applied says that the claims were granted, so that a failure has something to take back.
 	applied bool
+	// opens says that the host's firewalls are to be opened for the record's addresses.
+	opens bool
 	// plan is as the transaction left it.
 	plan     *state.Plan
 	pair     *link.Pair

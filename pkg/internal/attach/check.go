@@ -69,7 +69,9 @@ func examine(h *inventory.Host, call Call, name string, hints config.Hints) (r *
 	if err != nil || r == nil {
 		return nil, nil, err
 	}
-	faults = slices.DeleteFunc(w.found, func(f drift.Fault) bool { return f.Network != "" && f.Network != r.Network.Name })
+	faults = slices.DeleteFunc(w.found, func(f drift.Fault) bool {
+		return f.Network != "" && f.Network != r.Network.Name || f.Address.IsValid() && !r.Holds(f.Address)
+	})
 	if !parts.Has(config.PartLink) {
 		return r, faults, nil
 	}

@@ -47,11 +47,14 @@ func (h *Host) repair() *walk {
 	return w
 }
 
-// update is Update for a change that may leave the plan dirty. It ends with the repair.
+// update is Update for a change that may leave the plan dirty, or the firewalls due.
+// It ends with the repair.
 func update(h *inventory.Host, f func(*inventory.Tx) error) error {
-	repaired := false
+	repaired, closes := false, false
 	err := h.Update(func(tx *inventory.Tx) error {
+		due := tx.Plan.FirewallsDue
 		err := f(tx)
+		closes = tx.Plan.FirewallsDue != due
 		if err == nil && tx.Dirty() {
 			w := repairInside(tx)
 			w.log()
@@ -59,8 +62,12 @@ func update(h *inventory.Host, f func(*inventory.Tx) error) error {
 		}
 		return err
 	})
-	if repaired {
-		catchUp(h).log()
+	if repaired || closes {
+		w := catchUp(h)
+		if !repaired {
+			w.found = nil // f's own work, and no damage
+		}
+		w.log()
 	}
 	return err
 }

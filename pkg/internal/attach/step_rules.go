@@ -6,6 +6,7 @@ import (
 
 	"github.com/gangway-cni/gangway/pkg/internal/attach/compat"
 	"github.com/gangway-cni/gangway/pkg/internal/attach/inventory"
+	"github.com/gangway-cni/gangway/pkg/internal/attach/network"
 	"github.com/gangway-cni/gangway/pkg/internal/attach/ports"
 	"github.com/gangway-cni/gangway/pkg/internal/drift"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/firewall"
@@ -61,6 +62,16 @@ func verifyReference(h *inventory.Host, plan *state.Plan, s subject) ([]drift.Fa
 	return compat.Verify(h, plan, s.record)
 }
 
+func openAddresses(tx *inventory.Tx, d *draft) (err error) {
+	d.opens, err = network.Open(tx, d.change.Network, d.record)
+	return err
+}
+
+func closeAddresses(tx *inventory.Tx, m removal) error {
+	network.Close(tx, m.record, m.parts)
+	return nil
+}
+
 func verifyFirewalls(h *inventory.Host, plan *state.Plan, _ subject) ([]drift.Fault, error) {
 	return firewall.Verify(h.Ruleset, plan)
 }
@@ -90,7 +101,8 @@ func finishRepair(h *inventory.Host, d *draft) error {
 		drift.Log(w.found)
 		return err
 	}
-	w.found = slices.DeleteFunc(w.found, func(f drift.Fault) bool { return d.change.Differs && (f.Network == name || f.Network == "") })
+	ownWork := d.change.Differs || d.opens
+	w.found = slices.DeleteFunc(w.found, func(f drift.Fault) bool { return ownWork && (f.Network == name || f.Network == "") })
 	w.log()
 	return nil
 }

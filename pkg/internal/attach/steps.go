@@ -113,6 +113,7 @@ func steps() []step {
 		{name: "loopback by the bridge", scope: ofNetwork, parts: state.Networked, verify: verifyLoopback},
 		{name: "loopback", scope: ofAttachment, parts: state.Networked, apply: openLoopback, verify: verifyOwnLoopback},
 		{name: "reference rules", scope: ofHost, parts: linkOrPorts, claim: claimFromReference, verifyOutside: verifyReference},
+		{name: "openings", scope: ofAttachment, parts: firewallOrPorts, apply: openAddresses, tidy: network.TidyOpenings, forget: closeAddresses},
 		{name: "firewalls", scope: ofHost, parts: firewallOrPorts, guards: true, verifyOutside: verifyFirewalls},
 		{name: "repair outside the lock", scope: ofHost, parts: config.AllParts, finish: finishRepair},
 		{name: "forwarding", scope: ofNetwork, parts: state.Networked, finish: startForwarding, verifyOutside: verifyForwarding},

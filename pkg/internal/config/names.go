@@ -70,15 +70,15 @@ func (p *parser) bridgeName(v gjson.Result, network string) string {
 	case !blank(v):
 		return name
 	case p.strict():
-		return defaultBridge(network)
+		return DefaultBridge(network)
 	default:
 		return "cni0"
 	}
 }
 
-// defaultBridge names a network's bridge. Running containers hang on that
+// DefaultBridge names a network's bridge. Running containers hang on that
 // name, so the scheme never changes.
-func defaultBridge(network string) string {
+func DefaultBridge(network string) string {
 	name := "gw-" + network
 	if len(name) <= maxLinkName {
 		return name

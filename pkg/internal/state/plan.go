@@ -63,6 +63,10 @@ type Network struct {
 	// Shared says that gangway did not make the bridge, so that an address in the
 	// subnet may be another program's.
 	Shared bool `json:"shared,omitzero"`
+	// ByAddress says that the host's firewalls are opened only for Opened, which has
+	// each attachment's addresses under its name.
+	ByAddress bool                    `json:"byAddress,omitzero"`
+	Opened    map[string][]netip.Addr `json:"opened,omitempty"`
 	// Unguarded says that a read-only /proc/sys has left the bridge's accept_ra on.
 	Unguarded bool `json:"unguarded,omitzero"`
 	// Loopback says that a port is published on 127.0.0.1.

@@ -33,6 +33,7 @@ func (tx *Tx) replan(live []*state.Record, links []netlink.Link) error {
 		n.SpoofCheck = n.SpoofCheck || r.SpoofCheck
 		n.Loopback = n.Loopback || r.NeedsLoopback(n)
 		addSubnets(n, r, true)
+		n.Open(r)
 	}
 	return nil
 }
@@ -72,6 +73,7 @@ func (tx *Tx) restore(n *state.Network, links []netlink.Link) error {
 	if err := tx.Links.RecallPorts(n, links); err != nil {
 		return err
 	}
+	n.SetOpenings(nil)
 	tx.Plan.Put(n)
 	return nil
 }

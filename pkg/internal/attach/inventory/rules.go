@@ -57,8 +57,12 @@ func (tx *Tx) RulesTrusted(now Mark) bool {
 // host's firewalls, which are read outside the lock, are then due for their look.
 func (tx *Tx) TrustRules(m Mark) {
 	tx.rules = m
-	tx.Plan.Legacy, tx.Plan.Writer, tx.Plan.FirewallsDue = m.legacy, version.Version, time.Now().UnixNano()
+	tx.Plan.Legacy, tx.Plan.Writer = m.legacy, version.Version
+	tx.MarkFirewallsDue()
 }
+
+// MarkFirewallsDue asks for a look at the host's firewalls, once the lock is let go.
+func (tx *Tx) MarkFirewallsDue() { tx.Plan.FirewallsDue = time.Now().UnixNano() }
 
 // TrustFirewalls notes that the host's firewalls agree with an earlier plan,
 // unless they have come due again since.

@@ -64,7 +64,7 @@ func (f filter) editChains(want rules) ([]edit, error) {
 				return nil, err
 			case !stands[i]:
 				edits = append(edits, edit{
-					network: r.network, text: fmt.Sprintf("firewall chain %s lacks the rule %q -j %s", name, r.comment(), r.target),
+					network: r.network, address: r.address, text: fmt.Sprintf("firewall chain %s lacks the rule %q -j %s", name, r.comment(), r.target),
 					apply: func() error { return f.ensureTarget(r) },
 				})
 			case !intact:

@@ -3,6 +3,7 @@ package firewall
 import (
 	"cmp"
 	"fmt"
+	"net/netip"
 	"slices"
 	"sync"
 
@@ -27,6 +28,7 @@ type chainReader func(name string) (iptables.Chain, error)
 // An edit is a difference in a filter table, a call that ends one, or both.
 type edit struct {
 	network string
+	address netip.Addr
 	text    string
 	minor   bool
 	apply   func() error
@@ -55,7 +57,7 @@ func (f filter) verify(networks []*state.Network) ([]drift.Fault, error) {
 	for _, e := range edits {
 		if e.text != "" {
 			faults = append(faults, drift.Fault{
-				Piece: drift.Firewall, Place: f.table.String(), Network: e.network, Text: fmt.Sprintf("%s: %s", f.table.Flavour, e.text),
+				Piece: drift.Firewall, Place: f.table.String(), Network: e.network, Address: e.address, Text: fmt.Sprintf("%s: %s", f.table.Flavour, e.text),
 				Minor: e.minor || harmless, Mend: func() error { return mend().of(e.network) },
 			})
 		}

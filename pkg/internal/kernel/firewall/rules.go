@@ -24,6 +24,8 @@ const (
 // rule is a rule in one of gangway's two chains.
 type rule struct {
 	network string
+	// address is set if the rule is for one container.
+	address netip.Addr
 	match   []string
 	target  string
 	// list is set if the target is the root of one.
@@ -69,45 +71,29 @@ func wanted(networks []*state.Network, ipv6 bool) rules {
 			continue
 		}
 		jump := func(target string, match ...string) rule { return rule{network: n.Name, match: match, target: target} }
-		accept := func(match ...string) rule { return jump("ACCEPT", match...) }
 		// The reference shows its admin chain all that is forwarded, once however many networks name it.
 		seesAll := func(r rule) bool { return r.match == nil && r.target == n.Firewall.AdminChain }
 		if n.Firewall.AcceptFirst && !slices.ContainsFunc(admin, seesAll) {
 			admin = append(admin, jump(n.Firewall.AdminChain))
 		}
+		if link := n.HostLink(); link != "" && n.Parts.Has(config.PartFirewall) && !n.Firewall.AcceptFirst {
+			// The source's admin chain goes first, and sees traffic within the network once.
+			sources = append(sources, jump(n.Firewall.AdminChain, "-i", link))
+			admin = append(admin, jump(n.Firewall.AdminChain, "!", "-i", link, "-o", link))
+			if n.ByAddress || n.LAN || !n.Link.Gateway {
+				forward = append(forward, jump("ACCEPT", "-i", link, "-o", link))
+			}
+		}
 		for _, side := range sides(n, ipv6) {
-			if n.Parts.Has(config.PartFirewall) && !n.Firewall.AcceptFirst {
-				// The source's admin chain goes first, and sees traffic within the network once.
-				sources = append(sources, jump(n.Firewall.AdminChain, side.from...))
-				admin = append(admin, jump(n.Firewall.AdminChain, slices.Concat([]string{"!"}, side.from, side.to)...))
+			if n.Firewall.AcceptFirst && n.IsolationChain != "" {
+				sources = append(sources, jump(n.IsolationChain, side.from...))
 			}
-			switch {
-			case !n.Parts.Has(config.PartFirewall): // portmap alone opens its ports, and no more
-				forward = append(forward, accept(ctstate("DNAT", side.to...)...), accept(ctstate("DNAT", side.from...)...))
-				continue
-			case n.Firewall.AcceptFirst:
-				if n.IsolationChain != "" {
-					sources = append(sources, jump(n.IsolationChain, side.from...))
-				}
-				early = append(early, accept(side.from...), accept(ctstate("RELATED,ESTABLISHED", side.to...)...))
-			case n.LAN || !n.Link.Gateway:
-				// The host is not this bridge's router, and must not become the LAN's.
-				forward = append(forward, accept(slices.Concat(side.from, side.to)...), accept(ctstate("DNAT", side.from...)...))
-				if n.Link.Gateway {
-					for _, subnet := range n.Prefixes(ipv6) {
-						forward = append(forward, accept(append(slices.Clone(side.from), "-s", subnet.String())...))
-					}
-				}
-			default:
-				forward = append(forward, accept(side.from...))
-			}
-			// Two rules, since nft lists the three states as DNAT alone, and some hosts load that listing at boot.
-			forward = append(forward, accept(ctstate("RELATED,ESTABLISHED", side.to...)...), accept(ctstate("DNAT", side.to...)...))
-			forward = append(forward, acceptListed(n, "-s", admitted(n, ipv6), side.to)...)
+			first, last := side.accepts(n, ipv6)
+			early, forward = append(early, first...), append(forward, last...)
 		}
 		if n.HostLink() != n.Bridge && n.Parts.Has(config.PartFirewall) {
 			// br_netfilter shows traffic within a VLAN as the bridge's own.
-			forward = append(forward, accept("-i", n.Bridge, "-o", n.Bridge))
+			forward = append(forward, jump("ACCEPT", "-i", n.Bridge, "-o", n.Bridge))
 		}
 		// A NodePort's traffic to a pod on another node never touches the bridge.
 		for _, flag := range []string{"-d", "-s"} {
@@ -118,6 +104,35 @@ func wanted(networks []*state.Network, ipv6 bool) rules {
 		return nil
 	}
 	return rules{AdminChain: slices.Concat(sources, admin, early), ForwardChain: forward}
+}
+
+// accepts returns the accepts of one side of n, for the head of FORWARD and for its end.
+func (s side) accepts(n *state.Network, ipv6 bool) (first, last []rule) {
+	accept := func(match ...string) rule {
+		return rule{network: n.Name, address: s.address, match: match, target: "ACCEPT"}
+	}
+	switch {
+	case !n.Parts.Has(config.PartFirewall): // portmap alone opens its ports, and no more
+		return nil, []rule{accept(ctstate("DNAT", s.to...)...), accept(ctstate("DNAT", s.from...)...)}
+	case n.Firewall.AcceptFirst:
+		first = []rule{accept(s.from...), accept(ctstate("RELATED,ESTABLISHED", s.to...)...)}
+	case !n.Link.Gateway: // the host is not this bridge's router
+		last = []rule{accept(ctstate("DNAT", s.from...)...)}
+	case n.LAN && !n.ByAddress: // a plan of release 0.1.0, until its first repair
+		last = []rule{accept(ctstate("DNAT", s.from...)...)}
+		for _, subnet := range n.Prefixes(ipv6) {
+			last = append(last, accept(append(slices.Clone(s.from), "-s", subnet.String())...))
+		}
+	default:
+		last = []rule{accept(s.from...)}
+	}
+	// Two rules, since nft lists the three states as DNAT alone, and some hosts load that listing at boot.
+	last = append(last, accept(ctstate("RELATED,ESTABLISHED", s.to...)...), accept(ctstate("DNAT", s.to...)...))
+	for _, r := range acceptListed(n, "-s", admitted(n, ipv6), s.to) {
+		r.address = s.address
+		last = append(last, r)
+	}
+	return first, last
 }
 
 // acceptListed accepts what fits match and has one of prefixes at flag, -s or -d.
@@ -139,19 +154,35 @@ func usesIptables(n *state.Network, ipv6 bool) bool {
 		(layer2 || len(n.Prefixes(ipv6)) > 0)
 }
 
-// side is how to match traffic from and to a network.
-type side struct{ from, to []string }
+// side is how to match traffic from and to a network, or the container of it that has address.
+type side struct {
+	from, to []string
+	address  netip.Addr
+}
 
-// sides matches by bridge, or by subnet where the reference plugins would.
+// sides matches by bridge, or by subnet where the reference plugins would. Among
+// other machines it matches each container.
 func sides(n *state.Network, ipv6 bool) []side {
+	var link side
 	if n.Bridge != "" && !n.Firewall.AcceptFirst {
-		return []side{{[]string{"-i", n.HostLink()}, []string{"-o", n.HostLink()}}}
+		link = side{from: []string{"-i", n.HostLink()}, to: []string{"-o", n.HostLink()}}
+		if !n.ByAddress {
+			return []side{link}
+		}
 	}
 	var all []side
-	for _, subnet := range n.Prefixes(ipv6) {
-		all = append(all, side{[]string{"-s", subnet.String()}, []string{"-d", subnet.String()}})
+	for _, p := range n.Openings(ipv6) {
+		all = append(all, side{slices.Concat(link.from, []string{"-s", p.String()}), slices.Concat(link.to, []string{"-d", p.String()}), containerIn(n, p)})
 	}
 	return all
+}
+
+// containerIn returns the address of the one container that an opening of n is for, if it is for one.
+func containerIn(n *state.Network, opening netip.Prefix) netip.Addr {
+	if n.ByAddress && opening.IsSingleIP() {
+		return opening.Addr()
+	}
+	return netip.Addr{}
 }
 
 // admitted returns the sources that may reach n's containers at their own addresses.

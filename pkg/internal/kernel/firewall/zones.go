@@ -25,7 +25,7 @@ const FirewalldPlace = "firewalld"
 // mostClusterSources bounds the clusterCIDRs of one family that become sources.
 // firewalld makes rules for each source, which packets meet one by one. An ipset
 // is flat, but firewalld makes one only by a reload, so that is the operator's to do.
-const mostClusterSources = 16
+const mostClusterSources = 64
 
 func clusterSet(ipv6 bool) string {
 	if ipv6 {
@@ -36,8 +36,9 @@ func clusterSet(ipv6 bool) string {
 
 // zoning is what a network needs in its zone.
 type zoning struct {
-	network, zone string
-	sources       []netip.Prefix
+	network *state.Network
+	zone    string
+	sources []netip.Prefix
 	// sets name the ipsets that must stand in for long lists.
 	sets []string
 }
@@ -45,12 +46,12 @@ type zoning struct {
 // zoningOf returns what n needs. firewalld lets DNAT through by itself, and a
 // subnet that is the LAN's must not become trusted.
 func zoningOf(n *state.Network) zoning {
-	z := zoning{network: n.Name, zone: n.Firewall.Zone}
-	bridged := n.LAN || n.Parts.Has(config.PartLink) && !n.Link.Gateway
+	z := zoning{network: n, zone: n.Firewall.Zone}
+	bridged := n.LAN && !n.ByAddress || n.OwnsLinks() && !n.Link.Gateway
 	if !n.Parts.Has(config.PartFirewall) || !n.Firewall.Backend.Allows(config.BackendFirewalld) || bridged {
 		return z
 	}
-	z.sources = slices.Concat(n.Prefixes(false), n.Prefixes(true))
+	z.sources = slices.Concat(n.Openings(false), n.Openings(true))
 	for _, ipv6 := range []bool{false, true} {
 		cluster := state.OfFamily(n.Firewall.ClusterCIDRs, ipv6)
 		if len(cluster) > mostClusterSources {
@@ -148,7 +149,7 @@ func verifyFirewalld(reader ruleset.Reader, plan *state.Plan) []drift.Fault {
 			found, err = z.verify(w)
 		}
 		if err != nil {
-			found = append(found, zoneFault(w.network, func() error { return err }, "firewalld zone %s could not be checked for network %s", w.zone, w.network))
+			found = append(found, zoneFault(w.network.Name, func() error { return err }, "firewalld zone %s could not be checked for network %s", w.zone, w.network.Name))
 		}
 		faults = append(faults, found...)
 	}
@@ -180,18 +181,20 @@ func (z *zones) verify(want zoning) ([]drift.Fault, error) {
 		if current == want.zone || current != "" && !slices.Contains(z.plan.Zoned, old) {
 			continue // a source that the operator put in another zone stays there
 		}
-		faults = append(faults, zoneFault(want.network, func() error {
+		f := zoneFault(want.network.Name, func() error {
 			if noZone != nil {
 				return noZone
 			}
 			return z.move(source, want.zone)
-		}, "firewalld zone %s lacks the source %s", want.zone, source))
+		}, "firewalld zone %s lacks the source %s", want.zone, source)
+		f.Address = containerIn(want.network, source)
+		faults = append(faults, f)
 	}
 	for _, set := range want.sets {
 		if !slices.Contains(bound, "ipset:"+set) {
 			remedy := cnierr.New(types.ErrInvalidNetworkConfig,
 				"clusterCIDRs has over %d ranges of one family, the limit with firewalld; list fewer, or put them in that ipset as gangway's docs/firewall.md shows", mostClusterSources)
-			faults = append(faults, zoneFault(want.network, func() error { return remedy }, "firewalld zone %s lacks the source ipset:%s", want.zone, set))
+			faults = append(faults, zoneFault(want.network.Name, func() error { return remedy }, "firewalld zone %s lacks the source ipset:%s", want.zone, set))
 		}
 	}
 	return faults, nil

@@ -41,8 +41,9 @@ func guard(networks []*state.Network) []nft.Rule {
 }
 
 // checksSources reports whether only containers are behind n's bridge. On the
-// LAN any source can be right, and the host's firewall is opened by subnet.
-func checksSources(n *state.Network) bool { return n.Bridge != "" && !n.LAN }
+// LAN any source can be right, and another plugin's bridge may be the LAN. There the
+// host's firewall is opened by source.
+func checksSources(n *state.Network) bool { return n.OwnsLinks() && !n.LAN }
 
 // sources picks the packets from a bridge whose source is outside its subnets.
 func sources(networks []*state.Network) []nft.Rule {
@@ -97,7 +98,7 @@ func forward(networks []*state.Network) []nft.Rule {
 				leaks = append(leaks, of(n, "no unmasqueraded "+f.String()+" packets", nft.CtState(expr.CtStateBitINVALID), egress(n, f), nft.Drop()))
 			}
 		}
-		if n.Isolated() && !n.LAN {
+		if n.Isolated() && (n.Shared || !n.LAN) {
 			policies = append(policies, isolation(n)...)
 		}
 		if anySameBridge && n.Parts.Has(config.PartFirewall) && n.Firewall.Policy != config.PolicyOpen {
@@ -123,9 +124,14 @@ func isolation(n *state.Network) []nft.Rule {
 	}
 	var rules []nft.Rule
 	for _, f := range families {
+		from, to := isMember(n, f, f.Src()), isMember(n, f, f.Dst())
+		if n.LAN { // the way out is on the bridge too
+			rules = append(rules, of(n, "no route between containers", onBridge, f.Only(), from, to, nft.Drop()))
+			continue
+		}
 		rules = append(rules,
-			of(n, "no route to neighbours", onBridge, f.Only(), isMember(n, f, f.Src()), nft.Drop()),
-			of(n, "no route from neighbours", onBridge, f.Only(), isMember(n, f, f.Dst()), nft.Drop()))
+			of(n, "no route to neighbours", onBridge, f.Only(), from, nft.Drop()),
+			of(n, "no route from neighbours", onBridge, f.Only(), to, nft.Drop()))
 	}
 	return rules
 }

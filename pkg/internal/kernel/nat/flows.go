@@ -136,7 +136,7 @@ func (t *Tables) Resume(networks []*state.Network) error {
 	ports := map[uint16]bool{}
 	err = t.forget(config.UDP, families, nil, func(f flow) bool {
 		if !within(local, f.to.Addr()) {
-			return f.via == f.from && wantsMasquerade(f, networks)
+			return f.via == f.from && wantsMasquerade(f, networks, published)
 		}
 		ports[f.to.Port()&seenMask] = true
 		return astray(config.UDP, f, published)
@@ -169,10 +169,12 @@ func astray(protocol config.Protocol, f flow, published map[Slot]Element) bool {
 	return ok && b.Target != f.target
 }
 
-func wantsMasquerade(f flow, networks []*state.Network) bool {
+func wantsMasquerade(f flow, networks []*state.Network, elements map[Slot]Element) bool {
 	family := familyOf(f.from.Addr())
 	return slices.ContainsFunc(networks, func(n *state.Network) bool {
-		return n.Link.Masquerade && within(n.Prefixes(family.IPv6), f.from.Addr()) && !within(unmasqueraded(n, family), f.target.Addr())
+		_, member := elements[memberSlot(n.Network, f.from.Addr())]
+		return n.Link.Masquerade && (member || !n.Shared) && within(n.Prefixes(family.IPv6), f.from.Addr()) &&
+			!within(unmasqueraded(n, family), f.target.Addr())
 	})
 }
 

@@ -4,6 +4,7 @@ import (
 	"net/netip"
 	"strings"
 
+	"github.com/gangway-cni/gangway/pkg/internal/config"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nft"
 	"github.com/gangway-cni/gangway/pkg/internal/state"
 )
@@ -38,10 +39,13 @@ func isMember(n *state.Network, f family, field nft.Field) nft.Phrase {
 func MemberElements(r *state.Record) []Element {
 	var elements []Element
 	for _, a := range r.Addresses {
-		addr := a.Prefix.Addr()
-		elements = append(elements, Element{Slot: Slot{nameFor(r.Network, memberKind+familyOf(addr).Suffix()), string(addr.AsSlice())}, Owner: r.Name})
+		elements = append(elements, Element{Slot: memberSlot(r.Network, a.Prefix.Addr()), Owner: r.Name})
 	}
 	return elements
+}
+
+func memberSlot(n config.Network, addr netip.Addr) Slot {
+	return Slot{nameFor(n, memberKind+familyOf(addr).Suffix()), string(addr.AsSlice())}
 }
 
 // Member returns the address that e makes a container's, if it is such an element.

@@ -166,12 +166,12 @@ func (e *exam) explainFirewalld(f *Finding, n *state.Network, o *obstacle) {
 	}
 	var d firewall.Firewalld
 	defer d.Close()
-	for _, subnet := range slices.Concat(n.Prefixes(false), n.Prefixes(true), n.Firewall.ClusterCIDRs) {
+	for _, subnet := range slices.Concat(n.Openings(false), n.Openings(true), n.Firewall.ClusterCIDRs) {
 		zone, err := d.ZoneOf(subnet)
 		if firewall.Stopped(err) || e.failed(err) {
 			return
 		}
-		if zone == "trusted" || n.LAN {
+		if zone == "trusted" || n.LAN && !n.Link.Gateway {
 			continue
 		}
 		if zone == "" {

@@ -123,7 +123,7 @@ func (e *exam) egressFlows(n *state.Network, live []attach.Attachment) []flow {
 		}
 	}
 	for _, s := range n.Subnets {
-		if len(live) == 0 && !s.Retired && s.Gateway.IsValid() && e.linkCalled(n.Bridge) != nil {
+		if len(live) == 0 && !n.ByAddress && !s.Retired && s.Gateway.IsValid() && e.linkCalled(n.Bridge) != nil {
 			sources = append(sources, s.Gateway.Next())
 		}
 	}
