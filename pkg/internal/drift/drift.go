@@ -40,8 +40,8 @@ type Fault struct {
 	Text string
 	// Minor faults cut no container off, so they never fail CHECK.
 	Minor bool
-	// Foreign says that another program has added something, which the mend removes.
-	Foreign bool
+	// Added says that another program has added something, which the mend removes.
+	Added bool
 	// Mend is nil where gangway cannot put it right. Faults that have one cure
 	// share a function that acts once.
 	Mend func() error

@@ -188,7 +188,7 @@ func (v *comparison) compareChains() error {
 	for _, chain := range chains {
 		if _, ok := extra[chain.Name]; ok {
 			// Without a hook a chain sees only what a rule sends it, and that rule is a fault too.
-			v.fault(drift.Fault{Minor: chain.Type == "", Foreign: true}, "nftables table %s has the chain %s, which gangway does not use", id, chain.Name)
+			v.fault(drift.Fault{Minor: chain.Type == "", Added: true}, "nftables table %s has the chain %s, which gangway does not use", id, chain.Name)
 			v.patch.deleteChains = append(v.patch.deleteChains, chain.Name)
 		}
 	}
@@ -244,7 +244,7 @@ func (v *comparison) compareRules(c Chain, have []ruleset.Rule) {
 	}
 	for _, comment := range got {
 		if label, ours := Label(comment); !ours {
-			fault(drift.Fault{Foreign: true}, "has a rule that gangway did not write")
+			fault(drift.Fault{Added: true}, "has a rule that gangway did not write")
 		} else if !wanted[comment] {
 			fault(drift.Fault{Minor: true}, "has the rule %q, which has no owner", label)
 		}

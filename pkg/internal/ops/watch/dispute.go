@@ -35,7 +35,7 @@ type dispute struct {
 func (d *dispute) note(mended []drift.Fault, now time.Time) error {
 	var texts []string
 	for _, f := range mended {
-		if f.Minor || f.Foreign {
+		if f.Minor || f.Added {
 			texts = append(texts, f.Text)
 		}
 	}

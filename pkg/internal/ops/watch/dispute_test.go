@@ -10,7 +10,7 @@ import (
 
 func TestTrucesGrowOnlyOverWhatKeepsComingBack(t *testing.T) {
 	mend := func() error { return nil }
-	theirs, lost := drift.Fault{Text: "theirs", Foreign: true, Mend: mend}, drift.Fault{Text: "lost", Mend: mend}
+	theirs, lost := drift.Fault{Text: "theirs", Added: true, Mend: mend}, drift.Fault{Text: "lost", Mend: mend}
 	truces := func(d *dispute, f drift.Fault, gap time.Duration) (seconds []int) {
 		now := time.Now()
 		for range 6 {
