@@ -105,6 +105,20 @@ func TestCheckPassesAHealthyContainer(t *testing.T) {
 	}
 }
 
+func TestCheckPassesRoutesThatAVPNReplaced(t *testing.T) {
+	bothWays(t, func(t *testing.T, s *site) {
+		chain := chainOf(strings.Replace(bridgeEntry, `"routes": [`, `"routes": [{"dst": "10.0.0.0/8"}, `, 1))
+		web := s.attach("web", chain)
+		web.Sh(`ip link add tun0 up type veth peer name far; ip route replace 10.0.0.0/8 dev tun0
+			ip route replace blackhole default; ip -6 route del default; ip -6 route add unreachable default`)
+		web.MustCheck(chain)
+		web.Sh("ip route del 10.0.0.0/8")
+		if web.Check(chain) == nil {
+			t.Error("CHECK passes with a route gone")
+		}
+	})
+}
+
 func TestCheckIgnoresOthersDamage(t *testing.T) {
 	s := newSite(t)
 	web, neighbour := s.attach("web", mynet, tcpOn("", 8080)), s.attach("neighbour", mynet)

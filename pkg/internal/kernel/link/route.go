@@ -19,18 +19,30 @@ type route struct {
 	via netip.Addr
 }
 
-// anyLink stands for every link's index.
-const anyLink = 0
-
 // allRoutes lists every table, since a later plugin such as sbr or vrf may have moved a route.
 func (n namespace) allRoutes() ([]netlink.Route, error) {
+	return n.routesWhere(func(r netlink.Route) bool { return r.Type == unix.RTN_UNICAST })
+}
+
+// destinations returns where routes lead by any link, and what the main table
+// discards on purpose, as with a blackhole.
+func (n namespace) destinations() ([]netip.Prefix, error) {
+	routes, err := n.routesWhere(func(r netlink.Route) bool { return r.Type == unix.RTN_UNICAST || r.Table == unix.RT_TABLE_MAIN })
+	var all []netip.Prefix
+	for _, r := range routes {
+		all = append(all, ipconv.Prefix(*r.Dst))
+	}
+	return all, err
+}
+
+func (n namespace) routesWhere(picks func(netlink.Route) bool) ([]netlink.Route, error) {
 	all, err := nlquery.Whole(func() ([]netlink.Route, error) {
 		return n.nl.RouteListFiltered(netlink.FAMILY_ALL, &netlink.Route{Table: unix.RT_TABLE_UNSPEC}, netlink.RT_FILTER_TABLE)
 	})
 	if err != nil {
 		return nil, fmt.Errorf("list routes: %w", err)
 	}
-	return slices.DeleteFunc(all, func(r netlink.Route) bool { return r.Dst == nil || r.Type != unix.RTN_UNICAST }), nil
+	return slices.DeleteFunc(all, func(r netlink.Route) bool { return r.Dst == nil || !picks(r) }), nil
 }
 
 // routes returns those of the link with an index.
@@ -39,7 +51,7 @@ func (n namespace) routes(index int) ([]route, error) {
 	var routes []route
 	for _, r := range all {
 		for _, hop := range hopsOf(r) {
-			if index == anyLink || hop.LinkIndex == index {
+			if hop.LinkIndex == index {
 				routes = append(routes, route{ipconv.Prefix(*r.Dst), ipconv.Addr(hop.Gw)})
 			}
 		}

@@ -87,10 +87,15 @@ func onOff(on bool) string {
 	return "off"
 }
 
-// replacesDefault reports whether dst is everywhere, and routes lead there some
-// other way. A VPN sidecar sets a default route of its own, or one for each half.
-func replacesDefault(routes []route, dst netip.Prefix) bool {
-	return dst.Bits() == 0 && slices.ContainsFunc(routes, func(r route) bool { return r.dst.Bits() <= 1 && r.dst.Overlaps(dst) })
+// replaced reports whether the container sends want's traffic some other way, given
+// the destinations of its routes. A VPN sidecar sets a default route of its own, or one
+// for each half. A route that names another gateway than the network's must stay as it is.
+func replaced(r *state.Record, want config.Route, destinations []netip.Prefix) bool {
+	if want.Dst.Bits() == 0 {
+		return slices.ContainsFunc(destinations, func(dst netip.Prefix) bool { return dst.Bits() <= 1 && dst.Overlaps(want.Dst) })
+	}
+	own, _ := r.Addr(want.Dst.Addr().Is6())
+	return (!want.Via.IsValid() || want.Via == own.Gateway) && slices.Contains(destinations, want.Dst)
 }
 
 // RecoverPort fills in what a host veth's peer, VLANs and queues say of its lost record.
@@ -154,12 +159,12 @@ func (h *Host) VerifyInside(r *state.Record, s *Sandbox, routes []config.Route) 
 			fault(drift.Address, "%s in the container lacks its address %s", r.IfName, want.Prefix)
 		}
 	}
-	anywhere, err := s.routes(anyLink)
+	destinations, err := s.destinations()
 	if err != nil {
 		return nil, err
 	}
 	for _, want := range routes {
-		if !slices.Contains(have, route{want.Dst, nextHop(want)}) && !replacesDefault(anywhere, want.Dst) {
+		if !slices.Contains(have, route{want.Dst, nextHop(want)}) && !replaced(r, want, destinations) {
 			fault(drift.Route, "the container lacks its route to %s by %s", want.Dst, want.Via)
 		}
 	}
