@@ -37,10 +37,8 @@ func (n *Network) SetOpenings(live []*Record) {
 // Open brings r's entry in Opened up to date, and reports whether that changed it.
 func (n *Network) Open(r *Record) bool {
 	var addrs []netip.Addr
-	if n.ByAddress && r.On(n) && r.Parts.Has(config.PartFirewall|config.PartPorts) {
-		for _, a := range r.Addresses {
-			addrs = append(addrs, a.Prefix.Addr())
-		}
+	if r.On(n) && r.Parts.Has(config.PartFirewall|config.PartPorts) {
+		addrs = n.toOpen(r)
 	}
 	if slices.Equal(addrs, n.Opened[r.Name]) {
 		return false
@@ -55,18 +53,34 @@ func (n *Network) Open(r *Record) bool {
 	return true
 }
 
-// Openings returns what the host's firewalls are opened for in one family: n's
-// subnets, or its containers' addresses.
-func (n *Network) Openings(ipv6 bool) []netip.Prefix {
-	if !n.ByAddress {
-		return n.Prefixes(ipv6)
+// toOpen returns the addresses of r that need an opening of their own.
+func (n *Network) toOpen(r *Record) (addrs []netip.Addr) {
+	if r.Parts.Has(config.PartFirewall) {
+		addrs = slices.Clone(r.Later)
 	}
-	var prefixes []netip.Prefix
+	if !n.ByAddress {
+		return slices.DeleteFunc(addrs, func(addr netip.Addr) bool {
+			return slices.ContainsFunc(n.Prefixes(addr.Is6()), func(p netip.Prefix) bool { return p.Contains(addr) })
+		})
+	}
+	for _, a := range r.Addresses {
+		addrs = append(addrs, a.Prefix.Addr())
+	}
+	return append(addrs, r.Targets...)
+}
+
+// Openings returns what the host's firewalls are opened for in one family: n's
+// subnets unless it goes by address, and then the addresses in Opened.
+func (n *Network) Openings(ipv6 bool) []netip.Prefix {
+	var subnets, prefixes []netip.Prefix
+	if !n.ByAddress {
+		subnets = n.Prefixes(ipv6)
+	}
 	for _, addrs := range n.Opened {
 		for _, addr := range addrs {
 			prefixes = append(prefixes, netip.PrefixFrom(addr, addr.BitLen()))
 		}
 	}
 	slices.SortFunc(prefixes, netip.Prefix.Compare)
-	return OfFamily(slices.Compact(prefixes), ipv6)
+	return slices.Concat(subnets, OfFamily(slices.Compact(prefixes), ipv6))
 }

@@ -64,6 +64,11 @@ type Record struct {
 	Addresses []Address `json:"addresses,omitempty"`
 	LeaseDir  string    `json:"leaseDir,omitzero"`
 	Delegate  *Delegate `json:"delegate,omitzero"`
+	// Later are the addresses that plugins after gangway's bridge added to the result.
+	// firewall opens them, but they have no lease here.
+	Later []netip.Addr `json:"later,omitempty"`
+	// Targets are where ports lead in place of Addresses that such a plugin replaced.
+	Targets []netip.Addr `json:"targets,omitempty"`
 	// Adopted marks leases that another program wrote. Origin is then the
 	// boot in which gangway first saw them.
 	Adopted bool `json:"adopted,omitzero"`
@@ -131,7 +136,7 @@ func (r *Record) ShortID() string {
 	return r.ContainerID
 }
 
-// Addr returns the first address of one family, where its ports lead.
+// Addr returns the first address of one family.
 func (r *Record) Addr(ipv6 bool) (Address, bool) {
 	for _, a := range r.Addresses {
 		if a.Prefix.Addr().Is6() == ipv6 && !a.OtherLink {
@@ -139,6 +144,15 @@ func (r *Record) Addr(ipv6 bool) (Address, bool) {
 		}
 	}
 	return Address{}, false
+}
+
+// Target returns the address of one family that r's ports lead to.
+func (r *Record) Target(ipv6 bool) (netip.Addr, bool) {
+	if at := slices.IndexFunc(r.Targets, func(addr netip.Addr) bool { return addr.Is6() == ipv6 }); at >= 0 {
+		return r.Targets[at], true
+	}
+	a, ok := r.Addr(ipv6)
+	return a.Prefix.Addr(), ok
 }
 
 // Holds reports whether addr is one of r's addresses.

@@ -68,7 +68,7 @@ func (a *Addition) Follow(r, live *state.Record) (*state.Record, []inventory.Con
 		r.Network = live.Network.Merge(a.request.Network)
 	}
 	if r.OwnsLink() {
-		return r, nil
+		return r, a.followLaterPlugins(r)
 	}
 	r.Addresses = address.InResult(a.request.Prev, r.IfName)
 	if r.Network.Parts.Has(config.PartFirewall) {

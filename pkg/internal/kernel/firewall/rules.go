@@ -151,7 +151,7 @@ func acceptListed(n *state.Network, flag string, prefixes []netip.Prefix, match 
 func usesIptables(n *state.Network, ipv6 bool) bool {
 	layer2 := len(n.Subnets) == 0 // br_netfilter shows FORWARD its traffic in either family
 	return n.Parts.Has(config.PartFirewall|config.PartPorts) && n.Firewall.Backend.Allows(config.BackendIptables) &&
-		(layer2 || len(n.Prefixes(ipv6)) > 0)
+		(layer2 || len(n.Prefixes(ipv6)) > 0 || len(n.Openings(ipv6)) > 0)
 }
 
 // side is how to match traffic from and to a network, or the container of it that has address.

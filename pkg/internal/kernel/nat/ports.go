@@ -28,13 +28,13 @@ func (b Binding) Port() config.Port {
 func PortElements(r *state.Record) []Element {
 	var elements []Element
 	for _, f := range families {
-		target, ok := r.Addr(f.IPv6)
+		target, ok := r.Target(f.IPv6)
 		if !ok {
 			continue
 		}
 		for p := range r.Ports.All() {
 			if !p.HostIP.IsValid() || p.HostIP.Is6() == f.IPv6 {
-				value := appendPort(target.Prefix.Addr().AsSlice(), p.ContainerPort)
+				value := appendPort(target.AsSlice(), p.ContainerPort)
 				elements = append(elements, Element{f.slot(p.Protocol, p.HostIP, p.HostPort), string(value), r.Name})
 			}
 		}
