@@ -1,0 +1,42 @@
+package nat
+
+import (
+	"testing"
+
+	"github.com/gangway-cni/gangway/pkg/internal/kernel/nft"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel/ruleset"
+)
+
+// Someone may have made one of gangway's sets again, with another type.
+func FuzzElement(f *testing.F) {
+	for _, set := range []string{"ports4", "udp_address_ports6", macSet, memberKind} {
+		f.Add(set, "\x06\x00\x00\x00\x1f\x90\x00\x00", "\xac\x16\x00\x02\x00\x50\x00\x00")
+		f.Add(set, "", "\x01")
+	}
+	f.Fuzz(func(t *testing.T, set, key, value string) {
+		stored := Slot{set, key}
+		e := Element{Slot: stored.joined(), value: value}
+		if !isAddressMap(set) && e.split() != stored {
+			t.Errorf("%q would be removed as %q", stored, e.split())
+		}
+		if b, ok := e.Binding(); ok {
+			b.wildcard()
+		}
+		e.SpoofedMAC()
+		e.Member()
+		for _, p := range nft.Prefixes([]nft.Element{{Key: key, End: value}}) {
+			if span := nft.Range(p); span.Key < key || span.End > value {
+				t.Errorf("%s lies outside %x-%x", p, key, value)
+			}
+		}
+	})
+}
+
+// These readers have only to return.
+func FuzzFlowAndOldRule(f *testing.F) {
+	f.Add([]byte(pattern{}.request(ip4, anyProtocol)))
+	f.Fuzz(func(_ *testing.T, message []byte) {
+		parseTuple(message)
+		readOldRule("", ruleset.Rule{Exprs: message})
+	})
+}
