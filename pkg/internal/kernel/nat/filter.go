@@ -43,7 +43,7 @@ func guard(networks []*state.Network) []nft.Rule {
 // checksSources reports whether only containers are behind n's bridge. On the
 // LAN any source can be right, and another plugin's bridge may be the LAN. There the
 // host's firewall is opened by source.
-func checksSources(n *state.Network) bool { return n.OwnsLinks() && !n.LAN }
+func checksSources(n *state.Network) bool { return n.Bridge != "" && n.OwnsLinks() && !n.LAN }
 
 // sources picks the packets from a bridge whose source is outside its subnets.
 func sources(networks []*state.Network) []nft.Rule {

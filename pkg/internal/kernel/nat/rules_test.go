@@ -64,6 +64,7 @@ func TestSettingsChooseTheRules(t *testing.T) {
 		{`"ipMasq": true`, nil, "sources", []string{"check other IPv4 sources", "check other IPv6 sources"}},
 		{`"ipMasq": true`, lan, "sources", nil},
 		{`"ipMasq": true`, noBridge, "sources", nil},
+		{`"ipMasq": true`, func(n *state.Network) { n.Parts = config.PartPorts }, "sources", nil},
 		{`"snat": true`, noBridge, "guard", []string{"guard: nothing to loopback", "guard: nothing from loopback"}},
 		{`"snat": false`, noBridge, "guard", nil},
 		{`"conditionsV4": ["-i", "eth0", "-s", "10.0.0.0/8"]`, nil, "conditions", []string{"no port for this source", "no port on this link"}},
