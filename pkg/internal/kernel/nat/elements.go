@@ -9,10 +9,11 @@ import (
 )
 
 const (
-	// seenSet holds the low bits of each local UDP port that a flow has gone to.
-	// Ports that share those bits share an element, so that a scan cannot grow it far.
-	seenSet  = "udp_seen"
-	seenMask = 1<<9 - 1
+	// seenSet holds the high byte and the low byte of each local UDP port that a flow
+	// has gone to, so that a scan cannot grow it far. A port that lacks either has no flow.
+	seenSet           = "udp_seen"
+	seenHigh, seenLow = 0xff00, 0x00ff
+	seenSize          = 512
 )
 
 func tableOf(set string) ruleset.Table {

@@ -23,21 +23,20 @@ import (
 // Redirect makes flows that began before added was published follow it.
 func (t *Tables) Redirect(added []Element) error {
 	udp := ofProtocol(added, config.UDP)
-	note := func(e Element) Element {
+	ports := make([]uint16, len(udp))
+	for i, e := range udp {
 		b, _ := e.Binding()
-		return seenElement(b.Host.Port())
+		ports[i] = b.Host.Port()
 	}
-	var probes []Element
-	for _, e := range udp {
-		probes = append(probes, note(e))
-	}
-	seen, err := t.Holders(probes)
+	seen, err := t.Holders(seenElements(ports))
 	if err != nil {
 		return err
 	}
 	used := slices.DeleteFunc(udp, func(e Element) bool {
-		_, ok := seen[note(e).Slot]
-		return !ok
+		b, _ := e.Binding()
+		_, high := seen[seenSlot(b.Host.Port()&seenHigh)]
+		_, low := seen[seenSlot(b.Host.Port()&seenLow)]
+		return !high || !low
 	})
 	if err := t.redirect(config.UDP, used); err != nil {
 		return err
@@ -133,12 +132,12 @@ func (t *Tables) Resume(networks []*state.Network) error {
 	if err != nil {
 		return err
 	}
-	ports := map[uint16]bool{}
+	var ports []uint16
 	err = t.forget(config.UDP, families, nil, func(f flow) bool {
 		if !within(local, f.to.Addr()) {
 			return f.via == f.from && wantsMasquerade(f, networks, published)
 		}
-		ports[f.to.Port()&seenMask] = true
+		ports = append(ports, f.to.Port())
 		return astray(config.UDP, f, published)
 	})
 	if err == nil {
@@ -147,16 +146,23 @@ func (t *Tables) Resume(networks []*state.Network) error {
 	if err != nil {
 		return err
 	}
-	var notes []Element
-	for port := range ports {
-		notes = append(notes, seenElement(port))
-	}
-	return t.Change(nil, notes)
+	return t.Change(nil, seenElements(ports))
 }
 
-func seenElement(port uint16) Element {
-	return Element{Slot: Slot{seenSet, string(nft.Port(port & seenMask))}}
+// seenElements returns the elements of seenSet that stand for ports.
+func seenElements(ports []uint16) []Element {
+	keys := map[uint16]bool{}
+	for _, port := range ports {
+		keys[port&seenHigh], keys[port&seenLow] = true, true
+	}
+	var elements []Element
+	for key := range keys {
+		elements = append(elements, Element{Slot: seenSlot(key)})
+	}
+	return elements
 }
+
+func seenSlot(key uint16) Slot { return Slot{seenSet, string(nft.Port(key))} }
 
 // astray reports whether a flow to a local address misses the port published there.
 func astray(protocol config.Protocol, f flow, published map[Slot]Element) bool {

@@ -34,7 +34,8 @@ func inetChains(networks []*state.Network) []nft.Chain {
 		return nft.Chain{Name: name, Type: kind, Hook: hook, Priority: priority, Rules: rules}
 	}
 	noteUDP := nft.NewRule("note UDP ports that may have flows",
-		nft.Protocol(unix.IPPROTO_UDP), nft.ToLocalAddress(), nft.AddMasked(seenSet, nft.Dport, nft.Port(seenMask)))
+		nft.Protocol(unix.IPPROTO_UDP), nft.ToLocalAddress(),
+		nft.AddMasked(seenSet, nft.Dport, nft.Port(seenHigh)), nft.AddMasked(seenSet, nft.Dport, nft.Port(seenLow)))
 	return []nft.Chain{
 		{Name: publishChain, Rules: publish(networks)},
 		{Name: publishedChain, Rules: published(networks)},

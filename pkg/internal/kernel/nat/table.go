@@ -94,7 +94,7 @@ func inetTable(networks []*state.Network, ports map[Slot]Element) nft.Table {
 	}
 	table := nft.Table{
 		ID: Inet, Provides: "masquerade and every published port",
-		Sets:   append([]nft.Set{{Name: seenSet, Key: nft.Type{nftables.TypeInetService}, Dynamic: true, Size: seenMask + 1}}, storedPortMaps(ports)...),
+		Sets:   append([]nft.Set{{Name: seenSet, Key: nft.Type{nftables.TypeInetService}, Dynamic: true, Size: seenSize}}, storedPortMaps(ports)...),
 		Chains: inetChains(networks),
 	}
 	for _, n := range networks {
