@@ -9,6 +9,7 @@ import (
 	"strings"
 	"sync"
 	"testing"
+	"time"
 
 	"github.com/gangway-cni/gangway/test/rig"
 )
@@ -47,7 +48,7 @@ func (d *drawnSite) draw(slot int) change {
 		}
 	}
 	state := d.pick("", "ct state new", "ct state established", "ct direction reply", "ct status dnat")
-	switch d.random.IntN(13) {
+	switch d.random.IntN(15) {
 	case 0:
 		return rule(d.pick("from "+secondAddress[d.family].String(), "from "+subnet, "iif gw-mynet", "from "+d.addr(d.db.Node).String()) + " lookup 2")
 	case 1:
@@ -80,6 +81,13 @@ func (d *drawnSite) draw(slot int) change {
 		return both(fmt.Sprintf("%s -n web rule %%s %s priority %d", ip, d.pick("to "+d.of("192.0.2.0/24", "2001:db8:1::/64")+" unreachable", "lookup main"), 100+slot))
 	case 10:
 		return both(fmt.Sprintf("%s route %%s %s via %s metric %d", ip, d.of("198.18.0.0/15", "2001:db8:99::/48"), d.addr(d.isp), 1+slot))
+	case 11:
+		hook := d.pick("prerouting", "postrouting")
+		match := map[string]string{"prerouting": "iifname", "postrouting": "oifname"}[hook]
+		c := table(hook, d.pick("-150", "150"), fmt.Sprintf("%s %q drop", match, d.pick(links...)))
+		return change{strings.Replace(c.do, "type filter", "type nat", 1), c.undo}
+	case 12:
+		return table("prerouting", "raw", d.pick(`iifname "gw-mynet" th sport 80`, "th dport 8080")+" notrack")
 	default:
 		return d.drawPolicy(slot)
 	}
@@ -130,6 +138,20 @@ func hasFault(d rig.Diagnosis) bool {
 	return slices.ContainsFunc(d.Findings, func(f rig.Finding) bool { return f.Severity == "fault" })
 }
 
+// wantDead lets a UDP flow have its first answer, which a drop of later packets does not stop.
+func (d *drawnSite) wantDead(p probe) {
+	const silence = 300 * time.Millisecond
+	if p.to.Protocol != "udp" {
+		p.from.Blocked(p.to)
+	} else if _, err := p.from.Ask(p.to, silence); err == nil {
+		conn := p.from.Dial(p.to)
+		_, _ = conn.Ask(silence)
+		if _, err := conn.Ask(silence); err == nil {
+			d.t.Errorf("%s keeps reaching %s, and doctor found a fault", p.from.Name, p.to)
+		}
+	}
+}
+
 // judge holds doctor to real packets, and counts its verdicts.
 func (d *drawnSite) judge(verdicts map[string]int) {
 	var silent sync.WaitGroup
@@ -145,7 +167,7 @@ func (d *drawnSite) judge(verdicts map[string]int) {
 		case hasFault(diagnosis):
 			verdicts["fault"]++
 			deadCovered, deadAny = deadCovered || p.covers, deadAny || p.from != d.api.Node || p.server != "db"
-			silent.Go(func() { p.from.Blocked(p.to) })
+			silent.Go(func() { d.wantDead(p) })
 		case misled:
 			verdicts["unjudged"]++
 			deadAny = deadAny || p.from != d.distant

@@ -67,6 +67,10 @@ func (t Table) String() string {
 		return "ip6 " + t.Name
 	case unix.NFPROTO_BRIDGE:
 		return "bridge " + t.Name
+	case unix.NFPROTO_NETDEV:
+		return "netdev " + t.Name
+	case unix.NFPROTO_ARP:
+		return "arp " + t.Name
 	default:
 		return fmt.Sprintf("%s (family %d)", t.Name, t.Family)
 	}

@@ -38,8 +38,9 @@ func Connect(h *attach.Host, confDirs []string, q Question) ([]Path, error) {
 }
 
 func (e *exam) connections(q Question) (paths []Path, err error) {
-	clients, fromErr := resolve(e.view, q.From)
-	servers, toErr := resolve(e.view, q.To)
+	all := attach.View{Attachments: slices.Concat(e.view.Attachments, e.running)}
+	clients, fromErr := resolve(all, q.From)
+	servers, toErr := resolve(all, q.To)
 	if err = cmp.Or(fromErr, toErr); err != nil {
 		return nil, err
 	}
@@ -47,7 +48,7 @@ func (e *exam) connections(q Question) (paths []Path, err error) {
 		return nil, EndError{fmt.Errorf("those workloads have %d pairs of containers, and doctor follows at most %d; give a container's ID", pairs, mostPairs)}
 	}
 	if len(e.view.Networks) == 0 {
-		if e.tracer, err = trace.New(e.host.Ruleset(), nat.Inet); err != nil {
+		if err := e.readRules(); err != nil {
 			return nil, err
 		}
 	}
@@ -80,6 +81,10 @@ type connection struct {
 
 func (c *connection) follow(from, to end) {
 	for _, a := range slices.Concat(from.attachments, to.attachments) {
+		if slices.Contains(c.running, a) {
+			c.step("source", "", leftOut(a)...)
+			return
+		}
 		if a.Life != attach.Alive {
 			gone := absence(a)[0]
 			gone.Severity = Fault
@@ -96,6 +101,10 @@ func (c *connection) follow(from, to end) {
 	}
 	aimed := c.first.Dst
 	dnat := c.redirect(&c.first)
+	if at := slices.IndexFunc(c.running, func(a attach.Attachment) bool { return a.Holds(c.first.Dst.Addr()) }); at >= 0 {
+		c.step("dnat", "", leftOut(c.running[at])...)
+		return
+	}
 	c.server = c.holder(c.first.Dst.Addr())
 	if c.server != nil {
 		c.ContainerID = c.server.ContainerID
@@ -158,7 +167,7 @@ func (c *connection) cross() *trip {
 	c.step("policy", "neither ingressPolicy nor a policy drops it", append(c.policyDrops(t), c.closedPods(ends...)...)...)
 
 	f := flow{kind: asked, name: p.Src.Addr().String(), samples: []*trip{t}, forth: between(&t.forth), back: between(&t.back).established()}
-	drops := c.drops(n, []flow{f})
+	drops := c.obstacles(n, []flow{f})
 	for i := range drops {
 		if !drops[i].Unjudged {
 			drops[i].Severity = Fault

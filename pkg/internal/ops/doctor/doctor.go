@@ -10,8 +10,10 @@ import (
 	"strings"
 
 	"github.com/gangway-cni/gangway/pkg/internal/attach"
+	"github.com/gangway-cni/gangway/pkg/internal/attach/policies"
 	"github.com/gangway-cni/gangway/pkg/internal/drift"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nat"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel/overlay"
 	"github.com/gangway-cni/gangway/pkg/internal/ops/trace"
 	"github.com/gangway-cni/gangway/pkg/internal/state"
 )
@@ -59,29 +61,37 @@ func Worst(findings []Finding) Severity {
 
 // exam is one look at a host.
 type exam struct {
-	host   *attach.Host
-	view   attach.View
-	drift  []drift.Fault
-	tracer *trace.Tracer
+	host *attach.Host
+	view attach.View
+	// running holds the attachments that view leaves out, since a call is working on them or has just made them.
+	running []attach.Attachment
+	drift   []drift.Fault
+	tracer  *trace.Tracer
 	layout
-	conflists []conflist
+	conflists    []conflist
+	networkCount int
 	// errs holds what could not be read. The other checks go on.
 	errs []error
 }
 
-func begin(h *attach.Host, view attach.View, confDirs []string) (*exam, error) {
-	e := &exam{host: h, view: view, conflists: readConflists(confDirs)}
+func begin(h *attach.Host, view attach.View, running []attach.Attachment, confDirs []string) (*exam, error) {
+	e := &exam{host: h, view: view, running: running, networkCount: len(view.Networks), conflists: readConflists(confDirs)}
 	err := e.readLayout()
 	if err != nil {
 		return nil, err
 	}
 	e.drift, err = h.Inspect()
 	e.failed(err)
+	e.spareNewNetworks()
 	if e.tracer = new(trace.Tracer); len(e.view.Networks) > 0 {
-		e.tracer, err = trace.New(h.Ruleset(), nat.Inet)
-		return e, err
+		return e, e.readRules()
 	}
 	return e, nil
+}
+
+func (e *exam) readRules() (err error) {
+	e.tracer, err = trace.New(e.host.Ruleset(), nat.Inet.Name, policies.Table, overlay.PolicyTable, overlay.GuardTable.Name)
+	return err
 }
 
 func (e *exam) failed(err error) bool {
@@ -129,19 +139,20 @@ func (e *exam) report() Report {
 			ports, records = append(ports, publishedBy(a.Record)...), append(records, a.Record)
 		}
 		flows := append(e.egressFlows(n, live), e.portFlows(n, ports)...)
-		drops := e.drops(n, flows)
+		drops := e.obstacles(n, flows)
 		routing, _ := e.routing(n, records, flows)
-		found = slices.Concat(found, routing, e.waysBack(flows), drops, e.adminDrops(n, drops), e.shadows(ports), closedFlows(n, flows),
+		found = slices.Concat(found, routing, e.waysBack(flows), drops, e.adminDrops(n, drops), e.shadows(ports), e.closedFlows(n, flows),
 			e.noDefaultRoute(n, records), broadcastPorts(n, ports), outsideCluster(n), e.unapplied(n),
 			e.bridgeNetfilter(n, live), e.mtu(n, live), e.fullness(n, live), e.snatAddresses(n))
 		for _, a := range live {
-			found = append(found, e.inside(a.Record)...)
+			found = slices.Concat(found, e.inside(a.Record), e.deadPorts(a.Record, flows))
 		}
 	}
-	found = slices.Concat(e.missingModules(), found, e.departed(), e.dockerJobs(), e.resolvers(), e.nodeRoutes(), e.closedPods(e.view.Attachments...), e.transit())
+	found = slices.Concat(e.missingModules(), found, e.departed(), e.dockerJobs(), e.resolvers(), e.nodeRoutes(), e.closedPods(e.view.Attachments...), e.transit(),
+		leftOut(slices.DeleteFunc(slices.Clone(e.running), func(a attach.Attachment) bool { return !a.Busy })...))
 	found = complete(append(found, e.unread()...))
 	slices.SortStableFunc(found, func(a, b Finding) int { return cmp.Compare(a.Severity, b.Severity) })
-	return Report{len(e.view.Networks), len(e.view.Attachments), found}
+	return Report{e.networkCount, len(e.view.Attachments) + len(e.running), found}
 }
 
 // complete replaces nil lists, which JSON would show as null.

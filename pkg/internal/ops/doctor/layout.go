@@ -53,7 +53,7 @@ func (e *exam) readLayout() (err error) {
 	if e.addresses, err = h.Addresses(0); err != nil {
 		return err
 	}
-	var others []door
+	var floating, others []door
 	for _, a := range e.addresses {
 		on, addr := e.linkAt(a.Index), a.Prefix.Addr()
 		if on == nil || !addr.IsGlobalUnicast() {
@@ -63,14 +63,46 @@ func (e *exam) readLayout() (err error) {
 		if d.uplink {
 			d.peers = append(e.neighbour(a.Prefix), faraway(addr.Is6()))
 			e.doors = append(e.doors, d)
+		} else if routed, ok := e.floatingDoor(on, addr); ok {
+			floating = append(floating, routed)
 		} else if e.leadsOut(on) && !e.isGateway(addr) {
 			if d.peers = e.peersBeyond(d); d.peers != nil {
 				others = append(others, d)
 			}
 		}
 	}
-	e.doors = append(e.doors, others...)
+	e.doors = slices.Concat(e.doors, floating, others)
 	return nil
+}
+
+// floatingDoor returns the uplink as the door of an address on lo or on a dummy link, as routed
+// hosts have them. Of the many there may be, only the host's own source and those of ports count.
+func (e *exam) floatingDoor(on netlink.Link, addr netip.Addr) (door, bool) {
+	if on.Attrs().Flags&net.FlagLoopback == 0 && on.Type() != "dummy" {
+		return door{}, false
+	}
+	world := towards(faraway(addr.Is6()))
+	if e.lookup(world).Source != addr && !slices.ContainsFunc(e.view.Attachments, func(a attach.Attachment) bool { return publishesOn(a.Record, addr) }) {
+		return door{}, false
+	}
+	world.Src = netip.AddrPortFrom(addr, 0)
+	d := door{link: traceLink(e.linkAt(e.lookup(world).Index)), prefix: netip.PrefixFrom(addr, addr.BitLen()), uplink: true}
+	for _, a := range e.addresses {
+		if own := a.Prefix.Addr(); a.Index == d.link.Index && own.Is6() == addr.Is6() && own.IsGlobalUnicast() && d.peers == nil {
+			d.peers = e.neighbour(a.Prefix)
+		}
+	}
+	d.peers = append(d.peers, world.Dst.Addr())
+	return d, d.link.Index != 0
+}
+
+func publishesOn(r *state.Record, addr netip.Addr) bool {
+	for _, run := range r.Ports {
+		if run.HostIP == addr {
+			return true
+		}
+	}
+	return false
 }
 
 // reachesWorld reports whether the host's packets from source go to the internet by

@@ -71,7 +71,7 @@ func (e *exam) within(r *state.Record, visit func(*link.Sandbox, *trace.Tracer) 
 				return err
 			}
 			defer reader.Close()
-			tracer, err := trace.New(reader, ruleset.Table{})
+			tracer, err := trace.New(reader)
 			if err != nil {
 				return err
 			}
@@ -111,6 +111,10 @@ func ownFirewall(r *state.Record, tracer *trace.Tracer, first trace.Packet) []Fi
 	return found
 }
 
+func takes(l sockets.Listener, target netip.AddrPort) bool {
+	return l.Addr.Port() == target.Port() && (l.Addr.Addr() == target.Addr() || l.Addr.Addr() == anyAddress(target.Addr()) || l.DualStack)
+}
+
 // listening compares where packets arrive with where their server, the container or the host, listens.
 func listening(server string, arrivals []trace.Packet, listeners []sockets.Listener) (holds string, found []Finding) {
 	port, protocol := arrivals[0].Dst.Port(), arrivals[0].Protocol
@@ -125,9 +129,7 @@ func listening(server string, arrivals []trace.Packet, listeners []sockets.Liste
 	}
 	for _, p := range arrivals {
 		target := p.Dst.Addr()
-		at := slices.IndexFunc(listeners, func(l sockets.Listener) bool {
-			return l.Addr.Port() == port && (l.Addr.Addr() == target || l.Addr.Addr() == anyAddress(target) || l.DualStack)
-		})
+		at := slices.IndexFunc(listeners, func(l sockets.Listener) bool { return takes(l, p.Dst) })
 		if at < 0 {
 			unserved = append(unserved, target)
 		} else {

@@ -60,7 +60,7 @@ func Follow(h *attach.Host, confDirs []string, port uint16, protocol config.Prot
 
 func (e *exam) paths(port uint16, protocol config.Protocol) []Path {
 	var paths, departed []Path
-	for _, a := range e.view.Attachments {
+	for _, a := range slices.Concat(e.view.Attachments, e.running) {
 		var wanted []config.Port
 		for p := range a.Ports.All() {
 			if p.HostPort == port && (protocol == 0 || p.Protocol == protocol) {
@@ -69,6 +69,9 @@ func (e *exam) paths(port uint16, protocol config.Protocol) []Path {
 		}
 		switch {
 		case len(wanted) == 0:
+		case slices.Contains(e.running, a):
+			paths = append(paths, Path{Port: wanted[0].String(), ContainerID: a.ContainerID})
+			paths[len(paths)-1].step("published", "", leftOut(a)...)
 		case a.Life != attach.Alive:
 			gone := absence(a)[0]
 			if gone.Severity = Fault; a.Life == attach.Dead {
@@ -140,16 +143,15 @@ func (e *exam) follow(a attach.Attachment, port config.Port) Path {
 	flows := e.portFlows(n, ports)
 	arrivals := e.arrivals(ports, flows)
 	if flows == nil {
-		path.step("firewall", "", unjudged("no-client", "doctor knows of no other machine that may connect, so it judged no firewall and no route",
-			"a fault there would go unseen", "name a client, as in `gangway doctor --from ADDRESS --to ADDRESS:PORT`"))
+		path.step("firewall", "", noClient(r, port))
 	} else {
-		e.followFirewall(&path, e.drops(n, flows))
+		e.followFirewall(&path, e.obstacles(n, flows))
 	}
 	policySteps := len(path.Steps)
 	e.followPolicy(&path, a, port)
 	e.followNetworkPolicy(&path, a)
 	// The rules have the last word, where they drop what no policy is known to.
-	if closed := closedFlows(n, flows); closed != nil && len(path.Steps) == policySteps {
+	if closed := e.closedFlows(n, flows); closed != nil && len(path.Steps) == policySteps {
 		path.step("policy", "", closed...)
 	}
 	routing, judged := e.routing(n, []*state.Record{r}, flows)
@@ -164,16 +166,23 @@ func (e *exam) follow(a attach.Attachment, port config.Port) Path {
 	return path
 }
 
+func noClient(r *state.Record, port config.Port) Finding {
+	f := unjudged("no-client", fmt.Sprintf("doctor knows of no other machine that may connect to %s, so it judged no firewall and no route", port),
+		"a fault there would go unseen", "name a client, as in `gangway doctor --from ADDRESS --to ADDRESS:PORT`")
+	f.Network = r.Network.Name
+	return f
+}
+
 // hostAddress checks that a port published on one address can be reached there.
 func (e *exam) hostAddress(r *state.Record, port config.Port) []Finding {
 	f := Finding{Check: "host-address", Network: r.Network.Name, Remedy: "publish it on another address (hostIP; in Nomad, host_network)"}
 	switch ip := port.HostIP; {
-	case len(publishedBy(r)) == 0:
+	case !slices.ContainsFunc(r.Addresses, func(a state.Address) bool { return !ip.IsValid() || a.Prefix.Addr().Is6() == ip.Is6() }):
 		f.Severity, f.Message, f.Effect = Fault, fmt.Sprintf("%s has no address in the family of %s", r, ip), "the port leads nowhere"
 	case ip.IsLoopback():
 		f.Severity, f.Message, f.Effect = Note, fmt.Sprintf("the port is published on %s only", ip), "only the host itself can connect"
 	case ip.IsValid() && !ip.IsUnspecified() && !slices.ContainsFunc(e.addresses, func(a link.Address) bool { return a.Prefix.Addr() == ip }):
-		f.Severity, f.Message, f.Effect = Fault, fmt.Sprintf("the port is published on %s, which the host does not have", ip), "nobody can connect"
+		f.Severity, f.Message, f.Effect = Fault, fmt.Sprintf("port %d/%s is published on %s, which the host does not have", port.HostPort, port.Protocol, ip), "nobody can connect"
 	default:
 		return nil
 	}

@@ -76,7 +76,7 @@ func (e *exam) shadows(ports []published) []Finding {
 			f.Effect = "the host's own " + f.Effect
 		}
 		if s.Unsure {
-			f.Severity, f.Effect = Note, f.Effect+", unless a match that doctor cannot judge exempts them"
+			f.Severity, f.Unjudged, f.Effect = Note, true, f.Effect+", unless a match that doctor cannot judge exempts them"
 		}
 		switch {
 		case isService(s.Verdict):

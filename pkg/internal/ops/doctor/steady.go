@@ -1,11 +1,13 @@
 package doctor
 
 import (
+	"fmt"
 	"reflect"
 	"slices"
 	"time"
 
 	"github.com/gangway-cni/gangway/pkg/internal/attach"
+	"github.com/gangway-cni/gangway/pkg/internal/drift"
 	"github.com/gangway-cni/gangway/pkg/internal/state"
 )
 
@@ -33,8 +35,10 @@ func steadily[T any](h *attach.Host, confDirs []string, examine func(*exam) T, h
 			}
 		}
 		// Leaving newcomers out lets the exams come to an end on a host that never rests.
+		running := view.Attachments
 		view.Attachments = resting(view, first)
-		e, err := begin(h, view, confDirs)
+		running = slices.DeleteFunc(slices.Clone(running), func(a attach.Attachment) bool { return slices.Contains(view.Attachments, a) })
+		e, err := begin(h, view, running, confDirs)
 		if err != nil {
 			return result, err
 		}
@@ -47,6 +51,32 @@ func steadily[T any](h *attach.Host, confDirs []string, examine func(*exam) T, h
 		}
 		view = after
 	}
+}
+
+// leftOut says that attachments were not examined.
+func leftOut(running ...attach.Attachment) []Finding {
+	var found []Finding
+	for _, a := range running {
+		f := unjudged("running", fmt.Sprintf("an ADD, CHECK or DEL of %s was running", a), "it was not examined", "run doctor again")
+		f.Network = a.Network.Name
+		found = append(found, f)
+	}
+	return fold(found)
+}
+
+// spareNewNetworks leaves out each network that a running ADD may still be setting up.
+// It writes the host's firewalls and turns forwarding on only after its record shows.
+func (e *exam) spareNewNetworks() {
+	spared := map[string]bool{}
+	e.view.Networks = slices.DeleteFunc(slices.Clone(e.view.Networks), func(n *state.Network) bool {
+		isNew := len(e.view.On(n)) == 0 && slices.ContainsFunc(e.running, func(a attach.Attachment) bool { return a.Busy && a.On(n) })
+		spared[n.Name] = spared[n.Name] || isNew
+		return isNew
+	})
+	e.drift = slices.DeleteFunc(e.drift, func(f drift.Fault) bool {
+		concerns := spared[f.Network] || f.Network == "" && len(e.view.Networks) == 0 && e.networkCount > 0
+		return concerns && (f.Piece == drift.Firewall || f.Piece == drift.Sysctl)
+	})
 }
 
 // awaitCalls reports whether view had any to wait for.

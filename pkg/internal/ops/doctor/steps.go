@@ -71,7 +71,10 @@ func (e *exam) arrivals(ports []published, flows []flow) []trace.Packet {
 }
 
 // closedFlows notes the ports and the egress that gangway's own policy closes for every other machine that was tried.
-func closedFlows(n *state.Network, flows []flow) []Finding {
+func (e *exam) closedFlows(n *state.Network, flows []flow) []Finding {
+	if slices.ContainsFunc(e.drift, func(f drift.Fault) bool { return f.Piece == drift.NAT && !f.Minor }) {
+		return nil // the rules that drop may be someone else's
+	}
 	closed := slices.DeleteFunc(slices.Clone(flows), func(f flow) bool {
 		return f.kind == fromPeers || slices.ContainsFunc(f.samples, func(t *trip) bool { return len(t.forth.dropsBy(true)) == 0 })
 	})

@@ -84,6 +84,8 @@ func compile(place Place, r iptables.Rule, toChain bool) rule {
 		act = action{goTo, target}
 	case toChain:
 		act = action{jump, target}
+	case target == "CT" && r.Value("--zone", "--zone-orig", "--zone-reply") != "":
+		act.verb = unknown
 	}
 	return rule{place, func(p *Packet) (truth, action) {
 		matched, module := yes, ""
@@ -96,8 +98,8 @@ func compile(place Place, r iptables.Rule, toChain bool) rule {
 				return no, act
 			}
 		}
-		if p.needsTracking && (target == "NOTRACK" || target == "CT" && slices.Contains(place.Words, "--notrack")) {
-			return matched, action{verb: untrack}
+		if target == "NOTRACK" || target == "CT" && slices.Contains(place.Words, "--notrack") {
+			return matched, p.untrack()
 		}
 		if target == "MARK" || target == "CONNMARK" {
 			setMark(p, r, matched)
@@ -136,18 +138,19 @@ func targetVerb(target string) verb {
 	switch target {
 	case "ACCEPT":
 		return accept
-	case "QUEUE", "NFQUEUE", "TPROXY", "SYNPROXY":
-		return unknown
+	case "", "LOG", "NFLOG", "ULOG", "TRACE", "AUDIT", "TEE", "SET", "RATEEST", "IDLETIMER", "LED", "MARK", "CONNMARK", "SECMARK", "CONNSECMARK",
+		"CT", "NOTRACK", "FLOWOFFLOAD", "TCPMSS", "TCPOPTSTRIP", "CHECKSUM", "CLASSIFY", "DSCP", "TOS", "ECN", "TTL", "HL":
+		return carryOn
 	case "SNAT", "MASQUERADE":
 		return snat
 	case "DROP", "REJECT":
 		return drop
-	case "DNAT", "REDIRECT":
+	case "DNAT", "REDIRECT", "NETMAP":
 		return dnat
 	case "RETURN":
 		return leave
 	default:
-		return carryOn
+		return unknown
 	}
 }
 
@@ -169,7 +172,7 @@ func matches(module string, o iptables.Option, p *Packet) truth {
 	case "--nfacct-name":
 		return yes
 	case "--pkt-type":
-		return truthOf(value == "unicast")
+		return truthOf(value == "unicast" && !p.multicast() || value == "multicast" && p.multicast())
 	case "--tcp-flags":
 		return flagsMatch(value, p)
 	case "-i":
@@ -177,7 +180,13 @@ func matches(module string, o iptables.Option, p *Packet) truth {
 	case "-o":
 		return linkMatches(value, p.Out.Name)
 	case "-p":
-		return truthOf(value == p.Protocol.String() || value == strconv.Itoa(int(p.Protocol)))
+		return truthOf(value == p.Protocol.String() || value == strconv.Itoa(int(p.Protocol)) || p.Discovery != 0 && (value == "ipv6-icmp" || value == "icmpv6"))
+	case "--icmpv6-type":
+		return truthOf(strings.TrimSuffix(value, "/0") == strconv.Itoa(int(p.Discovery)))
+	case "--hl-eq":
+		if p.Discovery != 0 {
+			return truthOf(value == strconv.Itoa(int(p.hops())))
+		}
 	case "-s":
 		return within(value, src.Addr())
 	case "-d":
@@ -195,9 +204,15 @@ func matches(module string, o iptables.Option, p *Packet) truth {
 	case "--ctdir":
 		return truthOf(p.Reply == (value == "REPLY"))
 	case "--ctstate", "--state":
+		if p.flow.missed {
+			return unsure
+		}
 		return truthOf(slices.ContainsFunc(strings.Split(value, ","), func(state string) bool {
 			if p.beforeTracking {
 				return state == "INVALID"
+			}
+			if p.Discovery != 0 {
+				return state == "UNTRACKED"
 			}
 			return state == "NEW" && !p.Established || state == "ESTABLISHED" && p.Established || state == "DNAT" && p.Published.IsValid() ||
 				state == "SNAT" && p.Masquerade.IsValid()
@@ -205,6 +220,9 @@ func matches(module string, o iptables.Option, p *Packet) truth {
 	case "--src-type":
 		return typeMatches(value, p.FromHost)
 	case "--dst-type":
+		if p.multicast() {
+			return truthOf(strings.Contains(value, "MULTICAST"))
+		}
 		return typeMatches(value, p.ToHost)
 	case "--mark":
 		have := p.mark

@@ -119,10 +119,11 @@ func (m *machine) step(name string, data nlquery.Attrs) action {
 	switch name {
 	case "counter", "log", "dynset", "flow_offload", "last", "objref", "dup":
 	case "notrack":
-		if m.packet.needsTracking {
-			return action{verb: untrack}
-		}
+		return m.packet.untrack()
 	case "meta", "ct", "payload", "fib", "numgen", "bitwise", "byteorder":
+		if m.diverts(name, data) {
+			return action{verb: unknown}
+		}
 		m.compute(name, data)
 	case "exthdr":
 		m.extension(data)
@@ -149,6 +150,9 @@ func (m *machine) step(name string, data nlquery.Attrs) action {
 		if target == "MARK" || target == "CONNMARK" {
 			m.packet.mark.unsure, m.packet.flow.mark.unsure = true, true
 		}
+		if target == "NOTRACK" {
+			return m.packet.untrack()
+		}
 		return action{verb: targetVerb(target)}
 	case "reject":
 		return action{verb: drop}
@@ -171,6 +175,26 @@ func (m *machine) step(name string, data nlquery.Attrs) action {
 		m.registers = registers{}
 	}
 	return action{}
+}
+
+// diverts reports whether an expression sets an address, a port or a conntrack zone.
+func (m *machine) diverts(name string, data nlquery.Attrs) bool {
+	if name == "ct" {
+		return data.Get(unix.NFTA_CT_SREG) != nil && data.Get(unix.NFTA_CT_KEY).Number() == unix.NFT_CT_ZONE
+	}
+	if name != "payload" || data.Get(unix.NFTA_PAYLOAD_SREG) == nil {
+		return false
+	}
+	const portsEnd, addresses4, addresses6 = 4, 12, 8
+	from := bounded(data.Get(unix.NFTA_PAYLOAD_OFFSET))
+	switch to := from + bounded(data.Get(unix.NFTA_PAYLOAD_LEN)); data.Get(unix.NFTA_PAYLOAD_BASE).Number() {
+	case unix.NFT_PAYLOAD_TRANSPORT_HEADER:
+		return from < portsEnd
+	case unix.NFT_PAYLOAD_NETWORK_HEADER:
+		return to > addresses4 || m.packet.ipv6() && to > addresses6
+	default:
+		return true
+	}
 }
 
 // extension reads an IPv6 extension header, of which the packet has none, or an option.
@@ -271,7 +295,7 @@ func (m *machine) match(data nlquery.Attrs) truth {
 	}
 	info, _ := xt.Unmarshal(name, xt.TableFamily(m.table.Family), uint32(data.Get(unix.NFTA_MATCH_REV).Number()), data.Get(unix.NFTA_MATCH_INFO))
 	conntrack, ok := info.(*xt.ConntrackMtinfo3)
-	if !ok || conntrack.MatchFlags&^uint16(xt.ConntrackStateAlias) != uint16(xt.ConntrackState) {
+	if !ok || m.packet.flow.missed || conntrack.MatchFlags&^uint16(xt.ConntrackStateAlias) != uint16(xt.ConntrackState) {
 		return unsure
 	}
 	state := m.packet.state()

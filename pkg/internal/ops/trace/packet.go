@@ -4,6 +4,8 @@ import (
 	"cmp"
 	"net/netip"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/gangway-cni/gangway/pkg/internal/config"
 )
 
@@ -30,20 +32,40 @@ type Packet struct {
 	Published netip.AddrPort
 	// Masquerade is the client's address as the server sees it, if SNAT changed that.
 	Masquerade netip.Addr
+	// Discovery is Solicitation or Advertisement for a packet of IPv6's neighbour
+	// discovery, which conntrack does not track.
+	Discovery uint8
 
 	mark mark
 	flow flow
 	// shownSrc and shownDst are what the headers hold, where NAT makes that differ.
 	shownSrc, shownDst netip.AddrPort
 	// beforeTracking says that conntrack has yet to see the packet, and
-	// needsTracking that its DNAT depends on that.
+	// needsTracking that its NAT depends on that.
 	beforeTracking, needsTracking bool
+}
+
+// The ICMPv6 types of neighbour discovery.
+const (
+	Solicitation  = 135
+	Advertisement = 136
+)
+
+// Discover returns a packet of neighbour discovery. A solicitation goes to the group of
+// the address that it asks for.
+func Discover(kind uint8, from, to netip.Addr) Packet {
+	if last := to.As16(); kind == Solicitation {
+		to = netip.AddrFrom16([16]byte{0: 0xff, 1: 0x02, 11: 1, 12: 0xff, 13: last[13], 14: last[14], 15: last[15]})
+	}
+	return Packet{Protocol: unix.IPPROTO_ICMPV6, Discovery: kind, Src: netip.AddrPortFrom(from, 0), Dst: netip.AddrPortFrom(to, 0)}
 }
 
 // flow is what conntrack keeps from one packet of a connection to the next.
 type flow struct {
 	mark   mark
 	labels [16]byte
+	// missed says that a packet may have been kept from conntrack, so that the state is not known.
+	missed bool
 }
 
 type mark struct {
@@ -77,6 +99,17 @@ func (p *Packet) Client() netip.AddrPort {
 
 func (p *Packet) ipv6() bool { return p.Dst.Addr().Is6() }
 
+// untrack does what a NOTRACK does.
+func (p *Packet) untrack() action {
+	if p.needsTracking {
+		return action{verb: untrack}
+	}
+	p.flow.missed = p.flow.missed || p.beforeTracking && p.Discovery == 0
+	return action{}
+}
+
+func (p *Packet) multicast() bool { return p.Dst.Addr().IsMulticast() }
+
 // original returns the source and destination of the connection's first packet.
 func (p *Packet) original() (src, dst netip.AddrPort) {
 	if src, dst = p.Src, p.Dst; p.Reply {
@@ -92,10 +125,11 @@ func (p *Packet) seenBy(b base) Packet {
 	if b.hook == Prerouting {
 		seen.Out = Link{}
 	}
-	beforeDNAT, afterSNAT := entering && b.priority < priorities["nat"], b.hook == Postrouting && b.priority >= snatPriority
+	seen.needsTracking = seen.beforeTracking && (p.Published.IsValid() || p.Masquerade.IsValid())
+	beforeDNAT, afterSNAT := entering && (b.nat || b.priority < priorities["nat"]), b.hook == Postrouting && !b.nat && b.priority >= snatPriority
 	switch {
 	case beforeDNAT && !p.Reply && p.Published.IsValid():
-		seen.shownDst, seen.ToHost, seen.needsTracking = p.Published, true, seen.beforeTracking
+		seen.shownDst, seen.ToHost = p.Published, true
 		if !p.Established {
 			seen.Dst, seen.Published = p.Published, netip.AddrPort{}
 		}

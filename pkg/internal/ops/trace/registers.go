@@ -60,6 +60,7 @@ func (m *machine) compute(name string, data nlquery.Attrs) {
 		}
 		m.store(data.Get(unix.NFTA_META_DREG), p.meta(number(unix.NFTA_META_KEY)))
 	case "ct":
+		m.require(truthOf(p.Discovery == 0 || number(unix.NFTA_CT_KEY) == unix.NFT_CT_STATE))
 		if key := number(unix.NFTA_CT_KEY); key >= unix.NFT_CT_SRC_IP && key <= unix.NFT_CT_DST_IP6 {
 			m.require(truthOf(p.ipv6() == (key >= unix.NFT_CT_SRC_IP6)))
 		}
@@ -144,6 +145,9 @@ func (p *Packet) meta(key int) []byte {
 	case unix.NFT_META_L4PROTO:
 		return []byte{byte(p.Protocol)}
 	case unix.NFT_META_PKTTYPE:
+		if p.multicast() {
+			return []byte{unix.PACKET_MULTICAST}
+		}
 		return []byte{unix.PACKET_HOST}
 	case unix.NFT_META_MARK:
 		return p.mark.bytes()
@@ -154,6 +158,9 @@ func (p *Packet) meta(key int) []byte {
 func (p *Packet) state() uint32 {
 	if p.beforeTracking {
 		return expr.CtStateBitINVALID
+	}
+	if p.Discovery != 0 {
+		return expr.CtStateBitUNTRACKED
 	}
 	if p.Established {
 		return expr.CtStateBitESTABLISHED
@@ -179,6 +186,8 @@ func (p *Packet) conntrack(key int, ofReply bool) []byte {
 	}
 	src, dst := p.original()
 	switch {
+	case key == unix.NFT_CT_STATE && p.flow.missed:
+		return nil
 	case key == unix.NFT_CT_STATE:
 		return word(p.state())
 	case p.beforeTracking:
@@ -210,9 +219,17 @@ func (p *Packet) conntrack(key int, ofReply bool) []byte {
 	}
 }
 
+func (p *Packet) hops() byte {
+	if p.Discovery != 0 {
+		return 255
+	}
+	return 64
+}
+
 // header returns the start of one of p's headers, or nil for the link layer's.
 func (p *Packet) header(layer int) []byte {
-	const hops, syn, ack = 64, 0x02, 0x10
+	const syn, ack = 0x02, 0x10
+	hops := p.hops()
 	src, dst := cmp.Or(p.shownSrc, p.Src), cmp.Or(p.shownDst, p.Dst)
 	addresses := append(src.Addr().AsSlice(), dst.Addr().AsSlice()...)
 	switch {
@@ -220,6 +237,8 @@ func (p *Packet) header(layer int) []byte {
 		return append([]byte{0: 0x60, 5: 40, 6: byte(p.Protocol), 7: hops}, addresses...)
 	case layer == unix.NFT_PAYLOAD_NETWORK_HEADER:
 		return append([]byte{0: 0x45, 3: 60, 8: hops, 9: byte(p.Protocol), 11: 0}, addresses...)
+	case layer == unix.NFT_PAYLOAD_TRANSPORT_HEADER && p.Discovery != 0:
+		return []byte{p.Discovery, 0}
 	case layer == unix.NFT_PAYLOAD_TRANSPORT_HEADER:
 		flags := byte(syn)
 		if p.Established {
@@ -240,6 +259,8 @@ func (p *Packet) fib(result, flags int) []byte {
 		return word(uint32(p.In.Index))
 	case result != unix.NFT_FIB_RESULT_ADDRTYPE:
 		return nil
+	case flags&unix.NFTA_FIB_F_DADDR != 0 && p.multicast():
+		return word(unix.RTN_MULTICAST)
 	case flags&unix.NFTA_FIB_F_DADDR != 0 && p.ToHost, flags&unix.NFTA_FIB_F_SADDR != 0 && p.FromHost:
 		return word(unix.RTN_LOCAL)
 	default:

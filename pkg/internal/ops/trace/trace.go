@@ -29,6 +29,9 @@ const (
 	Postrouting Hook = unix.NF_INET_POST_ROUTING
 )
 
+// ingress is the inet family's hook on one link. A trace does not visit it.
+const ingress Hook = 5
+
 // The priorities at which the kernel tracks a packet, and rewrites its source.
 const (
 	conntrackPriority = -200
@@ -67,7 +70,7 @@ type Verdict struct {
 	Path []Place
 	// Unsure says that a rule which could not be judged may let the packet by.
 	Unsure bool
-	// Untracks says that the rule does not drop the packet, but keeps it from its DNAT.
+	// Untracks says that the rule does not drop the packet, but keeps it from its NAT.
 	Untracks bool
 	// Exit is the goto or return that left the base chain early, where its policy decided.
 	Exit Place
@@ -110,7 +113,8 @@ const (
 	untrack
 	dnat
 	snat
-	// unknown leaves the packet to a program, or to a map that cannot be read.
+	// unknown leaves the packet to a program or to a map that cannot be read, or changes
+	// it in a way that a trace does not follow.
 	unknown
 	leave
 	jump
@@ -148,9 +152,9 @@ type Tracer struct {
 	err    error
 }
 
-// New finds the base chains of the calling thread's namespace. Tables with the name of
-// own, or named after it as gangway_policy is after gangway, are marked as such.
-func New(reader ruleset.Reader, own ruleset.Table) (*Tracer, error) {
+// New finds the base chains of the calling thread's namespace. own names gangway's
+// tables in the inet and bridge families.
+func New(reader ruleset.Reader, own ...string) (*Tracer, error) {
 	chains, err := reader.Chains()
 	if err != nil {
 		return nil, err
@@ -158,8 +162,8 @@ func New(reader ruleset.Reader, own ruleset.Table) (*Tracer, error) {
 	t := &Tracer{}
 	natives, listings := map[ruleset.Table]*native{}, map[ruleset.Table]*listing{}
 	for _, c := range chains {
-		table := Table{Table: c.Table, Own: own.Name != "" && strings.HasPrefix(c.Table.Name+"_", own.Name+"_")}
-		if !slices.Contains([]uint8{unix.NFPROTO_INET, unix.NFPROTO_IPV4, unix.NFPROTO_IPV6}, c.Table.Family) {
+		table := Table{Table: c.Table, Own: slices.Contains(own, c.Table.Name) && (c.Table.Family == unix.NFPROTO_INET || c.Table.Family == unix.NFPROTO_BRIDGE)}
+		if !slices.Contains([]uint8{unix.NFPROTO_INET, unix.NFPROTO_IPV4, unix.NFPROTO_IPV6}, c.Table.Family) || Hook(c.Hook) == ingress {
 			if !table.Own {
 				t.noteFrameFilter(reader, c)
 			}
@@ -192,15 +196,18 @@ func New(reader ruleset.Reader, own ruleset.Table) (*Tracer, error) {
 	return t, nil
 }
 
-// noteFrameFilter adds to Unread a chain of the bridge, netdev or arp family that drops.
+// noteFrameFilter adds to Unread a chain that may drop, if it is of the bridge, netdev or
+// arp family or on the ingress hook. The chains that one of the last kind jumps to are not read.
 func (t *Tracer) noteFrameFilter(reader ruleset.Reader, c ruleset.Chain) {
 	if strings.HasPrefix(c.Name, "cni-br-iface-") {
 		return // the reference's macspoofchk drops only forged frames
 	}
 	rules, err := reader.Rules(c.Table, c.Name)
 	t.err = cmp.Or(t.err, err)
-	if c.Drops || slices.ContainsFunc(rules, func(r ruleset.Rule) bool { return r.Target == "DROP" || r.Target == "REJECT" }) {
-		t.Unread = append(t.Unread, fmt.Errorf("chain %s of nftables table %s drops frames, and doctor judges only IP tables", c.Name, c.Table))
+	if c.Drops || slices.ContainsFunc(rules, func(r ruleset.Rule) bool {
+		return r.Target == "DROP" || r.Target == "REJECT" || r.Jumps && c.Table.Family == unix.NFPROTO_INET
+	}) {
+		t.Unread = append(t.Unread, fmt.Errorf("chain %s of nftables table %s may drop frames, and doctor judges only what IP packets meet", c.Name, c.Table))
 	}
 }
 

@@ -71,14 +71,16 @@ func TestWalk(t *testing.T) {
 		"-A FORWARD -g A; -A FORWARD -j ACCEPT":                                                                                      "FORWARD 0",
 		"-A FORWARD " + unknown + " -j ACCEPT":                                                                                       "FORWARD 0 unsure",
 		"-A FORWARD " + unknown + " -j DROP; -A FORWARD -j ACCEPT":                                                                   "FORWARD 1 unsure",
-		"-A FORWARD -j A; -A A " + unknown + " -j RETURN; -A A -j DROP":                                                              "A 2 unsure",
+		"-A FORWARD -j A; -A A " + unknown + " -j RETURN; -A A -j DROP":                                                              "FORWARD 0",
+		"-A FORWARD -j A; -A A " + unknown + " -j RETURN; -A A -j DROP; -A FORWARD -j ACCEPT":                                        "A 2 unsure",
 		"-A FORWARD -j A; -A A -j A":                                                                                                 "FORWARD 0 unsure",
 		"-A FORWARD -j MARK --set-xmark 0x4/0x4; -A FORWARD -m mark --mark 0x4/0x4 -j ACCEPT":                                        "passes",
 		"-A FORWARD -j CONNMARK --restore-mark; -A FORWARD -m mark --mark 0x4 -j ACCEPT":                                             "FORWARD 0",
 		"-A FORWARD -j CONNMARK --set-xmark 0x4/0xf; -A FORWARD -j CONNMARK --restore-mark; -A FORWARD -m mark --mark 0x4 -j ACCEPT": "passes",
 		"-A FORWARD " + unknown + " -j MARK --set-xmark 0x4/0x4; -A FORWARD -m mark --mark 0x4 -j ACCEPT":                            "FORWARD 0 unsure",
 		"-A FORWARD " + unknown + " -j RETURN; -A FORWARD -j ACCEPT":                                                                 "FORWARD 0 unsure",
-		"-A FORWARD -j NFQUEUE --queue-num 1":                                                                                        "FORWARD 1 unsure",
+		"-A FORWARD -j TARPIT":                "FORWARD 1 unsure",
+		"-A FORWARD -j NFQUEUE --queue-num 1": "FORWARD 1 unsure",
 	} {
 		if got := outcome(tracerOf("filter", "-P FORWARD DROP; -N A; "+rules).Drops(Forward, new(toPort()))); got != want {
 			t.Errorf("%s: got %q, want %q", rules, got, want)

@@ -10,16 +10,24 @@ func (b base) sees(hook Hook, p *Packet) bool {
 // may. The marks that the rules set stay on p, for the next hook.
 func (t *Tracer) Drops(hook Hook, p *Packet) []Verdict {
 	var verdicts []Verdict
+	// A nat chain can drop too. It sees only a first packet, and only until one rewrites that.
+	translated := truthOf(p.Established || p.Discovery != 0)
 	for _, b := range t.bases {
-		if b.nat || !b.sees(hook, p) {
+		if !b.sees(hook, p) || b.nat && translated == yes {
 			continue
 		}
 		seen := p.seenBy(b)
 		ends := b.walk(b.name, &seen, nil)
-		p.mark, p.flow = seen.mark, seen.flow
+		if !b.nat { // NAT sets the marks of those
+			p.mark, p.flow = seen.mark, seen.flow
+		}
 		v, stopped := b.verdict(ends, func(end ending) bool { return end.verb == drop || end.verb == untrack || end.verb == leave && b.drops })
 		if stopped {
+			v.Unsure = v.Unsure || b.nat && translated == unsure
 			verdicts = append(verdicts, v)
+		}
+		if v, rewritten := b.verdict(ends, ending.rewrites); rewritten {
+			translated = max(unsure, truthOf(!v.Unsure))
 		}
 	}
 	return verdicts
@@ -44,7 +52,7 @@ func (t *Tracer) translate(hook Hook, p *Packet, counts func(base) bool) *Verdic
 		if !b.nat || !b.sees(hook, p) || !counts(b) {
 			continue
 		}
-		v, rewritten := b.verdict(b.walk(b.name, p, nil), func(end ending) bool { return end.verb == dnat || end.verb == snat })
+		v, rewritten := b.verdict(b.walk(b.name, p, nil), ending.rewrites)
 		if rewritten && !v.Unsure {
 			v.Unsure = possible != nil
 			return &v
@@ -81,6 +89,8 @@ type ending struct {
 	action
 	path []Place
 }
+
+func (e ending) rewrites() bool { return e.verb == dnat || e.verb == snat }
 
 // maxDepth is the kernel's own limit on jumps.
 const maxDepth = 16
@@ -131,6 +141,7 @@ func (b base) apply(act action, matched truth, p *Packet, path []Place) []ending
 	} else {
 		p.mark.unsure = p.mark.unsure || inner.mark != p.mark
 		p.flow.mark.unsure = p.flow.mark.unsure || inner.flow.mark != p.flow.mark
+		p.flow.missed = inner.flow.missed
 	}
 	return ends
 }
