@@ -80,10 +80,10 @@ func TestNetworks(t *testing.T) {
 	wantJSON(t, s.host.MustGangway("networks", "--json"), `{"networks": []}`)
 	s.attach("web", mynet)
 	s.attach("db", mynet)
-	s.host.WriteFile(mynetLeases+"172.22.0.200", "someone-elses\r\neth0")
 	s.attach("small", rig.Conflist("few", `"ingressPolicy": "open", "ipam": {"subnet": "172.24.0.0/24", "rangeStart": "172.24.0.10", "rangeEnd": "172.24.0.14"}`))
 	s.attach("static", rig.Conflist("static", `"ipam": {"type": "static", "addresses": [{"address": "172.25.0.2/24", "gateway": "172.25.0.1"}]}`))
 	s.attach("switch", rig.Chain("1.1.0", "switch", `{"type": "gangway", "ipam": {}}`))
+	s.host.WriteFile(mynetLeases+"172.22.0.200", "someone-elses\r\neth0")
 
 	wantTable(t, s.host.MustGangway("networks"),
 		"NETWORK SUBNET BRIDGE POLICY USED FREE",

@@ -100,6 +100,10 @@ func TestDHCP(t *testing.T) {
 			s.awaitRenewal(web)
 			web.MustCheck(conflist, rig.Publish(8080, 80))
 			wantText(t, s.host.MustGangway("repair"), "nothing to mend")
+			// With isGateway false, forwarding is the operator's to turn on.
+			s.client.Blocked(rig.TCP(s.host.IPv4, 8080))
+			s.host.Mend(s.host.Diagnose().Want("fault", "sysctls", "br0.forwarding", "8080/tcp"))
+			s.client.Reaches(rig.TCP(s.host.IPv4, 8080), "web")
 			s.host.MustGangway("doctor")
 
 			web.MustDel(conflist)
