@@ -76,8 +76,8 @@ func TestTwiceInOneContainer(t *testing.T) {
 			eth1 := rig.IfName("eth1")
 			web.MustAdd(second, eth1)
 
-			if routes := web.Snapshot().Matching("route 0.0.0.0/0", "route ::/0"); len(routes.Matching("eth0")) != 2 || len(routes) != 2 {
-				t.Errorf("default routes: %v, want only those of eth0", routes)
+			for _, addr := range s.internet.Addrs() {
+				wantText(t, web.Sh("ip route get %s", addr), "dev eth0")
 			}
 			s.host.ReachesAll(append(eth0, web.Port(80)...), "web")
 			s.wantEgress(web)

@@ -41,7 +41,7 @@ func (s *site) addAgain(c *rig.Container, conflist string, options ...rig.Option
 	s.t.Helper()
 	if _, err := c.Add(conflist, options...); err != nil {
 		wantCNIError(s.t, err, "already attached")
-		c.MustCheck(conflist)
+		s.mustInvoke(c.Call("CHECK", conflist)) // libcni would send the result of an earlier ADD
 		c.IPv4, c.IPv6 = addressesInside(c)
 	}
 }
