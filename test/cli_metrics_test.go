@@ -90,6 +90,30 @@ func TestMetricsCountAddressesAndEvents(t *testing.T) {
 	}
 }
 
+// The manual's alert on repairs must not go off for work that runtimes ask for.
+func TestMetricsCountOnlyDamageAsRepairs(t *testing.T) {
+	s := newSite(t)
+	wantRepairs := func(after string, want float64) {
+		t.Helper()
+		if got := sample(t, s.host.MustGangway("metrics"), "repairs_total"); got != want {
+			t.Fatalf("%v repairs after %s, want %v", got, after, want)
+		}
+	}
+	s.attach("web", mynet, rig.Publish(8080, 80))
+	checked := mynetWith(ipamDual, `"macspoofchk": true`)
+	s.attach("checked", checked).MustDel(checked)
+	wantRepairs("the last DEL with macspoofchk", 0)
+	s.attach("isolated", mynetWith(ipamDual, `"portIsolation": true`, `"ingressPolicy": "open"`))
+	wantRepairs("a change of the conflist", 0)
+	s.passThrough()
+	s.attach("renamed", strings.Replace(othernet, "othernet", "renamed", 1))
+	wantRepairs("a network's new name", 0)
+
+	s.flushRuleset()
+	s.attach("next", mynet)
+	wantRepairs("a flush of gangway's table and of iptables", 1)
+}
+
 func TestWatcherLogsEachRepairOnce(t *testing.T) {
 	s := newSite(t)
 	web := s.attach("web", mynet, rig.Publish(8080, 80))

@@ -50,7 +50,7 @@ func (h *Host) repair() *walk {
 // update is Update for a change that may leave the plan dirty, or the firewalls due.
 // It ends with the repair.
 func update(h *inventory.Host, f func(*inventory.Tx) error) error {
-	repaired, closes := false, false
+	repaired, ownWork, closes := false, false, false
 	err := h.Update(func(tx *inventory.Tx) error {
 		due := tx.Plan.FirewallsDue
 		err := f(tx)
@@ -58,12 +58,13 @@ func update(h *inventory.Host, f func(*inventory.Tx) error) error {
 		if err == nil && tx.Dirty() {
 			w := repairInside(tx)
 			w.log()
-			repaired = !w.ended
+			repaired, ownWork = !w.ended, w.ownWork
 		}
 		return err
 	})
 	if repaired || closes {
 		w := catchUp(h)
+		w.ownWork = ownWork
 		if !repaired {
 			w.found = nil // f's own work, and no damage
 		}
@@ -73,12 +74,13 @@ func update(h *inventory.Host, f func(*inventory.Tx) error) error {
 }
 
 func repairInside(tx *inventory.Tx) *walk {
+	ownWork := tx.MadeDirty()
 	_ = tx.MarkDirty() // with a full /run, mending is still better than not
 	var mended []drift.Fault
 	for round := 1; ; round++ {
 		mark, markErr := tx.MarkRules()
 		table := tx.Plan.TableHandle
-		w := &walk{steps: steps(), mend: true}
+		w := &walk{steps: steps(), mend: true, host: tx.Host, ownWork: ownWork}
 		w.inside(tx)
 		// A flush in the middle undoes the steps before it, and only some of the later ones notice.
 		raced := markErr == nil && tx.ChangedSince(mark) && (!w.quiet() || table != tx.Plan.TableHandle)
@@ -112,7 +114,7 @@ func catchUp(h *inventory.Host) *walk {
 func repairOutside(h *inventory.Host, network string) *walk {
 	var mended []drift.Fault
 	for round, start := 1, time.Now(); ; round++ {
-		w, again := &walk{steps: steps(), mend: true}, false
+		w, again := &walk{steps: steps(), mend: true, host: h}, false
 		plan, err := h.CurrentPlan()
 		if err == nil {
 			w.outside(h, plan)

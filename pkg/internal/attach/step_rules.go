@@ -101,8 +101,13 @@ func finishRepair(h *inventory.Host, d *draft) error {
 		drift.Log(w.found)
 		return err
 	}
-	ownWork := d.change.Differs || d.opens
-	w.found = slices.DeleteFunc(w.found, func(f drift.Fault) bool { return ownWork && (f.Network == name || f.Network == "") })
+	w.found = slices.DeleteFunc(w.found, func(f drift.Fault) bool {
+		if f.Network == name || f.Network == "" {
+			return d.change.Differs || d.opens
+		}
+		// Another network's ADD may be waiting for the lock, to do the same work.
+		return slices.ContainsFunc(d.plan.Networks, func(n *state.Network) bool { return n.Name == f.Network && state.Busy(n.LastAdd) })
+	})
 	w.log()
 	return nil
 }

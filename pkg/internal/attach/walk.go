@@ -22,6 +22,10 @@ type walk struct {
 	one bool
 	// spareBusy leaves out an attachment whose ADD or DEL is running.
 	spareBusy bool
+	// host counts what a walk has mended.
+	host *inventory.Host
+	// ownWork says that the walk completes a change by this call, and so is not counted as a repair.
+	ownWork bool
 
 	// found holds the faults reported or mended, and left those with no mend.
 	found, left []drift.Fault
@@ -105,6 +109,11 @@ func (w *walk) subjects(s step, plan *state.Plan, live func() ([]*state.Record, 
 
 // handle takes what a verify returned.
 func (w *walk) handle(s step, about subject, faults []drift.Fault, err error) {
+	if s.scope == ofAttachment {
+		for i := range faults {
+			faults[i].Attachment = about.record.Name
+		}
+	}
 	switch {
 	case err == nil && len(faults) == 0:
 	case errors.Is(err, errNoRules):
@@ -201,8 +210,8 @@ func (w *walk) unmended() error {
 
 // count is log for a caller that reports the repair itself.
 func (w *walk) count() {
-	if len(w.found) > 0 {
-		journal.Repair.Count()
+	if len(w.found) > 0 && !w.ownWork {
+		w.host.CountRepair()
 	}
 	if w.unmended() != nil {
 		journal.FailedRepair.Count()
@@ -211,9 +220,9 @@ func (w *walk) count() {
 
 // log tells syslog of a repair, and counts it.
 func (w *walk) log() {
+	w.count()
 	drift.Log(w.found)
 	if err := w.unmended(); err != nil {
-		journal.FailedRepair.Count()
 		journal.Failure("repair: %v", err)
 	}
 }

@@ -22,9 +22,9 @@ var (
 	}
 	ownKeys = []string{"clusterCIDRs", "ingressCIDRs", "nonMasqueradeCIDRs", "snatAddresses", "takeOverHostPorts", "repairOnCheck", "needsAgent"}
 
-	// foreignKeys belong to runtimes and to other reference plugins. However
+	// othersKeys belong to runtimes and to other reference plugins. However
 	// close to a key of gangway's, they are not misspellings.
-	foreignKeys = []string{
+	othersKeys = []string{
 		"cniVersions", "vlanId", "mac", "promisc", "gateways", "addresses", "aliases", "servers", "searches",
 	}
 )
@@ -56,7 +56,7 @@ func (r Role) Keys() []string {
 // Case, _ and - aside, a misspelling is one slip away, or two in a word of
 // eight letters or more.
 func NearMiss(word string, known []string) string {
-	if len(word) > maxShown || slices.ContainsFunc(foreignKeys, func(k string) bool { return strings.EqualFold(k, word) }) {
+	if len(word) > maxShown || slices.ContainsFunc(othersKeys, func(k string) bool { return strings.EqualFold(k, word) }) {
 		return ""
 	}
 	word = squash(word)

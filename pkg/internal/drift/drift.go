@@ -34,6 +34,8 @@ type Fault struct {
 	Place string
 	// Network is empty where the fault concerns every network.
 	Network string
+	// Attachment is the name of the only one that the fault concerns, if there is such a one.
+	Attachment string
 	// Address is set where the fault concerns only the container that has it.
 	Address netip.Addr
 	// Text says what is wrong, in one line.

@@ -26,7 +26,6 @@ func Log(mended []Fault) {
 		texts = append(texts, fmt.Sprintf("and %d more", len(mended)-shown))
 	}
 	if len(mended) > 0 {
-		journal.Repair.Count()
 		journal.Notice("repaired: %s", strings.Join(texts, "; "))
 	}
 }

@@ -58,7 +58,7 @@ func adopt(tx *inventory.Tx, dir, network string, leases map[netip.Addr]ipam.Lea
 			if err != nil {
 				return err
 			}
-			if slices.ContainsFunc(all, func(p link.Peer) bool { return p.Foreign() && p.Holds(addresses[0].Prefix.Addr()) }) {
+			if slices.ContainsFunc(all, func(p link.Peer) bool { return p.OfOtherPlugin() && p.Holds(addresses[0].Prefix.Addr()) }) {
 				r = nil
 			}
 		}

@@ -77,6 +77,9 @@ func Audit(tx *inventory.Tx, dir, network string) error {
 		return err
 	}
 	mended, err := drift.Mend(slices.DeleteFunc(faults, func(f drift.Fault) bool { return f.Mend == nil }))
+	if len(mended) > 0 {
+		tx.CountRepair()
+	}
 	drift.Log(mended)
 	return errors.Join(err, tidy(tx, dir, network))
 }

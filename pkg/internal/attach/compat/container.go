@@ -73,7 +73,7 @@ func (c container) owns(p link.Peer, result *types100.Result) bool {
 	listed := result != nil && slices.ContainsFunc(result.Interfaces, func(i *types100.Interface) bool {
 		return i != nil && i.Sandbox == "" && i.Name == p.Attrs().Name
 	})
-	return p.Foreign() && (listed || slices.ContainsFunc(c.leased, p.Holds))
+	return p.OfOtherPlugin() && (listed || slices.ContainsFunc(c.leased, p.Holds))
 }
 
 // Check is CHECK for a container that the reference plugins attached: it must still

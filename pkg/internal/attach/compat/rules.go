@@ -98,7 +98,7 @@ func lifeOf(h *inventory.Host, l reference.Group, peers []link.Peer, networks []
 		return inventory.Dead, nil
 	}
 	silent := slices.ContainsFunc(peers, func(p link.Peer) bool {
-		return p.Foreign() && len(p.Addresses) == 0 && (p.Attrs().MasterIndex == by.Attrs().Index || p.Attrs().Index == by.Attrs().Index)
+		return p.OfOtherPlugin() && len(p.Addresses) == 0 && (p.Attrs().MasterIndex == by.Attrs().Index || p.Attrs().Index == by.Attrs().Index)
 	})
 	if silent || by.Type() != "bridge" && by.Type() != "veth" {
 		return inventory.Alive, nil
@@ -205,7 +205,7 @@ func (fs findings) faults(mend func() error) []drift.Fault {
 	for _, f := range fs {
 		fault := drift.Fault{Piece: drift.Port, Text: f.text(), Minor: f.victim == nil}
 		if f.victim != nil {
-			fault.Network = f.victim.Network.Name
+			fault.Network, fault.Attachment = f.victim.Network.Name, f.victim.Name
 		}
 		if f.life == inventory.Dead {
 			fault.Mend = mend

@@ -15,6 +15,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/gangway-cni/gangway/pkg/internal/cnierr"
+	"github.com/gangway-cni/gangway/pkg/internal/journal"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/link"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nat"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/ruleset"
@@ -27,6 +28,9 @@ type Host struct {
 	Ruleset ruleset.Reader
 	// Tables is written only within a Tx.
 	Tables *nat.Tables
+
+	// madeDirty says that this call found the plan clean and has made it dirty. repaired says that it has counted a repair.
+	madeDirty, repaired bool
 }
 
 // Open connects to the host. It changes nothing.
@@ -58,6 +62,14 @@ func (h *Host) Close() {
 	h.Tables.Close()
 	h.Ruleset.Close()
 	h.Links.Close()
+}
+
+// CountRepair counts a repair for gangway metrics. However many parts of one call mend something, that is one repair.
+func (h *Host) CountRepair() {
+	if !h.repaired {
+		journal.Repair.Count()
+	}
+	h.repaired = true
 }
 
 // HasNftables reports false on a kernel that can serve host-local and no more.
@@ -92,7 +104,7 @@ func (h *Host) OthersAddresses(name string) (held []netip.Addr, err error) {
 	}
 	peers, err := h.Links.Peers()
 	for _, p := range peers {
-		if p.Foreign() && p.Attrs().MasterIndex == bridge.Attrs().Index {
+		if p.OfOtherPlugin() && p.Attrs().MasterIndex == bridge.Attrs().Index {
 			held = append(held, p.Addresses...)
 		}
 	}

@@ -130,8 +130,12 @@ func (tx *Tx) ReadOnly() bool { return tx.readOnly }
 // Dirty reports whether the host needs a repair.
 func (tx *Tx) Dirty() bool { return !tx.Plan.Settled }
 
+// MadeDirty reports whether the plan is dirty because of this call's own changes.
+func (tx *Tx) MadeDirty() bool { return tx.Dirty() && tx.madeDirty }
+
 // MarkDirty saves the plan as dirty. Call it before changing what networks share.
 func (tx *Tx) MarkDirty() error {
+	tx.madeDirty = tx.madeDirty || !tx.Dirty()
 	tx.Plan.Settled, tx.extending = false, false
 	return tx.savePlan()
 }
@@ -157,7 +161,7 @@ func (tx *Tx) EndExtension() {
 }
 
 // MarkClean ends a repair that succeeded.
-func (tx *Tx) MarkClean() { tx.Plan.Settled = true }
+func (tx *Tx) MarkClean() { tx.Plan.Settled, tx.madeDirty = true, false }
 
 // Purge deletes all of gangway's own state.
 func (tx *Tx) Purge() error {

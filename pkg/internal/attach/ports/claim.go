@@ -36,7 +36,7 @@ func Claim(tx *inventory.Tx, request *config.Request, r *state.Record) (Claimed,
 		}
 	}
 	want := nat.PortElements(r)
-	taken, err := tx.Tables.Rivals(want)
+	taken, err := tx.Tables.Conflicts(want)
 	if err != nil {
 		return Claimed{}, nil, err
 	}

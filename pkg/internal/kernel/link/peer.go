@@ -24,8 +24,8 @@ type Peer struct {
 // Holds reports whether the other end has addr.
 func (p Peer) Holds(addr netip.Addr) bool { return slices.Contains(p.Addresses, addr) }
 
-// Foreign reports whether another plugin made the link.
-func (p Peer) Foreign() bool { return !state.IsName(p.Attrs().Name) }
+// OfOtherPlugin reports whether another plugin made the link.
+func (p Peer) OfOtherPlugin() bool { return !state.IsName(p.Attrs().Name) }
 
 // Peers returns the host's links to containers. It needs no path to any of them.
 func (h *Host) Peers() ([]Peer, error) {
@@ -36,7 +36,7 @@ func (h *Host) Peers() ([]Peer, error) {
 			continue
 		}
 		p := Peer{Link: l}
-		if p.Foreign() {
+		if p.OfOtherPlugin() {
 			p.Addresses = h.peerAddresses(l)
 		} else {
 			for _, a := range Owner(l).Addresses {

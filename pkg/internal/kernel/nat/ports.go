@@ -79,10 +79,10 @@ func (b Binding) wildcard() Slot {
 	return familyOf(b.Host.Addr()).slot(b.Protocol, netip.Addr{}, b.Host.Port())
 }
 
-// Rivals returns the published elements that bind(2) would set against want:
+// Conflicts returns the published elements that bind(2) would set against want:
 // those on the same port where the addresses are equal or either is a wildcard.
 // As for host listeners, a wildcard does not claim the addresses it leaves out.
-func (t *Tables) Rivals(want []Element) (map[Slot]Element, error) {
+func (t *Tables) Conflicts(want []Element) (map[Slot]Element, error) {
 	probes := slices.Clone(want)
 	wildcards := make(map[Slot]bool, len(want))
 	addressMaps := map[string]bool{}
@@ -95,15 +95,15 @@ func (t *Tables) Rivals(want []Element) (map[Slot]Element, error) {
 			probes = append(probes, Element{Slot: b.wildcard()})
 		}
 	}
-	rivals, err := t.Holders(probes)
+	found, err := t.Holders(probes)
 	if err != nil {
 		return nil, err
 	}
 	specific, err := t.list(slices.Collect(maps.Keys(addressMaps))...)
 	for slot, e := range specific {
 		if b, ok := e.Binding(); ok && wildcards[b.wildcard()] && Covers(b.Host.Addr()) {
-			rivals[slot] = e
+			found[slot] = e
 		}
 	}
-	return rivals, err
+	return found, err
 }

@@ -5,11 +5,9 @@ import (
 	"math"
 	"net/netip"
 	"slices"
-	"strings"
 
 	"github.com/gangway-cni/gangway/pkg/internal/attach"
 	"github.com/gangway-cni/gangway/pkg/internal/config"
-	"github.com/gangway-cni/gangway/pkg/internal/drift"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/link"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/sockets"
 	"github.com/gangway-cni/gangway/pkg/internal/state"
@@ -220,10 +218,4 @@ func (e *exam) unpublished(port uint16, protocol config.Protocol) Path {
 	}
 	path.step("published", "", f)
 	return path
-}
-
-// ofAnother reports whether a fault is that of some other attachment than r.
-func (e *exam) ofAnother(f drift.Fault, r *state.Record) bool {
-	return !strings.Contains(f.Text, r.String()) &&
-		slices.ContainsFunc(e.view.Attachments, func(a attach.Attachment) bool { return strings.Contains(f.Text, a.String()) })
 }

@@ -25,7 +25,7 @@ func (e *exam) routing(n *state.Network, live []*state.Record, flows []flow) (fo
 	}
 	if slices.ContainsFunc(e.drift, func(f drift.Fault) bool {
 		routes := f.Piece == drift.Sysctl || f.Piece == drift.Route || f.Piece == drift.Address || f.Piece == drift.Link
-		return routes && !f.Minor && (f.Network == "" || f.Network == n.Name) && !e.ofAnyBut(f, live)
+		return routes && !f.Minor && (f.Network == "" || f.Network == n.Name) && !ofAnyBut(f, live)
 	}) {
 		return found, false
 	}
@@ -73,8 +73,10 @@ func (e *exam) noDefaultRoute(n *state.Network, live []*state.Record) []Finding 
 }
 
 // ofAnyBut reports whether a fault is that of an attachment that is not among records.
-func (e *exam) ofAnyBut(f drift.Fault, records []*state.Record) bool {
-	return len(records) > 0 && !slices.ContainsFunc(records, func(r *state.Record) bool { return !e.ofAnother(f, r) })
+func ofAnyBut(f drift.Fault, records []*state.Record) bool {
+	return len(records) > 0 && !slices.ContainsFunc(records, func(r *state.Record) bool {
+		return (f.Attachment == "" || f.Attachment == r.Name) && (!f.Address.IsValid() || r.Holds(f.Address))
+	})
 }
 
 // routeFaults judges the kernel's routes for both directions of t.

@@ -24,7 +24,7 @@ func (e *exam) networkOf(r *state.Record) *state.Network {
 func (e *exam) followRules(path *Path, records ...*state.Record) {
 	found := drifted(slices.DeleteFunc(slices.Clone(e.drift), func(f drift.Fault) bool {
 		concerns := f.Network == "" || slices.ContainsFunc(records, func(r *state.Record) bool { return r.Network.Name == f.Network })
-		return f.Minor || f.Piece == drift.Lease || f.Piece == drift.Record || !concerns || e.ofAnyBut(f, records)
+		return f.Minor || f.Piece == drift.Lease || f.Piece == drift.Record || !concerns || ofAnyBut(f, records)
 	}))
 	// These may be why the path ends, but the later steps judge that by what is running.
 	for _, r := range records {
