@@ -46,6 +46,8 @@ type addition struct {
 	reservation *draft
 	// resumed is the record that this ADD takes again, or nil. See resume.go.
 	resumed *state.Record
+	// policyFiles may have been read ahead. See policyDrifted.
+	policyFiles policies.Reading
 }
 
 // draft is what one hearing of the claims would take. Each hearing has a new one.
@@ -54,10 +56,9 @@ type draft struct {
 	// record replaces previous, which may be nil.
 	record, previous *state.Record
 
-	change      network.Change
-	addresses   address.Claimed
-	ports       ports.Claimed
-	policyFiles policies.Reading
+	change    network.Change
+	addresses address.Claimed
+	ports     ports.Claimed
 	// routes are those to report.
 	routes []config.Route
 
@@ -92,6 +93,9 @@ func (a addition) newDraft(tx *inventory.Tx) *draft {
 // does all of it or none.
 func (h *Host) Add(call Call, request *config.Request) (Outcome, error) {
 	a := addition{host: h.inv, call: call, request: request, parts: call.Role.Parts()}
+	if a.parts.Has(config.PartLink) {
+		a.policyFiles = policies.ReadAhead()
+	}
 	err := a.open()
 	if a.sandbox != nil {
 		defer a.sandbox.Close()

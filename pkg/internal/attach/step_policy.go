@@ -11,10 +11,10 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/state"
 )
 
-// policyDrifted reads the files, once for the whole ADD. An invalid one is the claim's to refuse.
+// policyDrifted settles which reading of the files the hearing goes by. An invalid
+// file is the claim's to refuse.
 func policyDrifted(tx *inventory.Tx, d *draft) (bool, error) {
-	d.policyFiles = policies.Read()
-	d.policyFiles.ParseAhead()
+	d.policyFiles = d.policyFiles.Current(tx.Plan)
 	return !d.policyFiles.InForce(tx.Plan) && d.policyFiles.Valid() || tx.Plan.Policy.Unfiltered, nil
 }
 

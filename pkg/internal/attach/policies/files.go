@@ -47,11 +47,23 @@ func newReading(sources []files.Source) Reading {
 	})}
 }
 
-// ParseAhead has the files parsed and compiled while the caller gets on with other work.
-func (reading Reading) ParseAhead() {
+// ReadAhead is Read, and has the files parsed and compiled while the caller gets
+// on with other work.
+func ReadAhead() Reading {
+	reading := Read()
 	if len(reading.sources) > 0 {
 		go reading.program()
 	}
+	return reading
+}
+
+// Current returns reading if it is of the files in force, and otherwise reads
+// them again. reading may be zero.
+func (reading Reading) Current(plan *state.Plan) Reading {
+	if reading.parse != nil && reading.InForce(plan) {
+		return reading
+	}
+	return Read()
 }
 
 // InForce reports whether the files are the ones that the plan goes by.
@@ -88,7 +100,7 @@ func VerifyFiles(tx *inventory.Tx) ([]drift.Fault, error) {
 	set, err := reading.parse()
 	switch {
 	case err != nil:
-		return []drift.Fault{{Piece: drift.Policy, Text: invalid(err).Error()}}, keepSpoofChecks(tx)
+		return []drift.Fault{{Piece: drift.Policy, Text: invalid(err).Error() + " (no container can start until it is mended)"}}, keepSpoofChecks(tx)
 	case reading.InForce(tx.Plan):
 		return nil, nil
 	}
