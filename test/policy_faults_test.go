@@ -313,6 +313,28 @@ func TestPolicyRefusesWhatItCannotCover(t *testing.T) {
 	open.Blocked(s.published(db)...)
 }
 
+func TestDoctorNamesWhatPolicyLeavesOpen(t *testing.T) {
+	s := newTenancy(t)
+	s.conflist = namesChain
+	s.host.SetSysctl("ipv6/conf/default/accept_dad", "0")
+	useReference(t, s.host)
+	early := s.job("team-a", "early")
+	useNames(t, s.host)
+	s.apply(policyRecipe(t, "tenants"))
+	db, unnamed := s.job("team-a", "db"), s.host.Container("unnamed")
+	unnamed.Serve(80)
+	unnamed.MustAdd(s.conflist)
+
+	db.ReachesAll(early.Port(80), early.Name)
+	db.ReachesAll(unnamed.Port(80), unnamed.Name)
+	early.Blocked(db.Port(80)...)
+	report := s.host.Diagnose()
+	report.Want("note", "policy", early.ID, "is open whatever the policies say")
+	report.Want("note", "policy", unnamed.ID, "has no namespace")
+	s.apply(`{"policies": [{"name": "elsewhere", "select": {"network": "othernet"}, "ingress": []}]}`)
+	wantNoText(t, s.host.MustGangway("doctor"), "is open whatever", "has no namespace")
+}
+
 func TestPolicyIsNotShownBeforeItHolds(t *testing.T) {
 	s := newTenancy(t)
 	db := s.job("team-a", "db")

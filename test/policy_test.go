@@ -81,7 +81,7 @@ func TestPolicyKeepsNamespacesApart(t *testing.T) {
 		other.Blocked(closed...)
 		open.Blocked(closed...)
 		s.client.Blocked(s.published(web)...)
-		s.host.Diagnose().WantNone()
+		s.host.MustGangway("doctor")
 	})
 }
 

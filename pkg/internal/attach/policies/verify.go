@@ -130,15 +130,22 @@ func VerifyCoverage(tx *inventory.Tx) ([]drift.Fault, error) {
 	}
 	var faults []drift.Fault
 	for _, r := range live {
-		var text string
-		if len(closedDirections(set, r)) > 0 {
-			text = fmt.Sprintf("%s is closed, since its record was lost and gangway cannot tell its job; restart it", r)
-		} else if refusal := requireCoverage(set, r); refusal != nil && !r.Adopted {
-			text = refusal.Error()
+		f := drift.Fault{Piece: drift.Policy, Network: r.Network.Name}
+		unnamed := r.Workload.Namespace == "" && (undecided(set, r, policy.Ingress) || undecided(set, r, policy.Egress))
+		switch refusal := requireCoverage(set, r); {
+		case len(closedDirections(set, r)) > 0:
+			f.Text = fmt.Sprintf("%s is closed, since its record was lost and gangway cannot tell its job; restart it", r)
+		case r.Adopted && (unnamed || refusal != nil):
+			// Its lease is all that gangway knows of it, and may have outlived it.
+			f.Text, f.Minor = fmt.Sprintf("%s is open whatever the policies say, since it was attached before the switch to gangway; restart it", r), true
+		case refusal != nil:
+			f.Text = refusal.Error()
+		case unnamed:
+			f.Text, f.Minor = fmt.Sprintf("%s has no namespace, so no policy that names one selects it; use Nomad 1.9.4 or later, or select it by network", r), true
+		default:
+			continue
 		}
-		if text != "" {
-			faults = append(faults, drift.Fault{Piece: drift.Policy, Network: r.Network.Name, Text: text})
-		}
+		faults = append(faults, f)
 	}
 	return faults, err
 }

@@ -37,15 +37,20 @@ func uncovered(r *state.Record) string {
 // closedDirections returns the directions in which r is closed because its job is lost.
 func closedDirections(set *files.Set, r *state.Record) (closed []policy.Direction) {
 	for _, d := range policy.Directions {
-		undecided := func(p files.Policy) bool {
-			network := r.Network.Name == "" || files.Matches(p.Select.Network, r.Network.Name)
-			return p.Limits[d] && network && !p.Select.Matches(Identity(r))
-		}
-		if r.WorkloadLost && slices.ContainsFunc(set.Policies, undecided) {
+		if r.WorkloadLost && undecided(set, r, d) {
 			closed = append(closed, d)
 		}
 	}
 	return closed
+}
+
+// undecided reports whether a policy that does not select r might, if r had other
+// names for its job, and would then limit direction d.
+func undecided(set *files.Set, r *state.Record, d policy.Direction) bool {
+	return slices.ContainsFunc(set.Policies, func(p files.Policy) bool {
+		network := r.Network.Name == "" || files.Matches(p.Select.Network, r.Network.Name)
+		return p.Limits[d] && network && !p.Select.Matches(Identity(r))
+	})
 }
 
 // limiting returns the names of the policies that limit r.
