@@ -243,6 +243,27 @@ func TestDockerAllocationWithNoPauseContainerIsFreed(t *testing.T) {
 	})
 }
 
+// Nomad removes a pause container that is stopped before it makes the next.
+func TestDockerAllocationKeepsItsAddressBetweenPauseContainers(t *testing.T) {
+	s := newDockerSite(t, mynet)
+	s.stopDocker()
+	s.docker.RemovePause(webAlloc)
+	s.docker.Start()
+	startWatcher(t, s.host)
+	rig.Eventually(t, kernelPatience, func() error {
+		if asked := s.docker.Asked(); asked < 3 { // a round has two questions
+			return fmt.Errorf("the watcher has asked %d times", asked)
+		}
+		return nil
+	})
+	address := s.web.IPv4
+	s.newPause()
+	if s.web.MustAdd(mynet, webJob...); s.web.IPv4 != address {
+		t.Errorf("it has %s, and had %s", s.web.IPv4, address)
+	}
+	s.wantWorking(s.web, 8080)
+}
+
 // When CHECK fails, Nomad replaces the pause container and sends ADD.
 func TestDockerTaskIsNeverPartedFromItsNetwork(t *testing.T) {
 	t.Parallel()
@@ -327,6 +348,7 @@ func TestDockerSandboxComesBackUnderItsPolicy(t *testing.T) {
 
 func TestWhatLeavesARebootUncovered(t *testing.T) {
 	s := newDockerSite(t, mynet)
+	s.web.Serve(80)
 	s.host.HideInEtc("systemd")
 	s.host.Sh("mkdir -p /etc/nomad.d /run/bin /run/conf")
 	install := func(flags ...string) string {
@@ -341,6 +363,28 @@ func TestWhatLeavesARebootUncovered(t *testing.T) {
 	wantNoText(t, install(), "reboot")
 	s.host.Diagnose().WantNone()
 
+	s.host.Run("mv", "/run/docker.sock", "/run/other.sock")
+	s.host.Diagnose().Want("note", "reboot", "DOCKER_HOST")
+	wantNoText(t, s.host.Run("env", "DOCKER_HOST=unix:///run/other.sock", rig.Gangway(t), "doctor"), "DOCKER_HOST")
+	s.host.Run("mv", "/run/other.sock", "/run/docker.sock")
+
 	s.docker.StartPause("tuned", otherAlloc).MustAdd(rig.Conflist("mynet", ipamDual, `{"type": "tuning"}`))
 	s.host.Diagnose().Want("note", "reboot", "0b0b0b0b", "tuning")
+	wantText(t, install(), "0b0b0b0b", "tuning")
+}
+
+func TestRebootLeavesTheReferencesAllocationsUncovered(t *testing.T) {
+	s := &dockerSite{site: newSite(t)}
+	s.host.HideInEtc("systemd")
+	s.host.Sh("mkdir -p /etc/nomad.d /run/bin /run/conf")
+	s.docker = s.host.Docker()
+	s.web = s.docker.StartPause("web", webAlloc)
+	s.web.MustAdd(chainOf(bridgeEntry))
+	s.docker.StartTask(webAlloc)
+	note := s.host.Diagnose().Want("note", "reboot", "0a0a0a0a", "--drop-in")
+	wantText(t, s.host.Gangway("install", "--dir", "/run/bin", "--conf-dir", "/run/conf").Stderr, note.Message)
+
+	s.docker.StopAll()
+	s.startDocker()
+	s.host.Diagnose().Want("fault", "docker", "nomad alloc stop "+webAlloc)
 }

@@ -150,3 +150,59 @@ func TestResumeKeepsTheBandwidthLimits(t *testing.T) {
 	s.web.MustDel(s.conflist)
 	wantNoText(t, s.host.Run("tc", "qdisc"), "rate ")
 }
+
+// Nomad replaces a pause container that is stopped, or whose CHECK failed, and sends ADD.
+func TestNomadsADDSupersedesTheAllocationsOwnLink(t *testing.T) {
+	t.Parallel()
+	for name, replacePause := range map[string]func(*dockerSite){
+		"the watcher comes first": func(s *dockerSite) {
+			s.lose(s.web)
+			s.newPause()
+			s.host.MustGangway("repair")
+			s.wantBack()
+		},
+		"the old namespace lingers": func(s *dockerSite) {
+			s.linger(s.web)
+			s.newPause()
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			eachDockerSite(t, func(t *testing.T, s *dockerSite) {
+				address := s.web.IPv4
+				s.docker.StopAll()
+				replacePause(s)
+				if s.web.MustAdd(s.conflist, webJob...); s.web.IPv4 != address {
+					t.Errorf("it has %s, and had %s", s.web.IPv4, address)
+				}
+				s.wantRefused(s.web, s.conflist, webJob, "already attached")
+				s.wantWorking(s.web, 8080)
+			})
+		})
+	}
+}
+
+func TestNomadsADDLeavesAnExecTaskItsNetwork(t *testing.T) {
+	s := newDockerSite(t, mynet)
+	s.web.Start(exec.Command("sleep", "600"))
+	s.docker.StopAll()
+	s.web.Destroy()
+	s.newPause()
+	s.wantRefused(s.web, s.conflist, webJob, "already attached")
+}
+
+// After "systemctl stop docker", systemd starts dockerd again for whoever connects to its socket.
+func TestStoppedDockerIsNotStarted(t *testing.T) {
+	s := newDockerSite(t, mynet)
+	s.restartDocker()
+	s.host.Run("mkdir", "-p", "/run/systemd/system")
+	s.host.MustGangway("repair")
+	s.host.MustGangway("gc")
+	s.host.Diagnose().Want("note", "docker", "waiting")
+	if asked := s.docker.Asked(); asked > 0 {
+		t.Errorf("with no dockerd running, its socket got %d questions", asked)
+	}
+	s.host.Sh(`ln -s "$(command -v sleep)" /run/dockerd`)
+	s.host.Start(&exec.Cmd{Path: "/run/dockerd", Args: []string{"sleep", "600"}})
+	s.host.MustGangway("repair")
+	s.wantBack()
+}

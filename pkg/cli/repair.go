@@ -66,7 +66,7 @@ A Kubernetes node then forwards NodePorts before it has had a pod.`,
 		}
 		mended, err := attach.With(func(h *attach.Host) ([]drift.Fault, error) {
 			mended, err := h.Repair()
-			resumed, resumeErr := h.Resume()
+			resumed, resumeErr := h.Resume(nil)
 			return append(mended, resumed.Mended...), errors.Join(err, resumeErr)
 		})
 		printRepair(p, *asJSON, mended, err)

@@ -120,19 +120,17 @@ func (h *Host) Reclaim(network string, dryRun bool) (dead []*state.Record, err e
 		}
 	}
 	view, err := h.View()
-	var silent error // a dockerd that hangs is waited for once
+	var waiting []*state.Record
 	for _, a := range view.Attachments {
-		if a.Busy || network != "" && a.Network.Name != network {
-			continue
-		}
-		var sandbox nomad.Sandbox
-		if a.Life == Waiting && silent == nil {
-			sandbox, silent = nomad.Locate(h.inv, a.Record)
-		}
-		if a.Life == Dead || sandbox.Fate == nomad.Removed {
+		switch {
+		case a.Busy || network != "" && a.Network.Name != network:
+		case a.Life == Dead:
 			dead = append(dead, a.Record)
+		case a.Life == Waiting:
+			waiting = append(waiting, a.Record)
 		}
 	}
+	dead = append(dead, nomad.GC(h.inv, waiting)...)
 	if err != nil || dryRun {
 		return dead, err
 	}

@@ -1,10 +1,9 @@
 package attach
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
-	"net"
-	"slices"
 
 	"github.com/gangway-cni/gangway/pkg/internal/attach/compat"
 	"github.com/gangway-cni/gangway/pkg/internal/attach/inventory"
@@ -16,8 +15,7 @@ import (
 
 // To resume an attachment is to take its ADD again, into the namespace that Docker
 // has made in place of the old one. It takes every step, so whatever an ADD gives
-// comes back. The addresses and the MAC are the record's, since Nomad and the
-// neighbours still know them.
+// comes back.
 
 // Resumed is the outcome of Resume.
 type Resumed struct {
@@ -27,54 +25,50 @@ type Resumed struct {
 }
 
 // Resume attaches the namespaces that Docker has made again, and frees the allocations
-// that Docker no longer has. It asks Docker nothing unless one is waiting.
-func (h *Host) Resume() (out Resumed, errs error) {
-	records, err := state.InDocker()
-	if err != nil {
-		return out, err
-	}
-	parted := slices.DeleteFunc(records, func(r *state.Record) bool { return !nomad.Parted(h.inv, r) })
-	out.Waiting = len(parted)
-	for _, r := range inventory.OldestFirst(slices.Values(parted)) {
-		sandbox, err := nomad.Locate(h.inv, r)
-		if docker.IsDown(err) {
-			break
-		} else if err != nil { // the others would wait as long
-			return out, errors.Join(errs, err)
+// that Docker no longer has, but for those that spare, if given, keeps waiting. It asks
+// Docker nothing unless one is waiting.
+func (h *Host) Resume(spare func(name string) bool) (out Resumed, errs error) {
+	sandboxes, errs := nomad.Repair(h.inv)
+	var unanswered error
+	for _, s := range sandboxes {
+		if s.Fate == nomad.Removed && spare != nil && spare(s.Record.Name) {
+			s.Fate = nomad.Stopped
 		}
-		mended, err := follow(h.inv, r, sandbox)
-		if mended != "" {
-			out.Waiting--
-			out.Mended = append(out.Mended, drift.Fault{Piece: drift.Sandbox, Network: r.Network.Name, Text: mended})
+		mended, err := follow(h.inv, s)
+		if mended == "" {
+			out.Waiting++
+		} else {
+			out.Mended = append(out.Mended, drift.Fault{Piece: drift.Sandbox, Network: s.Record.Network.Name, Text: mended})
 		}
-		if !state.IsBusy(err) {
+		if s.Fate == nomad.Unknown && !docker.IsDown(s.Why) {
+			unanswered = cmp.Or(unanswered, s.Why)
+		} else if !state.IsBusy(err) {
 			errs = errors.Join(errs, err)
 		}
 	}
-	return out, errs
+	return out, errors.Join(errs, unanswered)
 }
 
-// follow acts on what became of r's namespace, and says what it mended, if anything.
-func follow(h *inventory.Host, r *state.Record, sandbox nomad.Sandbox) (string, error) {
-	switch sandbox.Fate {
+// follow acts on what became of a namespace, and says what it mended, if anything.
+func follow(h *inventory.Host, s nomad.Sandbox) (string, error) {
+	switch r := s.Record; s.Fate {
 	case nomad.Removed:
 		if done, err := evict(h, r, Dead, "which Docker no longer has"); !done {
 			return "", err
 		}
 		return r.String() + " has ended, and no DEL came for it", nil
 	case nomad.Stuck:
-		return "", sandbox.Refusal(r)
+		return "", s.Refusal()
 	case nomad.Remade:
 		lock, err := state.TryLockAttachment(r.Name)
 		if err != nil {
 			return "", err
 		}
 		defer lock.Unlock()
-		// Nomad's DEL, ADD or CHECK may have come while Docker was being asked.
-		if now, err := reread(h, r); now == nil || !nomad.Parted(h, now) || now.Sandbox != r.Sandbox {
+		if now, err := reread(h, r); !s.Holds(h, now) {
 			return "", err
 		}
-		if err := resume(h, r, sandbox); err != nil {
+		if err := resume(h, s); err != nil {
 			return "", err
 		}
 		return resumedText(r), nil
@@ -90,38 +84,27 @@ func resumedText(r *state.Record) string {
 // resumeOnCheck resumes the attachment that a CHECK is about, if Docker has made
 // its namespace again. The caller holds its lock.
 func resumeOnCheck(h *inventory.Host, call Call, name string) error {
-	r, err := state.Load(name)
-	if err != nil || !nomad.Parted(h, r) {
-		return nil // CHECK goes on to say what is wrong
+	s, err := nomad.Check(h, call, name)
+	if s == nil {
+		return err
 	}
-	sandbox, err := nomad.Locate(h, r)
-	switch {
-	case err != nil:
-		return fmt.Errorf("%s has lost its link: %w", r, err)
-	case sandbox.Fate == nomad.Stuck:
-		return sandbox.Refusal(r)
-	case sandbox.Fate != nomad.Remade || sandbox.Path != call.Netns:
-		return nil
-	}
-	return resume(h, r, sandbox)
+	return resume(h, *s)
 }
 
-// resume takes the ADD of r, whose lock the caller holds. If it fails, r goes on waiting.
-func resume(h *inventory.Host, r *state.Record, sandbox nomad.Sandbox) error {
-	request := sandbox.Request
-	a := addition{host: h, request: request, parts: r.Parts, resumed: r, call: Call{Role: request.Role, Key: r.Key, Netns: sandbox.Path}}
-	if r.Delegate != nil {
-		a.call.Path, a.call.Args = r.Delegate.Path, r.Delegate.Args
+// resume takes the ADD of a record whose lock the caller holds. If that fails, the
+// record goes on waiting.
+func resume(h *inventory.Host, s nomad.Sandbox) error {
+	if err := retake(h, s); err != nil {
+		return fmt.Errorf("attach %s again: %w", s.Record, err)
 	}
-	if err := a.retake(); err != nil {
-		return fmt.Errorf("attach %s again: %w", r, err)
-	}
-	drift.Log([]drift.Fault{{Text: resumedText(r)}})
+	drift.Log([]drift.Fault{{Text: resumedText(s.Record)}})
 	return nil
 }
 
-func (a addition) retake() (err error) {
-	if err := a.askForTheSame(); err != nil {
+func retake(h *inventory.Host, s nomad.Sandbox) (err error) {
+	r := s.Record
+	a := addition{host: h, parts: r.Parts, resumed: r}
+	if a.call, a.request, err = s.ADD(h); err != nil {
 		return err
 	}
 	err = a.open()
@@ -131,45 +114,15 @@ func (a addition) retake() (err error) {
 	if err != nil {
 		return err
 	}
-	if a.compat, err = compat.Add(a.host, a.call, a.resumed.Name, a.request); err != nil {
+	if a.compat, err = compat.Add(h, a.call, r.Name, a.request); err != nil {
 		return err
 	}
 	// The old namespace may linger for minutes, held by a socket that is closing.
-	if err := a.host.Links.Delete(a.resumed.Name); err != nil {
+	if err := h.Links.Delete(r.Name); err != nil {
 		return err
 	}
 	_, err = a.allOrNothing(stepsOf(a.parts))
 	return err
-}
-
-// askForTheSame has the request name the record's addresses and MAC. The network
-// keeps its latest settings, which an old conflist must not loosen.
-func (a addition) askForTheSame() (err error) {
-	r, request := a.resumed, a.request
-	if request.Interface.MAC, err = net.ParseMAC(r.MAC); err != nil {
-		return err
-	}
-	request.IPAM.Fixed, request.IPAM.ResolvConf = nil, ""
-	if r.LeaseDir != "" {
-		for _, held := range r.Addresses {
-			request.IPAM.Fixed = append(request.IPAM.Fixed, held.Prefix.Addr())
-		}
-	}
-	return a.host.Read(func(tx *inventory.Tx) error {
-		all, err := tx.All()
-		latest := r.Network
-		for _, other := range all {
-			if other.Network.Name == latest.Name && other.Network.Bridge == latest.Bridge {
-				latest = latest.Merge(other.Network)
-			}
-		}
-		if n := tx.Plan.Find(latest); n != nil {
-			latest = latest.Merge(n.Network)
-		}
-		latest.Parts &= request.Network.Parts
-		request.Network = request.Network.Merge(latest)
-		return err
-	})
 }
 
 // requireSameAddresses fails where an IPAM plugin gives a resumed attachment others.
@@ -185,5 +138,6 @@ func (d *draft) requireSameAddresses() error {
 	return nil
 }
 
-// Locate asks Docker what has become of the namespace of a record that is InDocker.
-func (h *Host) Locate(r *state.Record) (nomad.Sandbox, error) { return nomad.Locate(h.inv, r) }
+// Sandboxes says what has become of the namespace of every allocation in Docker.
+// It changes nothing.
+func (h *Host) Sandboxes() ([]nomad.Sandbox, error) { return nomad.Doctor(h.inv) }

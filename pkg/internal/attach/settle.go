@@ -27,7 +27,7 @@ const (
 // hearing finds nothing in the way, and has applied the steps.
 func (a addition) settle(some []step) (*draft, error) {
 	var waitingSince time.Time
-	allocation := nomad.NewAddition(a.host, a.request)
+	allocation := nomad.Add(a.host, a.call, a.request)
 	for start := time.Now(); ; {
 		d, conflicts, err := a.attempt(some)
 		if err != nil || len(conflicts) == 0 {

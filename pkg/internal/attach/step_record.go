@@ -49,6 +49,7 @@ func claimRecord(tx *inventory.Tx, d *draft) (conflicts []inventory.Conflict, er
 // claimFromLiveVeth refuses a second ADD, unless the first was killed.
 func claimFromLiveVeth(tx *inventory.Tx, live *state.Record) ([]inventory.Conflict, error) {
 	c := inventory.Unyielding(live, fmt.Sprintf("interface %s is already attached for", live.IfName), "DEL it first")
+	c.Holder = live
 	veth, err := tx.Links.Link(live.Name)
 	if veth == nil || link.Unfinished(veth) {
 		c.Standing, c.Evict = inventory.Ended, func() error { return tx.Host.Links.Delete(live.Name) }

@@ -85,8 +85,17 @@ func Inspect(id string, deadline time.Time) (Allocation, error) {
 		case !task.State.Running || !shares:
 		case joined == pause.ID && pause.State.Running && !task.State.StartedAt.Before(pause.State.StartedAt):
 			alloc.Tasks = append(alloc.Tasks, name)
-		default:
+		case joined == pause.ID:
 			alloc.Stranded = append(alloc.Stranded, name)
+		default:
+			// An earlier pause container is gone, since it had the name. One that is
+			// there is what the job's network_mode asks for, such as a VPN's.
+			err := get("/containers/"+url.PathEscape(joined)+"/json", deadline, new(container))
+			if errors.Is(err, errNotFound) {
+				alloc.Stranded = append(alloc.Stranded, name)
+			} else if err != nil {
+				return alloc, err
+			}
 		}
 	}
 	return alloc, nil
@@ -94,7 +103,7 @@ func Inspect(id string, deadline time.Time) (Allocation, error) {
 
 // IsDown reports whether err says that no dockerd is running.
 func IsDown(err error) bool {
-	return errors.Is(err, syscall.ENOENT) || errors.Is(err, syscall.ECONNREFUSED)
+	return errors.Is(err, errStopped) || errors.Is(err, syscall.ENOENT) || errors.Is(err, syscall.ECONNREFUSED)
 }
 
 // Socket returns the path at which dockerd is asked. One on another machine

@@ -5,7 +5,9 @@ import (
 	"net"
 	"net/http"
 	"path/filepath"
+	"slices"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -44,11 +46,13 @@ func TestInspect(t *testing.T) {
 		{"a task on the host's network", pause, inspected("task", true, 9, "host"), Allocation{Exists: true, Sandbox: "/ns/pause"}},
 		{"a task from before a restart", pause, inspected("task", true, 9, "container:pause"), Allocation{Exists: true, Sandbox: "/ns/pause", Stranded: []string{"task"}}},
 		{"a task of another pause container", pause, inspected("task", true, 11, "container:first"), Allocation{Exists: true, Sandbox: "/ns/pause", Stranded: []string{"task"}}},
+		{"a task that asks for a VPN's network", pause, inspected("task", true, 9, "container:vpn"), Allocation{Exists: true, Sandbox: "/ns/pause"}},
 		{"a task alone", "", inspected("task", true, 11, "container:first"), Allocation{Stranded: []string{"task"}}},
 	} {
 		serve(t, func(w http.ResponseWriter, r *http.Request) {
 			answer := map[string]string{
 				"/containers/nomad_init_a/json": tc.pause, "/containers/task/json": tc.task, "/containers/json": `[{"Id": "pause"}, {"Id": "task"}]`,
+				"/containers/vpn/json": inspected("vpn", true, 1, "bridge"),
 			}[r.URL.Path]
 			if answer == "" {
 				w.WriteHeader(http.StatusNotFound)
@@ -75,5 +79,39 @@ func TestInspectFails(t *testing.T) {
 		if got, err := Inspect("a", time.Now().Add(200*time.Millisecond)); err == nil {
 			t.Errorf("a dockerd that %s gave %+v", name, got)
 		}
+	}
+}
+
+func TestInspectAllGetsPastOneThatFails(t *testing.T) {
+	serve(t, func(w http.ResponseWriter, r *http.Request) {
+		switch r.URL.Path {
+		case "/containers/nomad_init_hangs/json":
+			<-r.Context().Done()
+		case "/containers/nomad_init_fails/json":
+			w.WriteHeader(http.StatusInternalServerError)
+		case "/containers/json":
+			fmt.Fprint(w, "[]")
+		default:
+			fmt.Fprint(w, inspected("pause", true, 10, "none"))
+		}
+	})
+	ids := append([]string{"hangs", "fails"}, slices.Repeat([]string{"well"}, 3*askers)...)
+	answers := InspectAll(ids, 3*time.Second)
+	for i, id := range ids {
+		if got, well := answers[i], id == "well"; got.Exists != well || (got.Err == nil) != well {
+			t.Errorf("allocation %d, %q: %+v", i, id, got)
+		}
+	}
+}
+
+func TestInspectAllWaitsOnceForADockerdThatHangs(t *testing.T) {
+	var asked atomic.Int32
+	serve(t, func(_ http.ResponseWriter, r *http.Request) {
+		asked.Add(1)
+		<-r.Context().Done()
+	})
+	answers := InspectAll(make([]string, 3*askers), 200*time.Millisecond)
+	if slices.ContainsFunc(answers, func(a Answer) bool { return a.Err == nil }) || asked.Load() > askers {
+		t.Errorf("%d questions gave %+v", asked.Load(), answers)
 	}
 }

@@ -22,6 +22,7 @@ const resultsDir = "/var/lib/cni/results"
 // cachedAdd is one file of resultsDir.
 type cachedAdd struct {
 	state.Key
+	NetworkName    string
 	Config         []byte
 	CNIArgs        [][2]string
 	CapabilityArgs map[string]json.RawMessage
@@ -40,9 +41,9 @@ func readCached(path string) (add cachedAdd, err error) {
 	return add, err
 }
 
-// Request returns all that Nomad's ADD asked of gangway for r, under whichever
+// request returns all that Nomad's ADD asked of gangway for r, under whichever
 // names, as one request. It fails if any other plugin had a part.
-func Request(r *state.Record) (*config.Request, error) {
+func request(r *state.Record) (*config.Request, error) {
 	add, err := readCached(cachePath(r.Network.Name, r.Key))
 	if err != nil {
 		return nil, fmt.Errorf("only Nomad's copy of its ADD, in %s, tells which plugins it needs: %w", resultsDir, err)
@@ -114,18 +115,25 @@ func (add cachedAdd) args() string {
 	return strings.Join(pairs, ";")
 }
 
-// Added returns the keys of the allocations in Docker's namespaces that have
-// had an ADD and no DEL, whether or not gangway still has their records.
-func Added() (keys []state.Key) {
+// sandbox returns the path of the namespace that Nomad had attached, or "".
+func (add cachedAdd) sandbox() string {
+	for _, i := range add.Result.Interfaces {
+		if i.Sandbox != "" {
+			return i.Sandbox
+		}
+	}
+	return ""
+}
+
+// addedInDocker returns the ADDs into Docker's namespaces that have had no DEL,
+// whether or not gangway has their records.
+func addedInDocker() (adds []cachedAdd) {
 	paths, _ := filepath.Glob(cachePath("*", state.Key{ContainerID: "????????-????-????-????-????????????", IfName: "*"}))
 	for _, path := range paths {
 		add, _ := readCached(path) // one that is unreadable names no namespace
-		for _, i := range add.Result.Interfaces {
-			if (state.Sandbox{Path: i.Sandbox}).IsDockers() {
-				keys = append(keys, add.Key)
-				break
-			}
+		if add.IfName != "lo" && (state.Sandbox{Path: add.sandbox()}).IsDockers() {
+			adds = append(adds, add)
 		}
 	}
-	return keys
+	return adds
 }

@@ -1,4 +1,3 @@
-// Package nomad has what only Nomad needs.
 package nomad
 
 import (
@@ -27,17 +26,15 @@ const (
 	removedWait = 500 * time.Millisecond
 )
 
-// Addition is what one ADD knows of the allocations in its way.
+// Addition is what one ADD knows of the allocations in its way. The zero Addition
+// has nobody give way.
 type Addition struct {
 	host    *inventory.Host
 	request *config.Request
+	// movesTo is the ADD's namespace, if Nomad had the allocation attached in another.
+	movesTo string
 	// ran names those that it has seen with a task, and so are past starting.
 	ran map[string]bool
-}
-
-// NewAddition returns the Addition of a request.
-func NewAddition(h *inventory.Host, request *config.Request) Addition {
-	return Addition{h, request, map[string]bool{}}
 }
 
 // Meet returns c as it stands for the ADD of r. The holder gives way if it is the
@@ -50,7 +47,13 @@ func NewAddition(h *inventory.Host, request *config.Request) Addition {
 // tasks run.
 func (a Addition) Meet(r *state.Record, c inventory.Conflict) inventory.Conflict {
 	holder := c.Holder
-	if holder == nil || holder.ContainerID == r.ContainerID || !holder.IsAllocation() {
+	if a.request == nil || holder == nil || !holder.IsAllocation() {
+		return c
+	}
+	if holder.ContainerID == r.ContainerID {
+		if holder.Name == r.Name && a.supersedes(holder) {
+			c.Standing, c.Evict = inventory.Ended, func() error { return a.host.Links.Delete(holder.Name) }
+		}
 		return c
 	}
 	// Nomad never gives one host port to two allocations that are meant to run,
@@ -84,6 +87,13 @@ func (a Addition) Meet(r *state.Record, c inventory.Conflict) inventory.Conflict
 		c.Standing, c.Replaced = inventory.Ended, true
 	}
 	return c
+}
+
+// supersedes reports whether the allocation's own link must go for Nomad's ADD into a
+// new pause container. Either the watcher came first to that container, or the link
+// is in an old namespace that lingers with no task.
+func (a Addition) supersedes(own *state.Record) bool {
+	return a.movesTo != "" && (own.Sandbox.Path == a.movesTo || own.InDocker() && !link.Mounted(own.Sandbox) && !hasTask(own.Sandbox.Inode))
 }
 
 func removed(r *state.Record) bool {

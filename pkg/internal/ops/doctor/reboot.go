@@ -1,12 +1,17 @@
 package doctor
 
 import (
+	"fmt"
 	"os"
 	"os/exec"
 	"path/filepath"
 	"slices"
 	"strings"
 
+	"github.com/gangway-cni/gangway/pkg/internal/attach"
+	"github.com/gangway-cni/gangway/pkg/internal/attach/nomad"
+	"github.com/gangway-cni/gangway/pkg/internal/docker"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel/link"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/procs"
 )
 
@@ -25,22 +30,48 @@ func NomadInstalled() bool {
 // RebootCover says what would leave Nomad's Docker jobs with no network after
 // a reboot, on a client whose plugins are in one of pluginDirs.
 func RebootCover(pluginDirs ...string) []Finding {
+	sandboxes, _ := attach.With((*attach.Host).Sandboxes) // doctor reports what cannot be read
+	return fold(rebootCover(sandboxes, pluginDirs))
+}
+
+func rebootCover(sandboxes []nomad.Sandbox, pluginDirs []string) (found []Finding) {
+	checked := slices.ContainsFunc(pluginDirs, func(dir string) bool { return exists(filepath.Join(dir, "bridge")) })
+	after := "after a reboot or a restart of dockerd"
+	if checked {
+		after = "after a restart of dockerd, and on Nomad 1.6 after a reboot"
+	}
+	for _, s := range sandboxes {
+		if docker.IsDown(s.Why) && link.Mounted(s.Record.Sandbox) {
+			found = append(found, Finding{
+				Check: "reboot", Severity: Note, Message: "Nomad has Docker jobs here, and no dockerd answers at " + docker.Socket(),
+				Effect: "after a reboot or a restart of dockerd, gangway cannot attach them again",
+				Remedy: "if dockerd has another socket, set DOCKER_HOST to its unix:// path for Nomad, the watcher and this command",
+			})
+		}
+		if s.Unfit != nil {
+			found = append(found, Finding{
+				Check: "reboot", Severity: Note, Network: s.Record.Network.Name,
+				Message: fmt.Sprintf("%s cannot be attached again: %v", s.Record, s.Unfit), Effect: after + ", it runs with no network",
+				Remedy: "run dockerd with --live-restore, and drain the client before a reboot; " +
+					"if the reference plugins attached it, `gangway install --drop-in` covers its next allocation",
+			})
+		}
+	}
 	enabled, _ := filepath.Glob("/etc/systemd/system/*.wants/" + watcherUnit) // only a bad pattern fails
 	watchers := slices.DeleteFunc(procs.All(), func(p procs.Process) bool { return !isWatcher(p) })
 	if len(enabled) > 0 || slices.ContainsFunc(watchers, startsAtBoot) {
-		return nil
+		return found
 	}
 	f := Finding{
 		Check: "reboot", Severity: Note, Message: "nothing starts `gangway repair --watch` at boot",
-		Effect:   "after a restart of dockerd, and on Nomad 1.6 after a reboot, Docker jobs run with no network until `gangway repair` is run",
+		Effect:   after + ", Docker jobs run with no network until `gangway repair` is run",
 		Remedy:   "enable the watcher, whose unit comes with the package; docs/nomad.md has the steps",
 		Commands: []string{shell("systemctl", "enable", "--now", watcherUnit)},
 	}
-	if !slices.ContainsFunc(pluginDirs, func(dir string) bool { return exists(filepath.Join(dir, "bridge")) }) {
+	if !checked {
 		f.Message += ", and Nomad sends no CHECK while " + some(pluginDirs) + " has no plugin named bridge"
-		f.Effect = "after a reboot or a restart of dockerd, Docker jobs run with no network until `gangway repair` is run"
 	}
-	return []Finding{f}
+	return append(found, f)
 }
 
 func isWatcher(p procs.Process) bool {

@@ -1,6 +1,7 @@
 package watch
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"os"
@@ -15,6 +16,10 @@ import (
 // askEvery is how often Docker is asked about the allocations that wait. dockerd
 // mounts their namespaces well before it answers, so no event marks the moment.
 const askEvery = time.Second
+
+// spareFor is how long an allocation keeps its addresses with no pause container. Nomad
+// removes one that is stopped before it makes the next.
+const spareFor = time.Minute
 
 // Docker attaches the namespaces that Docker makes again for Nomad, until ctx ends.
 // It runs beside Run, so that a dockerd that hangs holds up no repair.
@@ -53,13 +58,26 @@ type resumer struct {
 	waiting bool
 	// failure is the last that was reported, which is not repeated every second.
 	failure string
+	// gone says since when each allocation has had no pause container.
+	gone map[string]time.Time
+}
+
+// round returns the judge of one round of questions, asked at now. An allocation
+// that the judge does not hear of has a pause container again, and is forgotten.
+func (r *resumer) round(now time.Time) (spare func(name string) bool) {
+	earlier := r.gone
+	r.gone = map[string]time.Time{}
+	return func(name string) bool {
+		r.gone[name] = cmp.Or(earlier[name], now)
+		return now.Sub(r.gone[name]) < spareFor
+	}
 }
 
 func (r *resumer) resume() {
 	if _, err := os.Stat(docker.Socket()); err != nil && !r.waiting {
 		return
 	}
-	resumed, err := attach.With((*attach.Host).Resume)
+	resumed, err := attach.With(func(h *attach.Host) (attach.Resumed, error) { return h.Resume(r.round(time.Now())) })
 	r.waiting = resumed.Waiting > 0 || err != nil
 	switch {
 	case err == nil:
