@@ -39,6 +39,7 @@ type addition struct {
 	parts   config.Parts
 	sandbox *link.Sandbox
 	compat  *compat.Addition
+	nomad   nomad.Addition
 	// grant has the DNS of ipam.resolvConf, or all that an IPAM plugin gave.
 	grant ipam.Grant
 	// reservation is the first pass of an ADD that has asked an IPAM plugin. The
@@ -108,7 +109,7 @@ func (h *Host) Add(call Call, request *config.Request) (Outcome, error) {
 		return Outcome{}, err
 	}
 	defer lock.Unlock()
-	if err := nomad.Admit(call, request.Network.Name); err != nil {
+	if a.nomad, err = nomad.Add(h.inv, call, name, request); err != nil {
 		return Outcome{}, err
 	}
 	if a.compat, err = compat.Add(h.inv, call, name, request); err != nil {

@@ -7,7 +7,6 @@ import (
 
 	"github.com/gangway-cni/gangway/pkg/internal/attach/address"
 	"github.com/gangway-cni/gangway/pkg/internal/attach/inventory"
-	"github.com/gangway-cni/gangway/pkg/internal/attach/nomad"
 	"github.com/gangway-cni/gangway/pkg/internal/attach/ports"
 	"github.com/gangway-cni/gangway/pkg/internal/drift"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nat"
@@ -27,7 +26,6 @@ const (
 // hearing finds nothing in the way, and has applied the steps.
 func (a addition) settle(some []step) (*draft, error) {
 	var waitingSince time.Time
-	allocation := nomad.Add(a.host, a.call, a.request)
 	for start := time.Now(); ; {
 		d, conflicts, err := a.attempt(some)
 		if err != nil || len(conflicts) == 0 {
@@ -36,7 +34,7 @@ func (a addition) settle(some []step) (*draft, error) {
 		wait := conflictWait
 		for i, c := range conflicts {
 			if c.Standing != inventory.Ended {
-				conflicts[i] = allocation.Meet(d.record, c)
+				conflicts[i] = a.nomad.Meet(d.record, c)
 			}
 			wait = max(wait, conflicts[i].Wait)
 		}

@@ -18,42 +18,35 @@ import (
 // the host's may be held meanwhile.
 const dockerWait = 3 * time.Second
 
-// Add returns what an ADD must know of the allocations in its way.
-func Add(h *inventory.Host, call inventory.Call, request *config.Request) Addition {
+// Add returns what an ADD must know of the allocations in its way. The caller holds
+// the lock of the record called name.
+//
+// It refuses an ADD that would leave a running task in one namespace and its network
+// in another. After a CHECK that failed, Nomad replaces the pause container and sends
+// ADD, though the tasks run on in the first. A refusal has it reschedule. Only an
+// allocation that was attached before waits for Docker's answer.
+func Add(h *inventory.Host, call inventory.Call, name string, request *config.Request) (Addition, error) {
 	a := Addition{host: h, request: request, ran: map[string]bool{}}
-	if moves(call, request.Network.Name) {
-		a.movesTo = call.Netns
+	if !call.Role.Parts().Has(config.PartLink) || !call.Key.IsAllocation() || !(state.Sandbox{Path: call.Netns}).IsDockers() {
+		return a, nil
 	}
-	return a
-}
-
-// Admit refuses an ADD that would leave a running task in one namespace and its network
-// in another. Only an allocation that was attached before waits for Docker's answer.
-func Admit(call inventory.Call, network string) error {
-	if !moves(call, network) {
-		return nil
+	earlier, _ := readCached(cachePath(request.Network.Name, call.Key)) // absent until an ADD has succeeded
+	known := earlier.sandbox()
+	if r, err := state.Load(name); known == "" && err == nil {
+		known = r.Sandbox.Path
+	}
+	if known == "" || known == call.Netns {
+		return a, nil
 	}
 	alloc, err := docker.Inspect(call.Key.ContainerID, time.Now().Add(dockerWait))
 	if err == nil && len(alloc.Stranded) > 0 {
 		err = errStranded(alloc)
 	}
 	if err != nil {
-		return fmt.Errorf("allocation %s was attached before, and is refused a second namespace: %w; let Nomad reschedule it", call.Key.ContainerID, err)
+		return a, fmt.Errorf("allocation %s was attached before, and is refused a second namespace: %w; let Nomad reschedule it", call.Key.ContainerID, err)
 	}
-	return nil
-}
-
-// moves reports whether Nomad had the allocation attached in another of Docker's namespaces.
-func moves(call inventory.Call, network string) bool {
-	if !call.Role.Parts().Has(config.PartLink) || !call.Key.IsAllocation() || !(state.Sandbox{Path: call.Netns}).IsDockers() {
-		return false
-	}
-	earlier, _ := readCached(cachePath(network, call.Key)) // absent until an ADD has succeeded
-	known := earlier.sandbox()
-	if r, err := state.Load(call.Key.Name()); known == "" && err == nil {
-		known = r.Sandbox.Path
-	}
-	return known != "" && known != call.Netns
+	a.movesTo = call.Netns
+	return a, nil
 }
 
 // Check returns the sandbox that a CHECK must attach before it can pass, or nil.
