@@ -22,7 +22,9 @@ func FuzzElement(f *testing.F) {
 		if b, ok := e.Binding(); ok {
 			b.wildcard()
 		}
-		e.SpoofedMAC()
+		if mac, ok := e.SpoofedMAC(); ok && len(mac) != 6 {
+			t.Errorf("the MAC is %s", mac)
+		}
 		e.Member()
 		for _, p := range nft.Prefixes([]nft.Element{{Key: key, End: value}}) {
 			if span := nft.Range(p); span.Key < key || span.End > value {
