@@ -76,6 +76,9 @@ spec:
               valueFrom:
                 fieldRef:
                   fieldPath: spec.nodeName
+            # A dead connection to the API server is then given up within 15 s, not 45.
+            - {name: HTTP2_READ_IDLE_TIMEOUT_SECONDS, value: "5"}
+            - {name: HTTP2_PING_TIMEOUT_SECONDS, value: "10"}
           securityContext:
             privileged: true
           ports:
@@ -83,6 +86,8 @@ spec:
               containerPort: 9642
           readinessProbe:
             httpGet:
+              # kubelet would go on asking at an address that the node has given up.
+              host: 127.0.0.1
               path: /readyz
               port: metrics
             periodSeconds: 2
