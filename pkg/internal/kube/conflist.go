@@ -84,7 +84,9 @@ func refuseOtherConflist(dir string) error {
 // setUp gives the node the bridge and rules of a conflist, so that it forwards
 // for Services before it has a pod.
 func setUp(file *validate.File) error {
-	_, err := attach.With(func(h *attach.Host) (bool, error) { return h.SetUp(file.Entries[0].Request) })
+	request := *file.Entries[0].Request
+	request.Interface.SpoofCheck = false // its table is the pods', and a repair removes it from a node with none
+	_, err := attach.With(func(h *attach.Host) (bool, error) { return h.SetUp(&request) })
 	return err
 }
 
