@@ -54,6 +54,7 @@ func TestKubernetesAgent(t *testing.T) {
 				{"a rolling upgrade", s.upgrade, "nftables"},
 				{"policy switched off", s.policyOff, "nftables"},
 				{"a change of pod range", s.rangeChange, "nftables"},
+				{"a node changes its address", s.addressChange, "iptables"},
 				{"removal", s.removal, "iptables"},
 			} {
 				if step.only == "" || step.only == proxyMode {
@@ -123,6 +124,9 @@ func (s *kubeStory) lateNode() {
 	s.awaitAgents(s.nodes...)
 	s.service = s.expose("anywhere", s.a, 30080, "type: NodePort")
 	s.client.ReachesAll(s.node3.Port(30080), "a") // though it has had no pod
+	if log := s.kubectl("", "-n", "kube-system", "logs", s.agentOn(s.node3)); strings.Contains(log, "has no owner") {
+		s.t.Errorf("the agent on node3 undoes its own work:\n%s", log)
+	}
 
 	s.createPod("other/d", s.node3, 0)
 	s.d = s.awaitPod("other/d", s.node3)
@@ -243,6 +247,17 @@ func (s *kubeStory) rangeChange() {
 	s.client.ReachesAll(s.node1.Port(7003), "e")
 }
 
+func (s *kubeStory) addressChange() {
+	n, next := s.node3, netip.MustParseAddr("203.0.113.99")
+	n.Sh(`kill -KILL $(busybox pidof kubelet)
+		ip addr del %s/24 dev eth0; ip addr add %s/24 dev eth0; ip route add default via 203.0.113.1`, n.IPv4, next)
+	n.IPv4 = next
+	n.startKubelet("--kubeconfig", s.kubeconfig)
+	s.awaitTruth(noPolicy)
+	s.meet(s.a, s.c, s.d)
+	s.awaitAgents(s.nodes...)
+}
+
 func (s *kubeStory) awaitNoRoute(n *kubeNode, subnets []netip.Prefix) {
 	s.t.Helper()
 	rig.Eventually(s.t, kubePatience, func() error {
@@ -263,9 +278,7 @@ func (s *kubeStory) removal() {
 	s.kubectl("", "delete", "node", "node2")
 	s.awaitNoRoute(s.node1, kubeSubnets(2))
 
-	// No garbage collector runs here to delete the DaemonSet's pods.
-	s.kubectl("", "delete", "-f", rig.Path(s.t, "conflist-examples", "kubernetes-daemonset.yaml"))
-	s.kubectl("", "-n", "kube-system", "delete", "pod", s.agentOn(s.node1), s.agentOn(s.node3), "--timeout", kubePatience.String())
+	s.kubectl("", "delete", "--cascade=foreground", "-f", rig.Path(s.t, "conflist-examples", "kubernetes-daemonset.yaml"), "--timeout", kubePatience.String())
 	s.node1.expectNothingLeft()
 	s.node3.expectNothingLeft()
 }

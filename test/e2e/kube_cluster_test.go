@@ -47,7 +47,7 @@ func newKubeCluster(t *testing.T, lan *rig.LAN, proxyMode string) *kubeCluster {
 	common := []string{"--kubeconfig", c.kubeconfig, "--leader-elect=false", "--secure-port", "0"}
 	startKubeDaemon(t, c.host, nil, append([]string{"kube-scheduler"}, common...)...)
 	startKubeDaemon(t, c.host, nil, append([]string{"kube-controller-manager", "--root-ca-file", api.CAFile, "--controllers",
-		"endpointslice,daemonset,serviceaccount,root-ca-cert-publisher,nodelifecycle,namespace"}, common...)...)
+		"endpointslice,daemonset,serviceaccount,root-ca-cert-publisher,nodelifecycle,namespace,garbagecollector"}, common...)...)
 	c.await("default", "get", "serviceaccount", "default")
 	return c
 }

@@ -59,8 +59,12 @@ func (s *kubeStory) truthTables() {
 	}
 
 	s.enforce(onlyCAndD)
-	s.node1.Diagnose().WantNone()
+	s.node1.Diagnose().Want("note", "policy", "7001/tcp")
 	s.node1.Diagnose("--port", "7001").Want("note", "network-policy", "default/a")
+	s.node1.Sh("ip link add kube-ipvs0 type bridge")
+	s.node1.awaitAgentSays("/readyz", "kube-proxy in ipvs mode")
+	s.node1.Sh("ip link del kube-ipvs0")
+	s.node1.awaitAgentSays("/readyz", "ok\n")
 	withoutD := truthTable{name: "pod d is not selected", allows: func(f flow) bool { return f.to != "a" || f.from == "c" }}
 	s.kubectl("", "label", "--overwrite", "-n", "other", "pod", "d", "app=b")
 	s.awaitTruth(withoutD)
@@ -88,15 +92,18 @@ func (s *kubeStory) enforce(table truthTable) {
 }
 
 // awaitTruth waits for one round of probes, between all the pods and through a's
-// Service, in which just those get through that table allows.
+// Service, in which just those get through that table allows. Each round waits
+// longer for its answers, as a busy machine is slow to give them.
 func (s *kubeStory) awaitTruth(table truthTable) {
 	s.t.Helper()
-	rig.Eventually(s.t, time.Minute, func() error {
+	var timeout time.Duration
+	rig.Eventually(s.t, kubePatience, func() error {
+		timeout += 500 * time.Millisecond
 		var mu sync.Mutex
 		var wrong []error
 		var probes sync.WaitGroup
 		probe := func(from, to *rig.Node, target rig.Target, port int) {
-			want, timeout := from == to || table.allows(flow{from.Name, to.Name, port, target.Protocol == "tcp"}), 500*time.Millisecond
+			want := from == to || table.allows(flow{from.Name, to.Name, port, target.Protocol == "tcp"})
 			probes.Go(func() {
 				if answer, _ := from.Ask(target, timeout); (answer.Name == to.Name) != want {
 					mu.Lock()
@@ -133,6 +140,7 @@ spec:
   automountServiceAccountToken: false
   containers: [{name: once, image: %s, command: [nc, -w, "%d", "%s", "%d", -e, "true"]}]
 `
+	s.node1.Run("rm", kubeBinDir+"/gangway") // which the agent must put back
 	s.enforce(onlyCAndD)
 	s.create("apiVersion: networking.k8s.io/v1\nkind: NetworkPolicy\nmetadata: {name: mute}\nspec: {podSelector: {matchLabels: {app: mute}}, policyTypes: [Egress]}\n")
 	s.node1.awaitAgentSays("/metrics", `{kind="networkpolicy"} 2`)
