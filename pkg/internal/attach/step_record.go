@@ -52,7 +52,7 @@ func claimFromLiveVeth(tx *inventory.Tx, live *state.Record) ([]inventory.Confli
 	c.Holder = live
 	veth, err := tx.Links.Link(live.Name)
 	if veth == nil || link.Unfinished(veth) {
-		c.Standing, c.Evict = inventory.Ended, func() error { return tx.Host.Links.Delete(live.Name) }
+		c.Standing, c.Evict = inventory.Ended, func() error { return tx.Links.Delete(live.Name) }
 	}
 	return []inventory.Conflict{c}, err
 }
