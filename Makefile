@@ -105,12 +105,12 @@ conformance: test-setup test-images
 # Debian's kernels, under QEMU. For example: make test-kernels KERNELS=6.12
 # Two tests each need a boot in which no module is loaded yet.
 KERNELS ?= 5.10 6.1 6.12
-KERNEL_TESTS ?= ^Test(VLANGateway|VLANTrunk|LockedPortIsMended)$$
+KERNEL_TESTS ?= ^Test(VLAN|LockedPortIsMended)
 GUEST := .tools/guest
 .PHONY: test-kernels
 test-kernels: test-setup
 	@scripts/need.sh qemu-system-x86_64 depmod cpio unxz
-	rm -rf $(GUEST) && mkdir -p $(GUEST)/.tools/reference && cp --parents go.mod bin/gangway $(GUEST)
+	rm -rf $(GUEST) && mkdir -p $(GUEST) && cp --parents go.mod bin/gangway .tools/reference/bridge .tools/reference/host-local $(GUEST)
 	CGO_ENABLED=0 $(GO) test -c -tags kernels -ldflags '-s -w' -o $(GUEST)/ ./test ./test/kernels
 	for kernel in $(KERNELS); do \
 		scripts/test-kernels.sh $$kernel $(GUEST) './kernels.test -test.v -test.run Missing' && \

@@ -108,6 +108,20 @@ func TestVLANPortsMatchTheReference(t *testing.T) {
 	}
 }
 
+func TestVLANGatewayOfTheReferenceIsKept(t *testing.T) {
+	s := newVLANSite(t)
+	bridge := strings.Replace(bridgeV4Entry, `"ipam"`, `"vlan": 7, "ipMasq": true, "ipam"`, 1)
+	useReference(t, s.host)
+	old := s.attach("old", chainOf(bridge))
+	useNames(t, s.host)
+	chain := chainOf(bridge, firewallEntry, portmapEntry)
+	web := s.attach("web", chain, rig.Publish(8080, 80))
+	wantText(t, s.host.Run("ip", "link", "show", "type", "veth"), "cni0.7")
+	s.wantWorking(web, 8080)
+	old.Reaches(rig.TCP(web.IPv4, 80), "web")
+	web.MustCheck(chain)
+}
+
 func TestVLANTrunk(t *testing.T) {
 	s := newVLANSite(t)
 	layer2 := func(name, keys string, addr int) *rig.Container {

@@ -70,6 +70,22 @@ func TestMainJob(t *testing.T) {
 	}
 }
 
+// These keys need modules and expressions that the main job does not.
+func TestOptionalKeys(t *testing.T) {
+	lan := rig.NewLAN(t)
+	host, client, stranger := lan.Host("host"), lan.Router, lan.Client("stranger")
+	lan.Internet.Serve(443)
+	conflist := rig.Conflist("mynet", fmt.Sprintf(`%s, "ipspoofchk": true, "conditionsV4": ["!", "-s", "%s"], "snatAddresses": ["%s"],
+		"nonMasqueradeCIDRs": ["2001:db8:ffff::/48"]`, ipam, stranger.IPv4, host.IPv4))
+	conflist = strings.Replace(conflist, `"mac": true`, `"bandwidth": true`, 1)
+	web := attach(host, "web", conflist, rig.Publish(8080, 80), rig.Capability("bandwidth", map[string]int{"ingressRate": 4e6, "egressRate": 8e6}))
+	wantText(t, host.Run("tc", "qdisc", "show"), "rate 4Mbit", "rate 8Mbit")
+	web.ReachesAll(lan.Internet.Port(443), "internet")
+	client.ReachesAll(host.Port(8080), "web")
+	stranger.Blocked(rig.TCP(host.IPv4, 8080))
+	web.MustCheck(conflist)
+}
+
 func TestSCTP(t *testing.T) {
 	lan := rig.NewLAN(t)
 	host, client := lan.Host("host"), lan.Router
