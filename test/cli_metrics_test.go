@@ -2,14 +2,11 @@ package test
 
 import (
 	"fmt"
-	"os"
 	"regexp"
 	"slices"
 	"strconv"
 	"strings"
 	"testing"
-
-	"golang.org/x/sys/unix"
 
 	"github.com/gangway-cni/gangway/test/rig"
 )
@@ -69,14 +66,7 @@ func TestMetricsCountAddressesAndEvents(t *testing.T) {
 	s.host.MustGangway("repair")
 
 	// Reading holds up no ADD, and so waits for none either.
-	s.host.MustDo(func() error {
-		lock, err := os.Open("/run/gangway/lock")
-		if err != nil {
-			return err
-		}
-		t.Cleanup(func() { lock.Close() })
-		return unix.Flock(int(lock.Fd()), unix.LOCK_EX)
-	})
+	s.holdLock("/run/gangway/lock")
 	page := s.host.MustGangway("metrics")
 	for metric, want := range map[string]float64{
 		"addresses_used": 2, "addresses_reclaimable": 1, "addresses_free": 1,

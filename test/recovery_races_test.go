@@ -9,8 +9,6 @@ import (
 	"strings"
 	"testing"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/gangway-cni/gangway/test/rig"
 )
 
@@ -146,14 +144,7 @@ func TestHeldLeaseLockHoldsUpNoOtherNetwork(t *testing.T) {
 			if verb == "ADD" {
 				web.MustDel(mynet)
 			}
-			var lock *os.File
-			s.host.MustDo(func() (err error) {
-				if lock, err = os.Open(mynetLeases + "lock"); err != nil {
-					return err
-				}
-				return unix.Flock(int(lock.Fd()), unix.LOCK_EX)
-			})
-			defer lock.Close()
+			unlock := s.holdLock(mynetLeases + "lock")
 
 			call := web.Call(verb, mynet, rig.Publish(8080, 80))
 			call.Wrapper = []string{"strace", "--follow-forks", "--output=/run/flocks", "--trace=flock", "--trace-path=" + mynetLeases + "lock"}
@@ -163,9 +154,7 @@ func TestHeldLeaseLockHoldsUpNoOtherNetwork(t *testing.T) {
 			if waiter.Ended() {
 				t.Fatalf("the other network's ADD returned only after the %s gave up: %v", verb, waiter.Wait())
 			}
-			if err := unix.Flock(int(lock.Fd()), unix.LOCK_UN); err != nil {
-				t.Fatal(err)
-			}
+			unlock()
 			if out := waiter.Wait(); out.ExitCode != 0 {
 				t.Fatalf("%s: %v", verb, out)
 			}
@@ -177,6 +166,23 @@ func TestHeldLeaseLockHoldsUpNoOtherNetwork(t *testing.T) {
 			}
 		})
 	}
+}
+
+// The 65th ADD looks for dead records, and reclaims all but the newest 32.
+func TestSweepPassesOverAHeldLeaseLock(t *testing.T) {
+	s := newSite(t)
+	dead := []*rig.Container{s.attach("locked", mynet)}
+	for i := range 63 {
+		dead = append(dead, s.attach(fmt.Sprint("dead", i), othernet))
+	}
+	s.lose(dead...)
+	s.holdLock(mynetLeases + "lock")
+	heard := s.host.Syslog()
+	s.attach("sweeper", othernet)
+	wantNoText(t, strings.Join(heard(), "\n"), "lock")
+	records := s.host.Run("ls", gangwayRecords)
+	wantText(t, records, attachmentName("locked"))
+	wantNoText(t, records, attachmentName("dead0"))
 }
 
 // Nothing shows whether the port's owner lives, so the ADD may take the port or be refused.

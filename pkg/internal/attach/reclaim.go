@@ -82,13 +82,24 @@ func sweep(h *inventory.Host, plan *state.Plan, network string) {
 			dead = append(dead, r)
 		}
 	}
-	// Another network's IPAM plugin may be slow, and is no concern of this ADD's.
-	_, reclaimErr := reclaimAll(h, slices.DeleteFunc(surplus(dead, plan.Epoch, time.Now()), func(r *state.Record) bool {
-		return r.Delegate != nil && r.Network.Name != network
-	}))
-	if err := errors.Join(err, reclaimErr); err != nil {
+	// Another network's slow IPAM plugin or held lease lock is no concern of this ADD's.
+	for _, r := range surplus(dead, plan.Epoch, time.Now()) {
+		if r.Network.Name == network || r.Delegate == nil && !leasesBusy(h, r) {
+			_, reclaimErr := reclaimAll(h, []*state.Record{r})
+			err = errors.Join(err, reclaimErr)
+		}
+	}
+	if err != nil {
 		journal.Failure("sweep dead records: %v", err)
 	}
+}
+
+// leasesBusy reports whether another program holds the lock of r's leases.
+func leasesBusy(h *inventory.Host, r *state.Record) bool {
+	return r.LeaseDir != "" && state.IsBusy(h.Read(func(tx *inventory.Tx) error {
+		_, err := tx.Leases(r.LeaseDir)
+		return err
+	}))
 }
 
 // surplus returns the dead records that are not worth keeping, under the plan of an epoch.
