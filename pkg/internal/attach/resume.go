@@ -97,6 +97,7 @@ func resume(h *inventory.Host, s nomad.Sandbox) error {
 	if err := retake(h, s); err != nil {
 		return fmt.Errorf("attach %s again: %w", s.Record, err)
 	}
+	h.CountRepair()
 	drift.Log([]drift.Fault{{Text: resumedText(s.Record)}})
 	return nil
 }

@@ -130,7 +130,7 @@ func VerifyCoverage(tx *inventory.Tx) ([]drift.Fault, error) {
 	}
 	var faults []drift.Fault
 	for _, r := range live {
-		f := drift.Fault{Piece: drift.Policy, Network: r.Network.Name}
+		f := drift.Fault{Piece: drift.Policy, Network: r.Network.Name, Attachment: r.Name}
 		unnamed := r.Workload.Namespace == "" && (undecided(set, r, policy.Ingress) || undecided(set, r, policy.Egress))
 		switch refusal := requireCoverage(set, r); {
 		case len(closedDirections(set, r)) > 0:

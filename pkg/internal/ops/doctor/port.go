@@ -141,7 +141,7 @@ func (e *exam) follow(a attach.Attachment, port config.Port) Path {
 	flows := e.portFlows(n, ports)
 	arrivals := e.arrivals(ports, flows)
 	if flows == nil {
-		path.step("firewall", "", noClient(r, port))
+		path.step("firewall", "", noClient(r, port.String()))
 	} else {
 		e.followFirewall(&path, e.obstacles(n, flows))
 	}
@@ -164,8 +164,8 @@ func (e *exam) follow(a attach.Attachment, port config.Port) Path {
 	return path
 }
 
-func noClient(r *state.Record, port config.Port) Finding {
-	f := unjudged("no-client", fmt.Sprintf("doctor knows of no other machine that may connect to %s, so it judged no firewall and no route", port),
+func noClient(r *state.Record, ports ...string) Finding {
+	f := unjudged("no-client", fmt.Sprintf("doctor knows of no other machine that may connect to %s, so it judged no firewall and no route", some(ports)),
 		"a fault there would go unseen", "name a client, as in `gangway doctor --from ADDRESS --to ADDRESS:PORT`")
 	f.Network = r.Network.Name
 	return f

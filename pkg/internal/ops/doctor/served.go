@@ -28,6 +28,7 @@ func (e *exam) deadPorts(r *state.Record, flows []flow) []Finding {
 		}
 	}
 	var found []Finding
+	var unreached []string
 	reached := map[netip.AddrPort][]trace.Packet{}
 	for port := range r.Ports.All() {
 		at := netip.AddrPortFrom(port.HostIP, port.HostPort)
@@ -37,10 +38,13 @@ func (e *exam) deadPorts(r *state.Record, flows []flow) []Finding {
 			found = append(found, address...)
 		case address != nil: // it is for the host alone, or for a family that runtimes ask for and r lacks
 		case arrivals[at] == nil:
-			found = append(found, noClient(r, port))
+			unreached = append(unreached, port.String())
 		default:
 			reached[at] = arrivals[at]
 		}
+	}
+	if unreached != nil {
+		found = append(found, noClient(r, unreached...))
 	}
 	if len(reached) > 0 {
 		found = append(found, e.unanswered(r, reached)...)
