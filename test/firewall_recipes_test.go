@@ -43,7 +43,7 @@ func TestRecipesForTheAdminChain(t *testing.T) {
 func TestRecipeForAnotherTable(t *testing.T) {
 	s := newSite(t)
 	web := s.attach("web", mynet, rig.Publish(8080, 80))
-	s.host.Run("nft", "table inet filter { chain forward { type filter hook forward priority 0; policy drop; }; }")
+	s.host.Run("nft", "table inet filter { chain forward { type filter hook forward priority 0; policy drop; counter drop; }; }")
 	s.client.Blocked(s.host.Port(8080)...)
 	s.host.Run("sh", "-ec", rig.Recipe(t, "firewall.md", "inet filter forward iifname"))
 	s.wantPublished(web, 8080)
