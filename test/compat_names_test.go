@@ -200,8 +200,10 @@ func TestChainedNamesNeedAnEarlierPlugin(t *testing.T) {
 func TestNamesStartNoProcessOnceTheReferenceHasGone(t *testing.T) {
 	s := newNamesSite(t)
 	useReference(t, s.host)
+	// A bridge of another name may be shared with VMs, so each ADD there has rules to write.
+	onCNI0 := func(backend string) string { return strings.Replace(oldChain(backend, 9), "old0", "cni0", 1) }
 	for _, backend := range []string{"iptables", "nftables"} {
-		s.attach(backend, oldChain(backend, 9), rig.Publish(8080, 80)).MustDel(oldChain(backend, 9), rig.Publish(8080, 80))
+		s.attach(backend, onCNI0(backend), rig.Publish(8080, 80)).MustDel(onCNI0(backend), rig.Publish(8080, 80))
 	}
 	s.host.Sh("iptables-legacy -t nat -N CNI-HOSTPORT-DNAT; ip6tables-legacy -t nat -N CNI-HOSTPORT-DNAT")
 
@@ -214,7 +216,7 @@ func TestNamesStartNoProcessOnceTheReferenceHasGone(t *testing.T) {
 		defer s.host.Sh("rm /run/trace")
 		return rig.Snapshot(strings.Split(s.host.ReadFile("/run/trace"), "\n")).Matching("execve(").Without(real)
 	}
-	conflist := oldChain("iptables", 9)
+	conflist := onCNI0("iptables")
 	s.attach("first", conflist, rig.Publish(8080, 80))
 	wantText(t, others().String(), "iptables")
 

@@ -106,6 +106,7 @@ func TestFirewallAfterAnotherPluginOpensOnlyItsContainer(t *testing.T) {
 		routeVia(s.client, s.host.Node, s.internet.Addrs()...)
 		routeVia(other, s.host.Node, s.internet.Addrs()...)
 		s.host.SetSysctl("ipv4/conf/all/send_redirects", "0")
+		s.host.SetSysctl("ipv4/conf/"+rig.Uplink+"/send_redirects", "0")
 		firewall := chainOf(fmt.Sprintf(`{"type": "firewall", "prevResult": {"cniVersion": "1.1.0", "ips": [{"address": "%s/24"}, {"address": "%s/64"}]}}`,
 			s.client.IPv4, s.client.IPv6))
 		s.mustInvoke(s.host.Container("web").Call("ADD", firewall))

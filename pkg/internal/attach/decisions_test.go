@@ -87,7 +87,7 @@ func TestFailedGuardHoldsBackOnlyWhatItGuards(t *testing.T) {
 func TestSharedMendFailsOnce(t *testing.T) {
 	cause := errors.New("broken")
 	mend, w := func() error { return cause }, &walk{mend: true}
-	w.handle(step{}, subject{}, []drift.Fault{{Text: "one", Mend: mend}, {Text: "two", Mend: mend}, {Text: "three"}}, nil)
+	w.handle(step{scope: ofHost}, subject{}, []drift.Fault{{Text: "one", Mend: mend}, {Text: "two", Mend: mend}, {Text: "three"}}, nil)
 	if got := w.unmended().Error(); got != "one: broken\nthree" {
 		t.Errorf("got %q", got)
 	}
