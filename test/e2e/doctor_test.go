@@ -56,6 +56,19 @@ func TestDoctorWithAFirewalldZoneThatDoesNotForward(t *testing.T) {
 	s.wantHealthy(web)
 }
 
+func TestDoctorLeavesANetworkInItsOwnFirewalldZone(t *testing.T) {
+	s := newWalledSite(t)
+	s.host.StartFirewalld("nftables")
+	s.followRecipe("--new-zone containers")
+	web := s.attach("web", walledNetwork(fmt.Sprintf(`"firewalldZone": "containers", "ingressCIDRs": ["%s/32"]`, s.client.IPv4)), rig.Publish(8080, 80))
+	s.routeTo(s.client, web)
+	s.client.Blocked(rig.TCP(web.IPv4, 80))
+	s.host.Mend(s.host.Diagnose().Want("fault", "firewalld-zone", "ingressCIDRs", "policy"))
+	s.client.Reaches(rig.TCP(web.IPv4, 80), "web")
+	s.wantSources("containers", walledSubnets)
+	s.wantHealthy(web)
+}
+
 // A node that passes on a NodePort's traffic sends it from its own address.
 func TestDoctorWithFirewalldInACluster(t *testing.T) {
 	s := newWalledSite(t)

@@ -36,7 +36,7 @@ func VerifyTables(tx *inventory.Tx) ([]drift.Fault, error) {
 	}
 	// One edit of a file can make hundreds, and they have one mend.
 	summary := faults[0]
-	summary.Text += fmt.Sprintf(" (and %d more differences from the policies)", len(faults)-1)
+	summary.Text += fmt.Sprintf(" (the first of %d differences from the policies)", len(faults))
 	summary.Minor = !slices.ContainsFunc(faults, func(f drift.Fault) bool { return !f.Minor })
 	return []drift.Fault{summary}, err
 }

@@ -164,6 +164,9 @@ func (e *exam) explainFirewalld(f *Finding, n *state.Network, o *obstacle) {
 		f.Remedy, f.Commands = "put the network back in its zone, which a reload of firewalld undoes", []string{repairCommand}
 		return
 	}
+	// If only admitted sources are kept out, a policy is enough, and the network stays in the zone that its conflist names.
+	blocked, target := slices.Concat(o.cut, o.narrowed), "trusted"
+	onlyAdmitted := !slices.ContainsFunc(blocked, func(f flow) bool { return !f.admitted.IsValid() })
 	var d firewall.Firewalld
 	defer d.Close()
 	for _, subnet := range slices.Concat(n.Openings(false), n.Openings(true), n.Firewall.ClusterCIDRs) {
@@ -171,7 +174,10 @@ func (e *exam) explainFirewalld(f *Finding, n *state.Network, o *obstacle) {
 		if firewall.Stopped(err) || e.failed(err) {
 			return
 		}
-		if zone == "trusted" || n.LAN && !n.Link.Gateway {
+		if onlyAdmitted && zone == n.Firewall.Zone {
+			target = zone
+		}
+		if zone == target || zone == "trusted" || n.LAN && !n.Link.Gateway {
 			continue
 		}
 		if zone == "" {
@@ -183,7 +189,7 @@ func (e *exam) explainFirewalld(f *Finding, n *state.Network, o *obstacle) {
 		move := shell("--zone=trusted", "--change-source="+subnet.String())
 		f.Commands = append(f.Commands, "firewall-cmd "+move, "firewall-cmd --permanent "+move)
 	}
-	if policy := firewalldPolicy(slices.Concat(o.cut, o.narrowed)); policy != nil {
+	if policy := firewalldPolicy(blocked, target); policy != nil {
 		if f.Commands == nil {
 			f.Remedy = "gangway cannot make a firewalld policy; add one that lets those sources reach containers, and nothing else"
 		}
@@ -192,8 +198,8 @@ func (e *exam) explainFirewalld(f *Finding, n *state.Network, o *obstacle) {
 }
 
 // firewalldPolicy returns the commands that have firewalld forward from the
-// admitted sources among flows, or nil if there are none.
-func firewalldPolicy(flows []flow) []string {
+// admitted sources among flows to a zone, or nil if there are none.
+func firewalldPolicy(flows []flow, zone string) []string {
 	const edit = "firewall-cmd --permanent --policy containers-in "
 	var rules []string
 	for _, f := range flows {
@@ -206,7 +212,7 @@ func firewalldPolicy(flows []flow) []string {
 	}
 	return slices.Concat([]string{
 		"firewall-cmd --permanent --get-policies | grep -qw containers-in || firewall-cmd --permanent --new-policy containers-in",
-		edit + "--add-ingress-zone ANY", edit + "--add-egress-zone trusted",
+		edit + "--add-ingress-zone ANY", edit + shell("--add-egress-zone", zone),
 	}, rules, []string{"firewall-cmd --reload", repairCommand})
 }
 

@@ -149,7 +149,7 @@ func listening(server string, arrivals []trace.Packet, listeners []sockets.Liste
 		f.Severity = Note
 	case here == nil:
 		f.Message = fmt.Sprintf("nothing listens on port %d/%s in %s", port, protocol, server)
-		f.Remedy = "start the server, or publish the port that it listens on"
+		f.Remedy = "start the server, or use the port that it listens on"
 		if otherPorts != nil {
 			f.Details = []string{"it listens on port " + some(otherPorts)}
 		}
