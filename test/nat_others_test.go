@@ -90,10 +90,18 @@ func TestAUDPScanBarelyGrowsTheRuleset(t *testing.T) {
 		return err
 	})
 	s.client.Reaches(rig.UDP(s.host.IPv4, 53), "host")
-	if grown := len(s.host.Run("nft", "list", "ruleset")) - before; grown < 1000 || grown > 5000 {
-		t.Errorf("the listing grew by %d bytes, want the 512 notes at most", grown)
+	if grown := len(s.host.Run("nft", "list", "ruleset")) - before; grown < 5000 || grown > 12000 {
+		t.Errorf("the listing grew by %d bytes, want 1,024 ports and a few blocks", grown)
 	}
-	s.wantPublished(s.attach("late", mynet, rig.Publish(4000, 80)), 4000)
+
+	// The first port is noted by itself, the second in a block of the scan's, and the third in one of its own.
+	for _, port := range []int{1100, 4000, 9000} {
+		senders := s.udpSenders(port)
+		wantNoAnswers(t, senders)
+		late := s.attach(fmt.Sprint("late", port), mynet, rig.Publish(port, 80))
+		wantAnswers(t, senders, late.Name)
+	}
+	s.host.Sh("nft list ruleset >/run/saved; nft flush ruleset; nft -f /run/saved") // a full set still loads
 }
 
 // insertNetBirdsRule puts an accept for link at the head of gangway's forward

@@ -81,7 +81,7 @@ func makeBusy(s *station) {
 }
 
 func TestBusyHost(t *testing.T) {
-	calm, loaded, churning := work{}, work{}, work{}
+	calm, loaded, used, churning := work{}, work{}, work{}, work{}
 	time1 := func(s *station, into work) {
 		b := s.box(1, "tcp", "udp")
 		into.add(ours, s.timed("ADD", b))
@@ -97,9 +97,17 @@ func TestBusyHost(t *testing.T) {
 		time1(busy, loaded)
 	}
 	for range max(*rounds/5, 1) {
+		b := busy.box(1, "tcp", "udp")
+		busy.timed("ADD", b)
+		busy.run("DEL", b)
+		used.add(ours, busy.timed("ADD", b))
+		busy.run("DEL", b)
+	}
+	for range max(*rounds/5, 1) {
 		busy.host.Sh("nft add table inet churn; nft delete table inet churn")
 		time1(busy, churning)
 	}
 	loaded.report("ADD, TCP and UDP, on a busy host").atMost(2, loaded.median(gangway)/calm.median(gangway), "an idle host")
-	churning.report("The same, after another program has changed nftables").atMost(2, churning.median(gangway)/calm.median(gangway), "an idle host")
+	used.report("The same, where the UDP port has had traffic")
+	churning.report("ADD on the busy host, after another program has changed nftables").atMost(2, churning.median(gangway)/calm.median(gangway), "an idle host")
 }

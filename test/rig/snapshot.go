@@ -107,7 +107,7 @@ func (h *Host) Snapshot() Snapshot {
 
 var (
 	nftElements   = regexp.MustCompile(`(?m)^\t\telements = \{([^}]*)\}\n`)
-	nftUDPSeen    = regexp.MustCompile(`(\tset udp_seen \{[^{}]*)\t\telements = \{[^}]*\}\n`)
+	nftUDPSeen    = regexp.MustCompile(`(\tset udp_seen\w* \{[^{}]*)\t\telements = \{[^}]*\}\n`)
 	nftCount      = regexp.MustCompile(`\t# count \d+`)
 	iptablesNoise = regexp.MustCompile(`(?m)^#.*\n| \[\d+:\d+\]$`)
 )

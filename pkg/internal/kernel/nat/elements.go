@@ -8,14 +8,6 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/state"
 )
 
-const (
-	// seenSet holds the high byte and the low byte of each local UDP port that a flow
-	// has gone to, so that a scan cannot grow it far. A port that lacks either has no flow.
-	seenSet           = "udp_seen"
-	seenHigh, seenLow = 0xff00, 0x00ff
-	seenSize          = 512
-)
-
 func tableOf(set string) ruleset.Table {
 	if slices.ContainsFunc(bridgeSets(), func(s nft.Set) bool { return s.Name == set }) {
 		return Bridge
@@ -101,7 +93,7 @@ func (t *Tables) list(sets ...string) (map[Slot]Element, error) {
 // UDP traffic are left out.
 func Owners(message []byte) []string {
 	set, elements := nft.ParseElements(message)
-	if set == seenSet {
+	if set == seenSet || set == blockSet {
 		return nil
 	}
 	var owners []string

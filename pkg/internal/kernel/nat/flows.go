@@ -18,26 +18,14 @@ import (
 // NAT is decided on a flow's first packet, and a UDP or SCTP sender with a fixed
 // source port is one flow for ever. So when a port changes hands, its flows must go.
 //
-// Finding them walks the whole conntrack table. For UDP, seenSet says when that can be skipped.
+// Finding them walks the whole conntrack table. For UDP, seen.go says when that can be skipped.
 
 // Redirect makes flows that began before added was published follow it.
 func (t *Tables) Redirect(added []Element) error {
-	udp := ofProtocol(added, config.UDP)
-	ports := make([]uint16, len(udp))
-	for i, e := range udp {
-		b, _ := e.Binding()
-		ports[i] = b.Host.Port()
-	}
-	seen, err := t.Holders(seenElements(ports))
+	used, err := t.mayHaveFlows(ofProtocol(added, config.UDP))
 	if err != nil {
 		return err
 	}
-	used := slices.DeleteFunc(udp, func(e Element) bool {
-		b, _ := e.Binding()
-		_, high := seen[seenSlot(b.Host.Port()&seenHigh)]
-		_, low := seen[seenSlot(b.Host.Port()&seenLow)]
-		return !high || !low
-	})
 	if err := t.redirect(config.UDP, used); err != nil {
 		return err
 	}
@@ -122,7 +110,7 @@ func (t *Tables) forgetTargets(protocol config.Protocol, removed []Element) erro
 }
 
 // Resume catches up with the flows that began while the table was missing: it
-// ends those that lack the NAT they should have, and notes the rest in seenSet.
+// ends those that lack the NAT they should have, and notes the ports of the rest.
 func (t *Tables) Resume(networks []*state.Network) error {
 	published, err := t.Elements()
 	if err != nil {
@@ -146,23 +134,8 @@ func (t *Tables) Resume(networks []*state.Network) error {
 	if err != nil {
 		return err
 	}
-	return t.Change(nil, seenElements(ports))
+	return t.noteFlows(ports)
 }
-
-// seenElements returns the elements of seenSet that stand for ports.
-func seenElements(ports []uint16) []Element {
-	keys := map[uint16]bool{}
-	for _, port := range ports {
-		keys[port&seenHigh], keys[port&seenLow] = true, true
-	}
-	var elements []Element
-	for key := range keys {
-		elements = append(elements, Element{Slot: seenSlot(key)})
-	}
-	return elements
-}
-
-func seenSlot(key uint16) Slot { return Slot{seenSet, string(nft.Port(key))} }
 
 // astray reports whether a flow to a local address misses the port published there.
 func astray(protocol config.Protocol, f flow, published map[Slot]Element) bool {

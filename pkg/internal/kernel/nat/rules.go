@@ -33,17 +33,16 @@ func inetChains(networks []*state.Network) []nft.Chain {
 	hooked := func(name, kind string, hook uint32, priority int32, rules ...nft.Rule) nft.Chain {
 		return nft.Chain{Name: name, Type: kind, Hook: hook, Priority: priority, Rules: rules}
 	}
-	noteUDP := nft.NewRule("note UDP ports that may have flows",
-		nft.Protocol(unix.IPPROTO_UDP), nft.ToLocalAddress(),
-		nft.AddMasked(seenSet, nft.Dport, nft.Port(seenHigh)), nft.AddMasked(seenSet, nft.Dport, nft.Port(seenLow)))
+	note := nft.NewRule("note UDP ports that may have flows", nft.Protocol(unix.IPPROTO_UDP), nft.ToLocalAddress(), nft.Jump(seenChain))
 	return []nft.Chain{
+		{Name: seenChain, Rules: noteUDP()},
 		{Name: publishChain, Rules: publish(networks)},
 		{Name: publishedChain, Rules: published(networks)},
 		{Name: closedChain, Rules: fromClosed(networks)},
 		{Name: sourceChain, Rules: otherSource(networks)},
 		hooked("guard", "filter", unix.NF_INET_PRE_ROUTING, -300, guard(networks)...),
-		hooked("udp_prerouting", "nat", unix.NF_INET_PRE_ROUTING, -199, noteUDP),
-		hooked("udp_output", "nat", unix.NF_INET_LOCAL_OUT, -199, noteUDP),
+		hooked("udp_prerouting", "nat", unix.NF_INET_PRE_ROUTING, -199, note),
+		hooked("udp_output", "nat", unix.NF_INET_LOCAL_OUT, -199, note),
 		hooked("prerouting", "nat", unix.NF_INET_PRE_ROUTING, DNATPriority,
 			nft.NewRule("127.0.0.1 is for the host alone", ip4.Only(), ip4.Daddr(is, loopback4), nft.Return()),
 			nft.NewRule("ports, from outside", nft.ToLocalAddress(), nft.Jump(publishChain))),

@@ -9,7 +9,6 @@ import (
 	"slices"
 	"sync"
 
-	"github.com/google/nftables"
 	"golang.org/x/sys/unix"
 
 	"github.com/gangway-cni/gangway/pkg/internal/config"
@@ -94,7 +93,7 @@ func inetTable(networks []*state.Network, ports map[Slot]Element) nft.Table {
 	}
 	table := nft.Table{
 		ID: Inet, Provides: "masquerade and every published port",
-		Sets:   append([]nft.Set{{Name: seenSet, Key: nft.Type{nftables.TypeInetService}, Dynamic: true, Size: seenSize}}, storedPortMaps(ports)...),
+		Sets:   append(seenSets(), storedPortMaps(ports)...),
 		Chains: inetChains(networks),
 	}
 	for _, n := range networks {

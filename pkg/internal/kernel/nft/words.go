@@ -120,6 +120,11 @@ func Vmap(set string, fields ...Field) Phrase {
 	return append(load(fields), &expr.Lookup{SourceRegister: 1, DestRegister: unix.NFT_REG_VERDICT, IsDestRegSet: true, SetName: set})
 }
 
+// Add is "add @set { field }".
+func Add(set string, field Field) Phrase {
+	return Phrase{field.Load(1), &expr.Dynset{SrcRegKey: 1, SetName: set, Operation: unix.NFT_DYNSET_OP_ADD}}
+}
+
 // AddMasked is "add @set { field & mask }".
 func AddMasked(set string, field Field, mask []byte) Phrase {
 	return Phrase{field.Load(1), bitwise(mask, make([]byte, len(mask))), &expr.Dynset{SrcRegKey: 1, SetName: set, Operation: unix.NFT_DYNSET_OP_ADD}}
