@@ -45,9 +45,12 @@ func TestJumpsFindTheirPlaceWhileAnotherProgramWrites(t *testing.T) {
 				s := newOpenSite(t)
 				f.run(s.host, "-P FORWARD DROP", "-A FORWARD -p sctp -j LOG", "-A FORWARD -p udp -j DROP")
 				for _, program := range []string{"iptables", "ip6tables"} {
-					s.host.WriteFile("/run/racing/"+program, fmt.Sprintf(`#!/bin/sh
-						case "$*" in *"-j GANGWAY-FORWARD"*) mkdir "$0.done" 2>/dev/null && %[1]s %[2]s; esac
-						exec %[1]s "$@"`, strings.TrimSpace(s.host.Sh("command -v %s-%s", program, f)), c.meanwhile))
+					real := strings.TrimSpace(s.host.Sh("command -v %s-%s", program, f))
+					s.host.WriteFile("/run/racing/"+program, fmt.Sprintf("#!/bin/sh\nexec %s \"$@\"", real))
+					s.host.WriteFile(fmt.Sprintf("/run/racing/%s-%s-restore", program, f), fmt.Sprintf(`#!/bin/sh
+						lines=$(cat)
+						case "$lines" in *"-j GANGWAY-FORWARD"*) mkdir "$0.done" 2>/dev/null && %[1]s %[2]s; esac
+						echo "$lines" | %[1]s-restore "$@"`, real, c.meanwhile))
 				}
 				s.host.Sh("chmod +x /run/racing/*")
 				s.attachWithPath("/run/racing:/usr/bin:/bin", "web", mynet, rig.Publish(8080, 80))

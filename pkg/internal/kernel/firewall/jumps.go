@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"sync"
 
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/ruleset"
 )
@@ -19,6 +20,8 @@ func (f filter) editJumps(want rules) ([]edit, error) {
 		return nil, err
 	}
 	var edits []edit
+	var missing script
+	insertMissing := sync.OnceValue(func() error { return f.run(missing) })
 	standing := forward.Rules
 	for _, name := range []string{AdminChain, ForwardChain} {
 		jump := ruleset.Rule{Target: name, Jumps: true}
@@ -48,9 +51,8 @@ func (f filter) editJumps(want rules) ([]edit, error) {
 		}
 		switch {
 		case len(jumps) == 0:
-			edits = append(edits, edit{text: "firewall chain FORWARD lacks the jump to " + name, apply: func() error {
-				return f.table.InsertJump("FORWARD", belongs, jump)
-			}})
+			missing.lines = append(missing.lines, fmt.Sprintf("-I FORWARD %d -j %s", belongs+1, name))
+			edits = append(edits, edit{text: "firewall chain FORWARD lacks the jump to " + name, apply: insertMissing})
 		case len(jumps) > 1 || slices.IndexFunc(standing, ours) != belongs || jumps[0].Comment != "":
 			ahead := positionOf(standing, ours, belongs)
 			edits = append(edits, edit{text: fmt.Sprintf("the jump to %s is not %s in firewall chain FORWARD", name, where), minor: true,

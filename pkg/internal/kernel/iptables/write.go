@@ -69,13 +69,13 @@ func (t *Table) run(change func(*goiptables.IPTables) error) error {
 	return change(t.tool)
 }
 
-// EnsureChain makes a chain unless it exists. Unlike a line for Restore, it
+// EnsureChain makes a chain unless it exists. Unlike the line ":name", it
 // never empties one that another program has just made.
 func (t *Table) EnsureChain(name string) error {
 	if chain, err := t.Chain(name); err != nil || chain.Exists {
 		return err
 	}
-	err := t.run(func(tool *goiptables.IPTables) error { return tool.NewChain(t.Name, name) })
+	err := t.Restore([]string{"-N " + name})
 	if err == nil {
 		return nil
 	}
