@@ -124,7 +124,7 @@ func (a *agent) syncTopology() error {
 }
 
 func (a *agent) syncGuard() error {
-	return a.tables.Conn.Apply(a.topology.Guard(bridgeName, slices.Concat(a.IngressCIDRs, a.topology.ownStrays)))
+	return a.tables.Apply(a.topology.Guard(bridgeName, slices.Concat(a.IngressCIDRs, a.topology.ownStrays)))
 }
 
 func (a *agent) syncRoutes() error {

@@ -75,7 +75,7 @@ func subnetConflict(tx *inventory.Tx, other *state.Network, s state.Subnet, user
 	}
 	if len(users) == 0 {
 		return inventory.Conflict{Standing: inventory.Ended, Refusal: refusal("which keeps coming back; stop its workloads"), Evict: func() error {
-			return tx.Host.Update(func(tx *inventory.Tx) error { return surrender(tx, other.Network, s) })
+			return tx.Update(func(tx *inventory.Tx) error { return surrender(tx, other.Network, s) })
 		}}
 	}
 	c := inventory.Conflict{Standing: inventory.Ending, Refusal: refusal(fmt.Sprintf("which still has %d attached, such as %s; stop those", len(users), users[0]))}

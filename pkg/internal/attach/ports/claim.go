@@ -54,7 +54,7 @@ func Claim(tx *inventory.Tx, request *config.Request, r *state.Record) (Claimed,
 			conflicts = append(conflicts, inventory.Conflict{
 				Standing: inventory.Ended, Refusal: fmt.Errorf("%s an element that keeps coming back; run `gangway doctor`", what),
 				Evict: func() error {
-					return tx.Host.Update(func(tx *inventory.Tx) error { return drift.Ensure(VerifyOwners(tx)) })
+					return tx.Update(func(tx *inventory.Tx) error { return drift.Ensure(VerifyOwners(tx)) })
 				},
 			})
 		case holder.ContainerID != r.ContainerID || tx.Life(holder) != inventory.Alive:

@@ -251,7 +251,7 @@ func (e *exam) adminDrops(n *state.Network, traced []Finding) []Finding {
 				Check: adminCheck, Severity: Note, Network: n.Name,
 				Message: fmt.Sprintf("%s: the admin chain %s of network %s has rules that drop", table.Flavour, n.Firewall.AdminChain, n.Name),
 				Effect:  "blocks the traffic that they match",
-				Remedy:  fmt.Sprintf("if that is not meant, `%s` lists them", shell(table.Flavour.String(), "-vnL", n.Firewall.AdminChain)),
+				Remedy:  fmt.Sprintf("if that is not meant, `%s` lists them", shell(table.String(), "-vnL", n.Firewall.AdminChain)),
 			})
 		}
 	}
