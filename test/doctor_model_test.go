@@ -183,8 +183,7 @@ func (d *drawnSite) judge(verdicts map[string]int) {
 	}
 }
 
-// Hosts with random routes, routing rules, drops and policies are judged by doctor, and then by the kernel.
-func TestModelOfDoctor(t *testing.T) {
+func newDrawnSite(t *testing.T) *drawnSite {
 	d := &drawnSite{site: newSite(t)}
 	d.isp, d.distant = d.secondUplink()
 	d.peer = d.tunnel()
@@ -192,7 +191,34 @@ func TestModelOfDoctor(t *testing.T) {
 	d.host.WritePolicy("none.json", `{"policies": []}`)
 	d.web = d.attach("web", mynet, rig.Job("default", "web"), rig.Publish(8080, 80))
 	d.db, d.api = d.attach("db", mynet, rig.Job("default", "db")), d.attach("api", othernet, rig.Job("default", "api"))
+	return d
+}
 
+// These hosts are too rare for the few that are drawn in each run.
+func TestDoctorOnRareHosts(t *testing.T) {
+	t.Parallel()
+	const table = "nft 'table inet rare { chain c { type filter hook %s; %s; }; }'"
+	for name, script := range map[string]string{
+		"the output hook sees the link from before DNAT": fmt.Sprintf(table, "output priority 200", `meta l4proto { tcp, udp } oifname "gw-mynet" drop`),
+		"and so sees lo for the host's own address":      fmt.Sprintf(table, "output priority 200", `ct state new ct status dnat oifname "lo" drop`),
+		"an untracked reply has no direction": fmt.Sprintf(table, "prerouting priority raw", `iifname "gw-mynet" th sport 80 notrack`) +
+			"; iptables-legacy -t mangle -A FORWARD -i gw-mynet -m conntrack --ctdir REPLY -j DROP",
+	} {
+		t.Run(name, func(t *testing.T) {
+			d := newDrawnSite(t)
+			d.random = rand.New(rand.NewPCG(1, 17))
+			d.sh(script)
+			verdicts := map[string]int{}
+			if d.judge(verdicts); verdicts["fault"] == 0 || verdicts["fine"] == 0 {
+				t.Errorf("want some connections dead and some alive, got %v", verdicts)
+			}
+		})
+	}
+}
+
+// Hosts with random routes, routing rules, drops and policies are judged by doctor, and then by the kernel.
+func TestModelOfDoctor(t *testing.T) {
+	d := newDrawnSite(t)
 	verdicts := map[string]int{}
 	var latest string
 	t.Cleanup(func() { t.Logf("verdicts: %v; the last host: %s", verdicts, latest) })

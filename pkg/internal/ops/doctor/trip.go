@@ -67,7 +67,9 @@ func (e *exam) pass(p trace.Packet) leg {
 		return l
 	}
 	if p.FromHost {
+		l.Out = e.socketLink(p)
 		hook(trace.Output)
+		l.Out = p.Out
 	} else {
 		hook(trace.Prerouting)
 	}
@@ -94,6 +96,23 @@ func (e *exam) pass(p trace.Packet) leg {
 		hook(trace.Postrouting)
 	}
 	return l
+}
+
+// socketLink returns the link that the host's own packet is routed to before any
+// NAT. The output hook sees that link in every chain, even those after the NAT.
+func (e *exam) socketLink(p trace.Packet) trace.Link {
+	aimed := cmp.Or(p.Published, p.Dst)
+	if p.Reply {
+		aimed = p.Client()
+	}
+	switch {
+	case e.isOwn(aimed.Addr()):
+		return loopback
+	case aimed == p.Dst && p.Out.Index != 0:
+		return p.Out
+	}
+	p.Dst = aimed
+	return traceLink(e.linkAt(e.lookup(queryOf(&p)).Index))
 }
 
 // masquerade applies any SNAT to a first packet.

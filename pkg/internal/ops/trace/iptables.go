@@ -158,6 +158,9 @@ func matches(module string, o iptables.Option, p *Packet) truth {
 	value := o.Value
 	origin, aim := p.original()
 	src, dst := cmp.Or(p.shownSrc, p.Src), cmp.Or(p.shownDst, p.Dst)
+	if p.flow.missed && (module == "conntrack" || module == "state" || module == "connmark") {
+		return unsure
+	}
 	switch o.Name {
 	case "-m": // the module's own options decide, if it has any
 		return max(unsure, truthOf(value != "socket"))
@@ -204,9 +207,6 @@ func matches(module string, o iptables.Option, p *Packet) truth {
 	case "--ctdir":
 		return truthOf(p.Reply == (value == "REPLY"))
 	case "--ctstate", "--state":
-		if p.flow.missed {
-			return unsure
-		}
 		return truthOf(slices.ContainsFunc(strings.Split(value, ","), func(state string) bool {
 			if p.beforeTracking {
 				return state == "INVALID"

@@ -64,7 +64,7 @@ func Discover(kind uint8, from, to netip.Addr) Packet {
 type flow struct {
 	mark   mark
 	labels [16]byte
-	// missed says that a packet may have been kept from conntrack, so that the state is not known.
+	// missed says that a packet may have been kept from conntrack, so that nothing of its flow is known.
 	missed bool
 }
 

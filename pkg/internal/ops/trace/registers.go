@@ -186,7 +186,7 @@ func (p *Packet) conntrack(key int, ofReply bool) []byte {
 	}
 	src, dst := p.original()
 	switch {
-	case key == unix.NFT_CT_STATE && p.flow.missed:
+	case p.flow.missed:
 		return nil
 	case key == unix.NFT_CT_STATE:
 		return word(p.state())
