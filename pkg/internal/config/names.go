@@ -25,6 +25,10 @@ const reservedChains = `GANGWAY-ADMIN GANGWAY-FORWARD INPUT FORWARD OUTPUT PRERO
 	ECN HL HMARK IDLETIMER LED LOG MARK MASQUERADE NETMAP NFLOG NFQUEUE NOTRACK RATEEST REDIRECT REJECT
 	SECMARK SET SNAT SNPT SYNPROXY TCPMSS TCPOPTSTRIP TEE TOS TPROXY TRACE TTL ULOG standard`
 
+// ListChainPrefix starts the names of the chains that hold long lists of addresses.
+// gangway deletes any such chain that no list needs.
+const ListChainPrefix = "GANGWAY-LIST-"
+
 // madeOf reports whether s is one or more ASCII letters, digits and runes of extra.
 func madeOf(s, extra string) bool {
 	return s != "" && !strings.ContainsFunc(s, func(r rune) bool {
@@ -91,7 +95,7 @@ func DefaultBridge(network string) string {
 
 func (p *parser) chainName(v gjson.Result) string {
 	name := p.name(v, maxChainName, "_", ".-:")
-	if name != "" && slices.Contains(strings.Fields(reservedChains), name) {
+	if slices.Contains(strings.Fields(reservedChains), name) || strings.HasPrefix(name, ListChainPrefix) {
 		p.invalid(v, "is a chain or target of iptables or of gangway; name a chain of your own, such as CNI-ADMIN")
 		return ""
 	}

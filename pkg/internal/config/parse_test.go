@@ -212,6 +212,7 @@ var refusals = []struct {
 	{`"bridge": "all"`, "", 7, "kernel"},
 	{`"bridge": "sixteen-bytes-xx"`, "", 7, "shorten it to 15"},
 	{`"iptablesAdminChainName": "ACCEPT"`, "", 7, "of your own"},
+	{`"iptablesAdminChainName": "GANGWAY-LIST-MINE"`, "", 7, "of your own"},
 	{`"iptablesAdminChainName": "GANGWAY-ADMIN"`, "", 7, "of your own"},
 	{`"iptablesAdminChainName": "` + strings.Repeat("A", 29) + `"`, "", 7, "28"},
 	{`"iptablesAdminChainName": "A", "backend": "none"`, "", 7, "needs iptables"},

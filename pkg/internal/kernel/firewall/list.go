@@ -7,6 +7,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/gangway-cni/gangway/pkg/internal/config"
 	"github.com/gangway-cni/gangway/pkg/internal/ipconv"
 )
 
@@ -16,7 +17,7 @@ import (
 // An ipset would be flatter. But it needs two more modules, and a saved ruleset
 // that names one fails to load at boot, which leaves the host with no firewall.
 const (
-	listPrefix = "GANGWAY-LIST-"
+	listPrefix = config.ListChainPrefix
 	// longestInline is the longest list that has a rule for each entry in ForwardChain.
 	longestInline = 16
 	// fanOut is the most rules in a chain of the tree.
