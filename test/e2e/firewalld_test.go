@@ -176,7 +176,8 @@ func TestFirewalldAndABridgeThatIsNotRouted(t *testing.T) {
 func TestFirewalldTrustsOnlyTheContainersOfASharedBridge(t *testing.T) {
 	s := newWalledSite(t)
 	s.host.StartFirewalld("nftables")
-	s.host.Sh("ip link add virbr0 up type bridge; ip link add vx0 master virbr0 type vxlan id 1 dstport 4789")
+	// With no MAC of its own, the bridge could take the VM's port's, and web would keep the old one.
+	s.host.Sh("ip link add virbr0 address 52:54:00:00:00:01 up type bridge; ip link add vx0 master virbr0 type vxlan id 1 dstport 4789")
 	conflist := walledNetwork(`"bridge": "virbr0", "isGateway": true, "ipMasq": true, "ingressPolicy": "published"`)
 	web, db := s.attach("web", conflist, rig.Publish(8080, 80)), s.attach("db", conflist)
 	db.MustDel(conflist)
