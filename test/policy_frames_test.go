@@ -22,6 +22,7 @@ import (
 type tap struct {
 	t          *testing.T
 	name       string
+	index      int
 	mac        net.HardwareAddr
 	ipv4, ipv6 netip.Addr
 	socket     *os.File
@@ -38,7 +39,7 @@ func newTap(t *testing.T, n *rig.Node, link string) tap {
 		if err != nil {
 			return err
 		}
-		p.mac, p.socket = device.HardwareAddr, os.NewFile(uintptr(fd), link)
+		p.index, p.mac, p.socket = device.Index, device.HardwareAddr, os.NewFile(uintptr(fd), link)
 		t.Cleanup(func() { p.socket.Close() })
 		everything := binary.NativeEndian.Uint16(binary.BigEndian.AppendUint16(nil, unix.ETH_P_ALL))
 		return unix.Bind(fd, &unix.SockaddrLinklayer{Protocol: everything, Ifindex: device.Index})
@@ -210,9 +211,11 @@ func TestPolicyClosesEveryWayToTheHost(t *testing.T) {
 	s.host.MustDo(func() (err error) { listener, err = net.ListenPacket("udp", ":4646"); return err })
 	defer listener.Close()
 	bridge := newTap(t, s.host.Node, mynetBridge)
+	// A zone goes by number: Go keeps one table of link names for all namespaces.
+	eth0 := newTap(t, build.Node, "eth0").index
 	ways := []string{
 		"172.22.0.1", "172.22.0.255", "255.255.255.255", "[fd00:22::1]", "[fd00:22::]",
-		"[ff02::1%eth0]", "[" + bridge.linkLocal().String() + "%eth0]",
+		fmt.Sprintf("[ff02::1%%%d]", eth0), fmt.Sprintf("[%s%%%d]", bridge.linkLocal(), eth0),
 	}
 	heard := func(timeout time.Duration) (arrived []string) {
 		for _, way := range ways {
