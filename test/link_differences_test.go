@@ -7,8 +7,6 @@ import (
 	"strings"
 	"testing"
 
-	"golang.org/x/sys/unix"
-
 	"github.com/gangway-cni/gangway/test/rig"
 )
 
@@ -125,12 +123,12 @@ func TestReadOnlySysctlsLetNoContainerSteerTheHost(t *testing.T) {
 	if err := addReadOnly(s.host, web, mynetWith(ipamV4)).CNIError(); err != nil {
 		t.Fatal(err)
 	}
-	socket, mac := packetSocket(t, web.Node)
+	eth0 := newTap(t, web.Node, "eth0")
 	// From fe80::1 to all nodes: "I am a router for 1,800 seconds".
-	advert, _ := hex.DecodeString("333300000001" + hex.EncodeToString(mac) + "86dd" + "6000000000103aff" +
+	advert, _ := hex.DecodeString("333300000001" + hex.EncodeToString(eth0.mac) + "86dd" + "6000000000103aff" +
 		"fe800000000000000000000000000001" + "ff020000000000000000000000000001" + "86003527400007080000000000000000")
 	steered := func() bool {
-		if _, err := unix.Write(socket, advert); err != nil {
+		if _, err := eth0.socket.Write(advert); err != nil {
 			t.Fatal(err)
 		}
 		s.wantEgress(web) // the advertisement is ahead of these packets

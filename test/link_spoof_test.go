@@ -131,38 +131,23 @@ func framesOf(mac, otherMAC net.HardwareAddr, own, other *rig.Container) map[str
 	}
 }
 
-// packetSocket opens a socket for all frames of a node's eth0, and returns that link's MAC too.
-func packetSocket(t *testing.T, n *rig.Node) (fd int, mac net.HardwareAddr) {
-	t.Helper()
-	n.MustDo(func() error {
-		eth0, err := net.InterfaceByName("eth0")
-		if err != nil {
-			return err
-		}
-		mac = eth0.HardwareAddr
-		if fd, err = unix.Socket(unix.AF_PACKET, unix.SOCK_RAW|unix.SOCK_CLOEXEC|unix.SOCK_NONBLOCK, 0); err != nil {
-			return err
-		}
-		t.Cleanup(func() { _ = unix.Close(fd) })
-		return unix.Bind(fd, &unix.SockaddrLinklayer{Ifindex: eth0.Index, Protocol: binary.NativeEndian.Uint16([]byte{0, unix.ETH_P_ALL})})
-	})
-	return fd, mac
-}
-
 // wantFrames sends every kind of frame, and checks that to gets all of them, or only from's own.
 func wantFrames(t *testing.T, from, to *rig.Container, all bool) {
 	t.Helper()
-	out, mac := packetSocket(t, from.Node)
-	in, otherMAC := packetSocket(t, to.Node)
-	frames, arrived := framesOf(mac, otherMAC, from, to), map[string]bool{}
+	out, in := newTap(t, from.Node, "eth0"), newTap(t, to.Node, "eth0")
+	frames, arrived := framesOf(out.mac, in.mac, from, to), map[string]bool{}
 	packet := make([]byte, 2048)
+	read := func() (int, error) {
+		_ = in.socket.SetReadDeadline(time.Now().Add(100 * time.Millisecond))
+		return in.socket.Read(packet)
+	}
 	rig.Eventually(t, 20*time.Second, func() (missing error) {
 		for _, f := range frames {
-			if _, err := unix.Write(out, f.bytes); err != nil {
+			if _, err := out.socket.Write(f.bytes); err != nil {
 				return err
 			}
 		}
-		for size, err := unix.Read(in, packet); err == nil; size, err = unix.Read(in, packet) {
+		for size, err := read(); err == nil; size, err = read() {
 			for name, f := range frames {
 				sent := f.bytes
 				if binary.BigEndian.Uint16(sent[12:]) == unix.ETH_P_8021Q {
