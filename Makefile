@@ -103,7 +103,8 @@ conformance: test-setup test-images
 		PATH="$$PATH:$$programs" $(GOTEST) -tags e2e,conformance -timeout 1h -v -run '^TestConformance$$' $(TESTFLAGS)
 
 # Debian's kernels, under QEMU. For example: make test-kernels KERNELS=6.12
-# Two tests each need a boot in which no module is loaded yet.
+# Two tests each need a boot in which no module is loaded yet. The policy test
+# loads br_netfilter, so it comes last in its boot.
 KERNELS ?= 5.10 6.1 6.12
 KERNEL_TESTS ?= ^Test(VLAN|LockedPortIsMended)
 GUEST := .tools/guest
@@ -113,8 +114,8 @@ test-kernels: test-setup
 	rm -rf $(GUEST) && mkdir -p $(GUEST) && cp --parents go.mod bin/gangway .tools/reference/bridge .tools/reference/host-local $(GUEST)
 	CGO_ENABLED=0 $(GO) test -c -tags kernels -ldflags '-s -w' -o $(GUEST)/ ./test ./test/kernels
 	for kernel in $(KERNELS); do \
-		scripts/test-kernels.sh $$kernel $(GUEST) './kernels.test -test.v -test.run Missing' && \
-		scripts/test-kernels.sh $$kernel $(GUEST) './kernels.test -test.v -test.skip Missing; ./test.test -test.v -test.run "$(KERNEL_TESTS)"' || exit; \
+		scripts/test-kernels.sh $$kernel $(GUEST) './kernels.test -test.v -test.run "Missing|Policy"' && \
+		scripts/test-kernels.sh $$kernel $(GUEST) './kernels.test -test.v -test.skip "Missing|Policy"; ./test.test -test.v -test.run "$(KERNEL_TESTS)"' || exit; \
 	done
 
 # gangway beside its peers, for docs/performance.md. For example: make bench TESTFLAGS='-run OnePort -rounds 20'

@@ -5,7 +5,6 @@ package kernels
 import (
 	"fmt"
 	"net/netip"
-	"os/exec"
 	"strings"
 	"testing"
 	"time"
@@ -93,33 +92,19 @@ func TestSCTP(t *testing.T) {
 	sctp := func(port int) rig.Option {
 		return rig.Ports(rig.Port{HostPort: port, ContainerPort: 80, Protocol: "sctp"})
 	}
-	serve := func(n *rig.Node, port int) {
-		n.Start(exec.Command("socat", fmt.Sprintf("SCTP6-LISTEN:%d,fork", port), "EXEC:echo "+n.Name))
-		rig.Eventually(t, time.Minute, func() error {
-			if !strings.Contains(n.Try("cat", "/proc/net/sctp/eps").Stdout, fmt.Sprintf(" %d ", port)) {
-				return fmt.Errorf("%s does not listen", n.Name)
-			}
-			return nil
-		})
-	}
 	// The source port is fixed, as between telephone switches, so that every association is one flow.
 	wantAnswer := func(want string) {
 		t.Helper()
-		for _, addr := range host.Addrs() {
-			out := client.Try("socat", "-u", fmt.Sprintf("SCTP:%s,sourceport=2905,reuseaddr,connect-timeout=2", netip.AddrPortFrom(addr, 9000)), "-")
-			if strings.TrimSpace(out.Stdout) != want {
-				t.Errorf("SCTP to %s: want the answer %q, got %v", addr, want, out)
-			}
-		}
+		wantSCTP(t, client, host.Node, 9000, want, "sourceport=2905", "reuseaddr")
 	}
 
-	serve(host.Node, 9001)
+	serveSCTP(t, host.Node, 9001)
 	web := host.Container("web")
 	if _, err := web.Add(mynet, sctp(9001)); err == nil || !strings.Contains(err.Error(), "9001/sctp") {
 		t.Errorf("ADD on the port of a server on the host: %v", err)
 	}
 	web.MustAdd(mynet, sctp(9000))
-	serve(web.Node, 80)
+	serveSCTP(t, web.Node, 80)
 	wantAnswer("web")
 	host.Diagnose("--port", "9000/sctp").WantNone()
 
@@ -132,6 +117,6 @@ func TestSCTP(t *testing.T) {
 	wantAnswer("")
 	next := host.Container("next")
 	next.MustAdd(mynet, sctp(9000))
-	serve(next.Node, 80)
+	serveSCTP(t, next.Node, 80)
 	wantAnswer("next")
 }
