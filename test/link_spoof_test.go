@@ -62,7 +62,8 @@ type frame struct {
 	bytes []byte
 }
 
-func framesOf(mac, otherMAC net.HardwareAddr, own, other *rig.Container) map[string]frame {
+func framesOf(own, other tap) map[string]frame {
+	mac, otherMAC := own.mac, other.mac
 	ether := func(from net.HardwareAddr, kind uint16, payload []byte) []byte {
 		return slices.Concat(bytes.Repeat([]byte{0xff}, 6), from, binary.BigEndian.AppendUint16(nil, kind), payload)
 	}
@@ -90,42 +91,42 @@ func framesOf(mac, otherMAC net.HardwareAddr, own, other *rig.Container) map[str
 		return ip6(from, unix.IPPROTO_ICMPV6, []byte{kind, 7: 0}, slices.Concat(parts...))
 	}
 	option := func(kind byte, value []byte) []byte { return append([]byte{kind, 1}, value...) }
-	linkLocal := netip.AddrFrom16([16]byte{0xfe, 0x80, 8: mac[0] ^ 2, mac[1], mac[2], 0xff, 0xfe, mac[3], mac[4], mac[5]})
+	linkLocal := own.linkLocal()
 	none4, none6 := netip.IPv4Unspecified(), netip.IPv6Unspecified()
-	ours, theirs := own.IPv6.AsSlice(), other.IPv6.AsSlice()
+	ours, theirs := own.ipv6.AsSlice(), other.ipv6.AsSlice()
 	udp := []byte{1: 1, 3: 1, 5: 8, 7: 1}
 	const rs, ra, ns, na, redirect, hopByHop = 133, 134, 135, 136, 137, 0
 
 	return map[string]frame{
-		"IPv4":                    {true, ether(mac, unix.ETH_P_IP, udp4(own.IPv4, 1, 1))},
+		"IPv4":                    {true, ether(mac, unix.ETH_P_IP, udp4(own.ipv4, 1, 1))},
 		"DHCP":                    {true, ether(mac, unix.ETH_P_IP, udp4(none4, 68, 67))},
-		"ARP":                     {true, arp(mac, own.IPv4)},
+		"ARP":                     {true, arp(mac, own.ipv4)},
 		"ARP probe":               {true, arp(mac, none4)},
-		"IPv6":                    {true, ip6(own.IPv6, unix.IPPROTO_UDP, udp)},
+		"IPv6":                    {true, ip6(own.ipv6, unix.IPPROTO_UDP, udp)},
 		"link-local IPv6":         {true, ip6(linkLocal, unix.IPPROTO_UDP, udp)},
 		"DAD":                     {true, icmp(none6, ns, ours, option(14, otherMAC))},
-		"solicitation":            {true, icmp(own.IPv6, ns, theirs, option(1, mac))},
+		"solicitation":            {true, icmp(own.ipv6, ns, theirs, option(1, mac))},
 		"router solicitation":     {true, icmp(linkLocal, rs, option(1, mac))},
-		"advertisement":           {true, icmp(own.IPv6, na, ours, option(2, mac))},
+		"advertisement":           {true, icmp(own.ipv6, na, ours, option(2, mac))},
 		"bare advertisement":      {true, icmp(linkLocal, na, linkLocal.AsSlice())},
-		"another MAC":             {false, ether(otherMAC, unix.ETH_P_IP, udp4(own.IPv4, 2, 2))},
-		"another IPv4":            {false, ether(mac, unix.ETH_P_IP, udp4(other.IPv4, 1, 1))},
+		"another MAC":             {false, ether(otherMAC, unix.ETH_P_IP, udp4(own.ipv4, 2, 2))},
+		"another IPv4":            {false, ether(mac, unix.ETH_P_IP, udp4(other.ipv4, 1, 1))},
 		"no IPv4":                 {false, ether(mac, unix.ETH_P_IP, udp4(none4, 1, 1))},
 		"DHCP server":             {false, ether(mac, unix.ETH_P_IP, udp4(none4, 67, 68))},
-		"behind a tag":            {false, ether(mac, unix.ETH_P_8021Q, tag(unix.ETH_P_IP, udp4(other.IPv4, 3, 3)))},
-		"behind two tags":         {false, ether(mac, unix.ETH_P_8021Q, tag(unix.ETH_P_8021Q, tag(unix.ETH_P_IP, udp4(other.IPv4, 4, 4))))},
-		"ARP for another":         {false, arp(mac, other.IPv4)},
-		"ARP with another MAC":    {false, arp(otherMAC, own.IPv4)},
-		"another IPv6":            {false, ip6(other.IPv6, unix.IPPROTO_UDP, udp)},
+		"behind a tag":            {false, ether(mac, unix.ETH_P_8021Q, tag(unix.ETH_P_IP, udp4(other.ipv4, 3, 3)))},
+		"behind two tags":         {false, ether(mac, unix.ETH_P_8021Q, tag(unix.ETH_P_8021Q, tag(unix.ETH_P_IP, udp4(other.ipv4, 4, 4))))},
+		"ARP for another":         {false, arp(mac, other.ipv4)},
+		"ARP with another MAC":    {false, arp(otherMAC, own.ipv4)},
+		"another IPv6":            {false, ip6(other.ipv6, unix.IPPROTO_UDP, udp)},
 		"another link-local":      {false, ip6(linkLocal.Next(), unix.IPPROTO_UDP, udp)},
 		"no IPv6":                 {false, ip6(none6, unix.IPPROTO_UDP, udp)},
-		"soliciting as another":   {false, icmp(other.IPv6, ns, ours, option(1, mac))},
-		"soliciting for a MAC":    {false, icmp(own.IPv6, ns, theirs, option(1, otherMAC))},
-		"router sought for a MAC": {false, icmp(own.IPv6, rs, option(1, otherMAC))},
-		"advertising another":     {false, icmp(own.IPv6, na, theirs, option(2, mac))},
-		"advertising a MAC":       {false, icmp(own.IPv6, na, ours, option(2, otherMAC))},
-		"a second option":         {false, icmp(own.IPv6, na, ours, option(14, mac), option(2, otherMAC))},
-		"behind a header":         {false, ip6(own.IPv6, hopByHop, []byte{unix.IPPROTO_ICMPV6, 0, 1, 4, 7: 0}, []byte{na, 7: 0}, theirs)},
+		"soliciting as another":   {false, icmp(other.ipv6, ns, ours, option(1, mac))},
+		"soliciting for a MAC":    {false, icmp(own.ipv6, ns, theirs, option(1, otherMAC))},
+		"router sought for a MAC": {false, icmp(own.ipv6, rs, option(1, otherMAC))},
+		"advertising another":     {false, icmp(own.ipv6, na, theirs, option(2, mac))},
+		"advertising a MAC":       {false, icmp(own.ipv6, na, ours, option(2, otherMAC))},
+		"a second option":         {false, icmp(own.ipv6, na, ours, option(14, mac), option(2, otherMAC))},
+		"behind a header":         {false, ip6(own.ipv6, hopByHop, []byte{unix.IPPROTO_ICMPV6, 0, 1, 4, 7: 0}, []byte{na, 7: 0}, theirs)},
 		"router advertisement":    {false, icmp(linkLocal, ra, make([]byte, 8))},
 		"redirect":                {false, icmp(linkLocal, redirect, ours, theirs)},
 	}
@@ -135,7 +136,7 @@ func framesOf(mac, otherMAC net.HardwareAddr, own, other *rig.Container) map[str
 func wantFrames(t *testing.T, from, to *rig.Container, all bool) {
 	t.Helper()
 	out, in := newTap(t, from.Node, "eth0"), newTap(t, to.Node, "eth0")
-	frames, arrived := framesOf(out.mac, in.mac, from, to), map[string]bool{}
+	frames, arrived := framesOf(out, in), map[string]bool{}
 	packet := make([]byte, 2048)
 	read := func() (int, error) {
 		_ = in.socket.SetReadDeadline(time.Now().Add(100 * time.Millisecond))
