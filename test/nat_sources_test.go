@@ -73,6 +73,17 @@ func TestMadeUpSourcesGoNowhere(t *testing.T) {
 	}
 }
 
+func TestReplyMayLeaveByTheOtherNetwork(t *testing.T) {
+	eachBridgeNetfilter(t, newSite, func(s *site) {
+		s.host.SetSysctl("ipv4/conf/all/rp_filter", "2")
+		web := s.attach("web", mynet)
+		web.SetSysctl("ipv4/conf/all/rp_filter", "2")
+		web.MustAdd(numbered(24, `"isDefaultGateway": false`), rig.IfName("eth1"), rig.Publish(8080, 80))
+		s.client.Reaches(rig.TCP(s.host.IPv4, 8080), "web")
+		s.client.Reaches(rig.TCP(s.host.IPv6, 8080), "web")
+	})
+}
+
 func TestContainersUseAnyAddressesAmongThemselves(t *testing.T) {
 	eachBridgeNetfilter(t, newSite, func(s *site) {
 		a, b := s.attach("a", mynet), s.attach("b", mynet)

@@ -71,6 +71,8 @@ func sources(networks []*state.Network) []nft.Rule {
 func otherSource(networks []*state.Network) []nft.Rule {
 	rules := []nft.Rule{
 		nft.NewRule("link-local", ip6.Only(), ip6.Saddr(is, linkLocal6), nft.Return()),
+		// A container on two networks answers for both by its default route.
+		nft.NewRule("a reply", nft.CtReply(), nft.Return()),
 		nft.NewRule("routed back to its bridge", nft.SourceRoutesBack(), nft.Return()),
 	}
 	for _, n := range networks {

@@ -161,6 +161,9 @@ func CtState(bits uint32) Phrase { return Ct(expr.CtKeySTATE, 4).HasAny(bits) }
 // Known is "ct state established,related".
 func Known() Phrase { return CtState(expr.CtStateBitESTABLISHED | expr.CtStateBitRELATED) }
 
+// CtReply is "ct direction reply".
+func CtReply() Phrase { return Ct(expr.CtKeyDIRECTION, 1).Compare(Is, 1) }
+
 // CtDNAT is "ct status dnat".
 func CtDNAT() Phrase { return Ct(expr.CtKeySTATUS, 4).HasAny(StatusDNAT) }
 
