@@ -64,7 +64,7 @@ spec:
       hostPID: true
       containers:
         - name: agent
-          image: localhost/gangway:0.2.0
+          image: localhost/gangway:0.3.0
           imagePullPolicy: IfNotPresent
           args:
             - --tunnel=auto

@@ -22,7 +22,7 @@ import (
 	"k8s.io/klog/v2"
 
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/overlay"
-	"github.com/gangway-cni/gangway/pkg/internal/kube"
+	"github.com/gangway-cni/gangway/pkg/internal/node/kube"
 	"github.com/gangway-cni/gangway/pkg/internal/version"
 )
 

@@ -15,7 +15,7 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/attach/policies"
 	"github.com/gangway-cni/gangway/pkg/internal/config"
 	"github.com/gangway-cni/gangway/pkg/internal/policy"
-	"github.com/gangway-cni/gangway/pkg/internal/state"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // lsReport is the output of ls --json.
@@ -89,7 +89,7 @@ that select it, and the packets that they dropped as ingress/egress. Filters mus
 		listed := slices.DeleteFunc(view.Attachments, func(a attach.Attachment) bool {
 			return *network != "" && a.Network.Name != *network ||
 				port.number != 0 && !slices.ContainsFunc(a.Ports, port.within) ||
-				within.IsValid() && !slices.ContainsFunc(a.Addresses, func(held state.Address) bool { return within.Contains(held.Prefix.Addr()) })
+				within.IsValid() && !slices.ContainsFunc(a.Addresses, func(held store.Address) bool { return within.Contains(held.Prefix.Addr()) })
 		})
 		statuses, err := attach.With(func(h *attach.Host) (map[string]policies.Status, error) { return h.Policies(listed...) })
 		if err != nil {
@@ -177,9 +177,9 @@ func addressesOf(a attach.Attachment) []string {
 
 // formatPorts writes runs as Docker does, but once for all of their protocols:
 // 8000-8009->80-89/tcp+udp.
-func formatPorts(ports state.Ports) string {
+func formatPorts(ports store.Ports) string {
 	ports = slices.Clone(ports)
-	slices.SortStableFunc(ports, func(a, b state.PortRun) int { return cmp.Compare(a.HostPort, b.HostPort) })
+	slices.SortStableFunc(ports, func(a, b store.PortRun) int { return cmp.Compare(a.HostPort, b.HostPort) })
 	var texts []string
 	written := map[string]int{}
 	for _, run := range ports {

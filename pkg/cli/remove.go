@@ -7,7 +7,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/gangway-cni/gangway/pkg/internal/attach"
-	"github.com/gangway-cni/gangway/pkg/internal/state"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // removalReport is the output of gc --json and detach --json.
@@ -40,7 +40,7 @@ that returns with the same ID may get another address.`,
 	}
 	dryRun, asJSON := cmd.Flags().Bool("dry-run", false, "only list what would be reclaimed"), jsonFlag(cmd)
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error {
-		dead, err := attach.With(func(h *attach.Host) ([]*state.Record, error) { return h.Reclaim("", *dryRun) })
+		dead, err := attach.With(func(h *attach.Host) ([]*store.Record, error) { return h.Reclaim("", *dryRun) })
 		p := newPrinter(cmd.OutOrStdout())
 		switch {
 		case *asJSON:
@@ -71,7 +71,7 @@ ID is a container ID, a prefix that fits only one, or the name of a host veth.`,
 	}
 	asJSON := jsonFlag(cmd)
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
-		removed, err := attach.With(func(h *attach.Host) ([]*state.Record, error) { return h.Detach(args[0]) })
+		removed, err := attach.With(func(h *attach.Host) ([]*store.Record, error) { return h.Detach(args[0]) })
 		p := newPrinter(cmd.OutOrStdout())
 		if *asJSON {
 			p.err = p.json(newRemovalReport(removed, false, err))
@@ -83,7 +83,7 @@ ID is a container ID, a prefix that fits only one, or the name of a host veth.`,
 	return cmd
 }
 
-func newRemovalReport(records []*state.Record, dryRun bool, failure error) removalReport {
+func newRemovalReport(records []*store.Record, dryRun bool, failure error) removalReport {
 	report := removalReport{dryRun, []removedAttachment{}, errorText(failure)}
 	for _, r := range records {
 		removed := removedAttachment{r.ContainerID, r.IfName, r.Network.Name, []netip.Prefix{}}
@@ -95,7 +95,7 @@ func newRemovalReport(records []*state.Record, dryRun bool, failure error) remov
 	return report
 }
 
-func printRemoved(p *printer, verb string, records []*state.Record) {
+func printRemoved(p *printer, verb string, records []*store.Record) {
 	for _, r := range records {
 		p.printf("%s %s", verb, escape(r.String()))
 		for _, a := range r.Addresses {

@@ -13,9 +13,9 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/attach"
 	"github.com/gangway-cni/gangway/pkg/internal/config"
 	"github.com/gangway-cni/gangway/pkg/internal/drift"
+	"github.com/gangway-cni/gangway/pkg/internal/node"
 	"github.com/gangway-cni/gangway/pkg/internal/ops/doctor"
 	"github.com/gangway-cni/gangway/pkg/internal/ops/validate"
-	"github.com/gangway-cni/gangway/pkg/internal/ops/watch"
 )
 
 // repairReport is the output of repair --json.
@@ -114,11 +114,11 @@ func keepRepairing(cmd *cobra.Command, asJSON bool) error {
 	}
 	var beside sync.WaitGroup
 	var dockerErr error
-	err := watch.Run(ctx, report, func() {
+	err := node.Run(ctx, report, func() {
 		notes.printf("watching for damage\n")
 		beside.Go(func() {
 			defer stop()
-			dockerErr = watch.Docker(ctx, report)
+			dockerErr = node.Docker(ctx, report)
 		})
 	})
 	stop()

@@ -10,7 +10,7 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/attach"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/overlay"
 	"github.com/gangway-cni/gangway/pkg/internal/ops/install"
-	"github.com/gangway-cni/gangway/pkg/internal/state"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 func newUninstallCommand() *cobra.Command {
@@ -57,7 +57,7 @@ it was installed is left. While containers are attached, nothing is removed.`,
 
 // neverRan reports whether the host has none of the state that any ADD leaves.
 func neverRan() bool {
-	_, records := os.Lstat(state.RecordDir)
-	_, locks := os.Lstat(state.RunDir)
+	_, records := os.Lstat(store.RecordDir)
+	_, locks := os.Lstat(store.RunDir)
 	return errors.Is(records, fs.ErrNotExist) && errors.Is(locks, fs.ErrNotExist)
 }

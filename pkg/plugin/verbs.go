@@ -14,7 +14,7 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/config"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/modules"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/ruleset"
-	"github.com/gangway-cni/gangway/pkg/internal/state"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 type verb struct {
@@ -40,7 +40,7 @@ func onHost(f func(*attach.Host) error) error {
 // prepareEncoders has encoding/json study the types that an ADD reads and writes.
 // That takes a tenth of the ADD's time, and another core can do it meanwhile.
 func prepareEncoders() {
-	for _, value := range []any{&state.Plan{}, &state.Record{}, &types100.Result{IPs: []*types100.IPConfig{{}}, Routes: []*types.Route{{}}}} {
+	for _, value := range []any{&store.Plan{}, &store.Record{}, &types100.Result{IPs: []*types100.IPConfig{{}}, Routes: []*types.Route{{}}}} {
 		_, _ = json.Marshal(value)
 	}
 }

@@ -20,7 +20,7 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/journal"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/link"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nat"
-	"github.com/gangway-cni/gangway/pkg/internal/state"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // Outcome is what an ADD made.
@@ -46,7 +46,7 @@ type addition struct {
 	// key's record and veth are then this ADD's own.
 	reservation *draft
 	// resumed is the record that this ADD takes again, or nil. See resume.go.
-	resumed *state.Record
+	resumed *store.Record
 	// policyFiles may have been read ahead. See policyDrifted.
 	policyFiles policies.Reading
 }
@@ -55,7 +55,7 @@ type addition struct {
 type draft struct {
 	addition
 	// record replaces previous, which may be nil.
-	record, previous *state.Record
+	record, previous *store.Record
 
 	change    network.Change
 	addresses address.Claimed
@@ -68,15 +68,15 @@ type draft struct {
 	// opens says that the host's firewalls are to be opened for the record's addresses.
 	opens bool
 	// plan is as the transaction left it.
-	plan     *state.Plan
+	plan     *store.Plan
 	pair     *link.Pair
 	announce bool
 }
 
 func (a addition) newDraft(tx *inventory.Tx) *draft {
-	r := &state.Record{
+	r := &store.Record{
 		Key: a.call.Key, Name: a.compat.Name, Network: a.request.Network, Workload: a.request.Workload,
-		Created: time.Now().UTC(), Origin: tx.Links.Origin, Epoch: tx.Plan.Epoch, Sandbox: state.Sandbox{Path: a.call.Netns},
+		Created: time.Now().UTC(), Origin: tx.Links.Origin, Epoch: tx.Plan.Epoch, Sandbox: store.Sandbox{Path: a.call.Netns},
 		LeaseDir: a.request.IPAM.LeaseDir, Delegate: a.call.Delegate(a.request.IPAM.Delegate),
 	}
 	if a.sandbox != nil {
@@ -176,7 +176,7 @@ func (a addition) allOrNothing(some []step) (*draft, error) {
 			return d, nil
 		}
 		rollBack(d, some)
-		if !errors.Is(err, nat.ErrChanged) && !errors.Is(err, state.ErrChanged) && !state.IsBusy(err) {
+		if !errors.Is(err, nat.ErrChanged) && !errors.Is(err, store.ErrChanged) && !store.IsBusy(err) {
 			return nil, err
 		}
 		if deadline.IsZero() {
@@ -218,7 +218,7 @@ func (a addition) requireFirewalls() error {
 	if a.parts.Has(config.PartLink) {
 		given = a.grant.Addresses
 	}
-	return network.RequireFirewalls(a.host, a.request.Network, append(network.Subnets(a.request.IPAM.Ranges), state.SubnetsOf(given)...))
+	return network.RequireFirewalls(a.host, a.request.Network, append(network.Subnets(a.request.IPAM.Ranges), store.SubnetsOf(given)...))
 }
 
 // rollBack is a DEL that also takes back what the ADD changed of its network.

@@ -18,7 +18,7 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/ipam"
 	"github.com/gangway-cni/gangway/pkg/internal/ipconv"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/link"
-	"github.com/gangway-cni/gangway/pkg/internal/state"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // Check compares an attachment with its record. It changes nothing, unless
@@ -52,7 +52,7 @@ func (h *Host) Check(call Call, hints config.Hints) error {
 }
 
 // examine returns the attachment's record, and the faults that concern it.
-func examine(h *inventory.Host, call Call, name string, hints config.Hints) (r *state.Record, faults []drift.Fault, err error) {
+func examine(h *inventory.Host, call Call, name string, hints config.Hints) (r *store.Record, faults []drift.Fault, err error) {
 	parts, w := call.Role.Parts(), &walk{one: true}
 	err = look(h, w, func(tx *inventory.Tx) (err error) {
 		// A firewall or portmap that had nothing to do has no record.
@@ -63,7 +63,7 @@ func examine(h *inventory.Host, call Call, name string, hints config.Hints) (r *
 			return err
 		}
 		parts &= r.Parts
-		w.steps, w.records = stepsOf(parts), []*state.Record{r}
+		w.steps, w.records = stepsOf(parts), []*store.Record{r}
 		return tx.CompletePlan()
 	})
 	if err != nil || r == nil {
@@ -79,7 +79,7 @@ func examine(h *inventory.Host, call Call, name string, hints config.Hints) (r *
 	return r, append(inside, faults...), err
 }
 
-func requireAlive(h *inventory.Host, r *state.Record, key state.Key) error {
+func requireAlive(h *inventory.Host, r *store.Record, key store.Key) error {
 	if r == nil {
 		return cnierr.New(types.ErrUnknownContainer, "container %s has no attachment on %s; ADD it", key.ContainerID, key.IfName)
 	}
@@ -93,7 +93,7 @@ func requireAlive(h *inventory.Host, r *state.Record, key state.Key) error {
 	}
 }
 
-func verifyInside(h *inventory.Host, r *state.Record, netns string, hints config.Hints) ([]drift.Fault, error) {
+func verifyInside(h *inventory.Host, r *store.Record, netns string, hints config.Hints) ([]drift.Fault, error) {
 	sandbox, err := link.OpenNetns(netns)
 	if err != nil {
 		return nil, err
@@ -108,20 +108,20 @@ func verifyInside(h *inventory.Host, r *state.Record, netns string, hints config
 	// One that changes an address says so there as well.
 	inside := *r
 	if listed := address.InResult(hints.Prev, r.IfName); len(listed) > 0 {
-		inside.Addresses = slices.DeleteFunc(listed, func(a state.Address) bool { return !r.Holds(a.Prefix.Addr()) && !onInterface(hints.Prev, a) })
+		inside.Addresses = slices.DeleteFunc(listed, func(a store.Address) bool { return !r.Holds(a.Prefix.Addr()) && !onInterface(hints.Prev, a) })
 	}
 	return h.Links.VerifyInside(&inside, sandbox, routes)
 }
 
 // onInterface reports whether a result says which interface has a. One that
 // names none may come from an earlier plugin.
-func onInterface(result *types100.Result, a state.Address) bool {
+func onInterface(result *types100.Result, a store.Address) bool {
 	return slices.ContainsFunc(result.IPs, func(ip *types100.IPConfig) bool { return ip.Interface != nil && ipconv.Prefix(ip.Address) == a.Prefix })
 }
 
 // checkDelegate sends the plugin what it got at ADD, with the result to check.
 // Without a result there is nothing that it could compare.
-func checkDelegate(d *state.Delegate, call Call, hints config.Hints) error {
+func checkDelegate(d *store.Delegate, call Call, hints config.Hints) error {
 	if hints.Prev == nil {
 		return nil
 	}

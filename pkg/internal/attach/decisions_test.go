@@ -10,7 +10,7 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/attach/inventory"
 	"github.com/gangway-cni/gangway/pkg/internal/config"
 	"github.com/gangway-cni/gangway/pkg/internal/drift"
-	"github.com/gangway-cni/gangway/pkg/internal/state"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 func TestWeigh(t *testing.T) {
@@ -44,15 +44,15 @@ func TestHearingGoesOnPastAConflictAndEndsAtAnError(t *testing.T) {
 	if err != nil || heard != 2 || len(all) != 2 || all[1].Standing != inventory.Firm || !errors.Is(all[1].Refusal, refusal) {
 		t.Errorf("heard %d, and got %+v, %v", heard, all, err)
 	}
-	if _, err := hear(nil, nil, []step{claim(&state.BusyError{})}); !state.IsBusy(err) {
+	if _, err := hear(nil, nil, []step{claim(&store.BusyError{})}); !store.IsBusy(err) {
 		t.Errorf("a busy lock gave %v, and so would not be awaited", err)
 	}
 }
 
 func TestFailedGuardHoldsBackOnlyWhatItGuards(t *testing.T) {
-	plan := &state.Plan{}
+	plan := &store.Plan{}
 	for _, name := range []string{"a", "b"} {
-		plan.Put(&state.Network{Network: config.Network{Name: name, Parts: config.AllParts}})
+		plan.Put(&store.Network{Network: config.Network{Name: name, Parts: config.AllParts}})
 	}
 	broken := func() error { return errors.New("broken") }
 	for _, tc := range []struct {
@@ -70,10 +70,10 @@ func TestFailedGuardHoldsBackOnlyWhatItGuards(t *testing.T) {
 	} {
 		opened := ""
 		w := &walk{mend: true, steps: []step{
-			{scope: ofHost, guards: tc.guards, verifyOutside: func(*inventory.Host, *state.Plan, subject) ([]drift.Fault, error) {
+			{scope: ofHost, guards: tc.guards, verifyOutside: func(*inventory.Host, *store.Plan, subject) ([]drift.Fault, error) {
 				return []drift.Fault{tc.fault}, nil
 			}},
-			{scope: ofNetwork, parts: config.PartLink, verifyOutside: func(_ *inventory.Host, _ *state.Plan, s subject) ([]drift.Fault, error) {
+			{scope: ofNetwork, parts: config.PartLink, verifyOutside: func(_ *inventory.Host, _ *store.Plan, s subject) ([]drift.Fault, error) {
 				opened += s.network.Name
 				return nil, nil
 			}},
@@ -106,16 +106,16 @@ func TestSurplus(t *testing.T) {
 		{"just after a reboot", 100, keepDead, time.Minute, 0},
 		{"long after it", 100, keepDead, 2 * returnWindow, 100},
 	} {
-		var dead []*state.Record
+		var dead []*store.Record
 		for i := range tc.earlier + tc.recent {
-			r := &state.Record{Created: boot.Add(time.Duration(i))}
+			r := &store.Record{Created: boot.Add(time.Duration(i))}
 			if i >= tc.earlier {
 				r.Epoch = boot.UnixNano()
 			}
 			dead = append(dead, r)
 		}
 		got := surplus(dead, boot.UnixNano(), boot.Add(tc.uptime))
-		if len(got) != tc.want || slices.ContainsFunc(got, func(r *state.Record) bool { return !slices.Contains(dead[:tc.want], r) }) {
+		if len(got) != tc.want || slices.ContainsFunc(got, func(r *store.Record) bool { return !slices.Contains(dead[:tc.want], r) }) {
 			t.Errorf("%s: got %d, or not the oldest", tc.name, len(got))
 		}
 	}
@@ -124,8 +124,8 @@ func TestSurplus(t *testing.T) {
 func TestMatch(t *testing.T) {
 	var view View
 	for _, key := range [][2]string{{"web", "eth0"}, {"web", "eth1"}, {"web2", "eth0"}, {"db", "eth0"}} {
-		key := state.Key{ContainerID: key[0], IfName: key[1]}
-		view.Attachments = append(view.Attachments, Attachment{Record: &state.Record{Key: key, Name: key.Name()}})
+		key := store.Key{ContainerID: key[0], IfName: key[1]}
+		view.Attachments = append(view.Attachments, Attachment{Record: &store.Record{Key: key, Name: key.Name()}})
 	}
 	for id, want := range map[string]int{"web": 2, "d": 1, view.Attachments[1].Name: 1, "we": 0, "x": 0, "": 0} {
 		if found, err := view.match(id); len(found) != want || (err != nil) != (want == 0) {

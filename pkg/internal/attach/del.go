@@ -8,17 +8,17 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/attach/inventory"
 	"github.com/gangway-cni/gangway/pkg/internal/attach/network"
 	"github.com/gangway-cni/gangway/pkg/internal/config"
-	"github.com/gangway-cni/gangway/pkg/internal/state"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // removal is some parts of an attachment that are to go.
 type removal struct {
-	record *state.Record
+	record *store.Record
 	parts  config.Parts
 	// change is what a failed ADD made of its network. It is zero for a DEL.
 	change network.Change
 	// resumed is the record that a failed resumption leaves, with its leases.
-	resumed *state.Record
+	resumed *store.Record
 }
 
 // Del removes an attachment, or the role's part of it. It needs only the key:
@@ -31,8 +31,8 @@ func (h *Host) Del(call Call, hints config.Hints) error {
 	defer lock.Unlock()
 
 	// The usual DEL starts on the veth without waiting for the host's lock.
-	r, err := state.Load(name)
-	if err != nil && !state.Lost(err) {
+	r, err := store.Load(name)
+	if err != nil && !store.Lost(err) {
 		return err
 	}
 	if done, err := compat.Del(h.inv, call, hints, r); done || err != nil {
@@ -56,7 +56,7 @@ func (h *Host) Del(call Call, hints config.Hints) error {
 
 // standIn returns a record for one that is lost or never was. It rebuilds a live
 // attachment's. Of a dead one it frees what can be found by the key alone.
-func standIn(tx *inventory.Tx, call Call, name string, hints config.Hints) (*state.Record, error) {
+func standIn(tx *inventory.Tx, call Call, name string, hints config.Hints) (*store.Record, error) {
 	r, err := tx.Find(name)
 	if err != nil || r != nil && tx.Life(r) == Alive {
 		return r, err
@@ -91,7 +91,7 @@ func undo(h *inventory.Host, m removal, some []step) error {
 	}
 	return update(h, func(tx *inventory.Tx) error {
 		// host-local does not take the key's lock, and may have served the key again.
-		if now, err := state.Load(m.record.Name); err == nil && !now.Created.Equal(m.record.Created) && !now.IsNetworked() && tx.Life(now) == Alive {
+		if now, err := store.Load(m.record.Name); err == nil && !now.Created.Equal(m.record.Created) && !now.IsNetworked() && tx.Life(now) == Alive {
 			return nil
 		}
 		for _, s := range slices.Backward(some) {
@@ -107,9 +107,9 @@ func undo(h *inventory.Host, m removal, some []step) error {
 
 // reread returns a record that was read without its lock, which the caller now holds.
 // It returns nil if the attachment has gone since, or an ADD has replaced it.
-func reread(h *inventory.Host, r *state.Record) (*state.Record, error) {
-	now, err := state.Load(r.Name)
-	if state.Lost(err) {
+func reread(h *inventory.Host, r *store.Record) (*store.Record, error) {
+	now, err := store.Load(r.Name)
+	if store.Lost(err) {
 		err = h.Read(func(tx *inventory.Tx) (err error) { now, err = tx.Search(r.Name); return err })
 	} else if err == nil && !now.Created.Equal(r.Created) {
 		return nil, nil
@@ -119,8 +119,8 @@ func reread(h *inventory.Host, r *state.Record) (*state.Record, error) {
 
 // removeListed removes a role's parts of a record that was read without its lock, and
 // reports whether it was still there to remove. bridge is the network's, if known.
-func removeListed(h *inventory.Host, r *state.Record, role config.Role, bridge string) (bool, error) {
-	lock, err := state.LockAttachment(r.Name)
+func removeListed(h *inventory.Host, r *store.Record, role config.Role, bridge string) (bool, error) {
+	lock, err := store.LockAttachment(r.Name)
 	if err != nil {
 		return false, err
 	}

@@ -11,7 +11,7 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/config"
 	"github.com/gangway-cni/gangway/pkg/internal/ipam"
 	"github.com/gangway-cni/gangway/pkg/internal/journal"
-	"github.com/gangway-cni/gangway/pkg/internal/state"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // GC removes the attachments of one network that are not in hints.Valid, or
@@ -32,7 +32,7 @@ func (h *Host) GC(call Call, hints config.Hints) error {
 	kept, peers := slices.Clone(hints.Valid), sync.OnceValues(h.inv.Links.Peers)
 	for _, a := range view.Attachments {
 		listed := slices.ContainsFunc(hints.Valid, func(v types.GCAttachment) bool {
-			return state.Key(v) == a.Key || state.Key(v).Name() == a.Name || v.ContainerID == a.ContainerID && a.IfName == ""
+			return store.Key(v) == a.Key || store.Key(v).Name() == a.Name || v.ContainerID == a.ContainerID && a.IfName == ""
 		})
 		switch {
 		case a.Network.Name != hints.Network || listed:
@@ -55,10 +55,10 @@ func (h *Host) GC(call Call, hints config.Hints) error {
 }
 
 // delegateGC always sends a list, since a plugin that gets none frees everything.
-func delegateGC(d *state.Delegate, keep []types.GCAttachment) error {
+func delegateGC(d *store.Delegate, keep []types.GCAttachment) error {
 	d, err := ipam.With(d, append([]types.GCAttachment{}, keep...), "cni.dev/valid-attachments", "cni.dev/attachments")
 	if err == nil {
-		_, err = ipam.Call(d, "GC", state.Key{}, "")
+		_, err = ipam.Call(d, "GC", store.Key{}, "")
 	}
 	return err
 }

@@ -11,7 +11,7 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/firewall"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/link"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/ruleset"
-	"github.com/gangway-cni/gangway/pkg/internal/state"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // What callers need of the packages below.
@@ -67,19 +67,19 @@ func (h *Host) Ruleset() ruleset.Reader { return h.inv.Ruleset }
 
 // Status fails if no ADD of request could work.
 func (h *Host) Status(call Call, request *config.Request) error {
-	if call.Role.Parts().Has(state.Networked) {
+	if call.Role.Parts().Has(store.Networked) {
 		if _, err := h.inv.Ruleset.Generation(); err != nil {
 			return err
 		}
-		if err := firewall.Require(&state.Network{Network: request.Network, Subnets: network.Subnets(request.IPAM.Ranges)}); err != nil {
+		if err := firewall.Require(&store.Network{Network: request.Network, Subnets: network.Subnets(request.IPAM.Ranges)}); err != nil {
 			return err
 		}
 	}
-	if err := state.Writable(); err != nil {
+	if err := store.Writable(); err != nil {
 		return err
 	}
 	if d := call.Delegate(request.IPAM.Delegate); d != nil {
-		_, err := ipam.Call(d, "STATUS", state.Key{}, "")
+		_, err := ipam.Call(d, "STATUS", store.Key{}, "")
 		return err
 	}
 	return nil

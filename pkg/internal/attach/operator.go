@@ -10,12 +10,12 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/attach/inventory"
 	"github.com/gangway-cni/gangway/pkg/internal/attach/network"
 	"github.com/gangway-cni/gangway/pkg/internal/config"
-	"github.com/gangway-cni/gangway/pkg/internal/state"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // Detach removes the attachments of a container, alive or not, and returns
 // them. id may be a prefix that fits one container, or an attachment's name.
-func (h *Host) Detach(id string) (removed []*state.Record, err error) {
+func (h *Host) Detach(id string) (removed []*store.Record, err error) {
 	view, err := h.View()
 	if err != nil {
 		return nil, err
@@ -42,12 +42,12 @@ func (h *Host) Detach(id string) (removed []*state.Record, err error) {
 
 // match returns the attachments of the one container that id names.
 func (v View) match(id string) ([]Attachment, error) {
-	matching := func(match func(*state.Record) bool) []Attachment {
+	matching := func(match func(*store.Record) bool) []Attachment {
 		return slices.DeleteFunc(slices.Clone(v.Attachments), func(a Attachment) bool { return id == "" || !match(a.Record) })
 	}
-	found := matching(func(r *state.Record) bool { return r.ContainerID == id || r.Name == id })
+	found := matching(func(r *store.Record) bool { return r.ContainerID == id || r.Name == id })
 	if len(found) == 0 {
-		found = matching(func(r *state.Record) bool { return strings.HasPrefix(r.ContainerID, id) })
+		found = matching(func(r *store.Record) bool { return strings.HasPrefix(r.ContainerID, id) })
 	}
 	if len(found) == 0 {
 		return nil, fmt.Errorf("no attachment has the container ID %q; see `gangway ls`", id)
@@ -85,7 +85,7 @@ func (h *Host) Purge() error {
 	if err != nil {
 		return err
 	}
-	waiting, err := state.InDocker()
+	waiting, err := store.InDocker()
 	if err == nil {
 		_, err = reclaimAll(h.inv, waiting)
 	}
@@ -112,9 +112,9 @@ func (h *Host) Purge() error {
 }
 
 // onlyOthers returns the live records, and fails unless all are other plugins' leases.
-func onlyOthers(tx *inventory.Tx) ([]*state.Record, error) {
+func onlyOthers(tx *inventory.Tx) ([]*store.Record, error) {
 	live, err := tx.Live()
-	attached := slices.DeleteFunc(slices.Clone(live), func(r *state.Record) bool { return r.Adopted && !r.IsNetworked() })
+	attached := slices.DeleteFunc(slices.Clone(live), func(r *store.Record) bool { return r.Adopted && !r.IsNetworked() })
 	if len(attached) > 0 {
 		return nil, fmt.Errorf("%d still attached, such as %s; stop them first, or see `gangway ls`", len(attached), attached[0])
 	}

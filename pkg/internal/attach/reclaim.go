@@ -10,7 +10,7 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/attach/nomad"
 	"github.com/gangway-cni/gangway/pkg/internal/config"
 	"github.com/gangway-cni/gangway/pkg/internal/journal"
-	"github.com/gangway-cni/gangway/pkg/internal/state"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // Dead records are kept for a while, so that an ID that returns gets its address back.
@@ -26,14 +26,14 @@ const (
 )
 
 // reclaim removes r if it is dead, and reports whether it did.
-func reclaim(h *inventory.Host, r *state.Record) (bool, error) {
+func reclaim(h *inventory.Host, r *store.Record) (bool, error) {
 	return evict(h, r, Dead, "whose network namespace is gone")
 }
 
 // evict removes an attachment unasked, if it is still r and its life is as expected
-// or over. It fails with a state.BusyError while r's own ADD or DEL is running.
-func evict(h *inventory.Host, r *state.Record, expected Life, why string) (bool, error) {
-	lock, err := state.TryLockAttachment(r.Name)
+// or over. It fails with a store.BusyError while r's own ADD or DEL is running.
+func evict(h *inventory.Host, r *store.Record, expected Life, why string) (bool, error) {
+	lock, err := store.TryLockAttachment(r.Name)
 	if err != nil {
 		return false, err
 	}
@@ -51,13 +51,13 @@ func evict(h *inventory.Host, r *state.Record, expected Life, why string) (bool,
 }
 
 // reclaimAll returns those of records that it reclaimed.
-func reclaimAll(h *inventory.Host, records []*state.Record) (reclaimed []*state.Record, errs error) {
+func reclaimAll(h *inventory.Host, records []*store.Record) (reclaimed []*store.Record, errs error) {
 	for _, r := range records {
 		done, err := reclaim(h, r)
 		if done {
 			reclaimed = append(reclaimed, r)
 		}
-		if !state.IsBusy(err) {
+		if !store.IsBusy(err) {
 			errs = errors.Join(errs, err)
 		}
 	}
@@ -66,17 +66,17 @@ func reclaimAll(h *inventory.Host, records []*state.Record) (reclaimed []*state.
 
 // sweep keeps dead records from piling up where nobody wants what they hold. It
 // follows an ADD on network, and reads only the records that have no veth.
-func sweep(h *inventory.Host, plan *state.Plan, network string) {
+func sweep(h *inventory.Host, plan *store.Plan, network string) {
 	if plan.Adds%sweepEvery != 1 {
 		return
 	}
-	names, err := state.Names()
-	var dead []*state.Record
+	names, err := store.Names()
+	var dead []*store.Record
 	for name := range names {
 		if h.Links.Exists(name) {
 			continue
 		}
-		if r, err := state.Load(name); errors.Is(err, state.ErrTorn) {
+		if r, err := store.Load(name); errors.Is(err, store.ErrTorn) {
 			dead = append(dead, inventory.Blank(name))
 		} else if err == nil && h.Life(r) == Dead && !r.InDocker() {
 			dead = append(dead, r)
@@ -85,7 +85,7 @@ func sweep(h *inventory.Host, plan *state.Plan, network string) {
 	// Another network's slow IPAM plugin or held lease lock is no concern of this ADD's.
 	for _, r := range surplus(dead, plan.Epoch, time.Now()) {
 		if r.Network.Name == network || r.Delegate == nil && !leasesBusy(h, r) {
-			_, reclaimErr := reclaimAll(h, []*state.Record{r})
+			_, reclaimErr := reclaimAll(h, []*store.Record{r})
 			err = errors.Join(err, reclaimErr)
 		}
 	}
@@ -95,15 +95,15 @@ func sweep(h *inventory.Host, plan *state.Plan, network string) {
 }
 
 // leasesBusy reports whether another program holds the lock of r's leases.
-func leasesBusy(h *inventory.Host, r *state.Record) bool {
-	return r.LeaseDir != "" && state.IsBusy(h.Read(func(tx *inventory.Tx) error {
+func leasesBusy(h *inventory.Host, r *store.Record) bool {
+	return r.LeaseDir != "" && store.IsBusy(h.Read(func(tx *inventory.Tx) error {
 		_, err := tx.Leases(r.LeaseDir)
 		return err
 	}))
 }
 
 // surplus returns the dead records that are not worth keeping, under the plan of an epoch.
-func surplus(dead []*state.Record, epoch int64, now time.Time) (old []*state.Record) {
+func surplus(dead []*store.Record, epoch int64, now time.Time) (old []*store.Record) {
 	recent, returning := keepDead, keepReturning
 	if now.Sub(time.Unix(0, epoch)) > returnWindow {
 		returning = 0
@@ -124,14 +124,14 @@ func surplus(dead []*state.Record, epoch int64, now time.Time) (old []*state.Rec
 // Reclaim removes the dead attachments of a network, or of all if network is
 // empty, and returns them. With dryRun it only returns them. One that is waiting
 // counts only if Docker no longer has it.
-func (h *Host) Reclaim(network string, dryRun bool) (dead []*state.Record, err error) {
+func (h *Host) Reclaim(network string, dryRun bool) (dead []*store.Record, err error) {
 	if !dryRun {
 		if err := update(h.inv, func(*inventory.Tx) error { return nil }); err != nil {
 			return nil, err
 		}
 	}
 	view, err := h.View()
-	var waiting []*state.Record
+	var waiting []*store.Record
 	for _, a := range view.Attachments {
 		switch {
 		case a.Busy || network != "" && a.Network.Name != network:

@@ -7,7 +7,7 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/attach/inventory"
 	"github.com/gangway-cni/gangway/pkg/internal/config"
 	"github.com/gangway-cni/gangway/pkg/internal/drift"
-	"github.com/gangway-cni/gangway/pkg/internal/state"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // A repair has two halves. repairInside mends gangway's own links, tables and state,
@@ -38,7 +38,7 @@ func (h *Host) repair() *walk {
 		w = repairInside(tx).after(w.found)
 		return w.join(failure.isBusy) // so that Update waits for a lease folder, and comes again
 	})
-	if !state.IsBusy(err) {
+	if !store.IsBusy(err) {
 		w.fail(step{}, "", err)
 	}
 	if !w.ended {
@@ -101,7 +101,7 @@ func repairInside(tx *inventory.Tx) *walk {
 
 // catchUp waits for the firewalls' lock, and does the outside half.
 func catchUp(h *inventory.Host) *walk {
-	lock, err := state.LockFirewalls()
+	lock, err := store.LockFirewalls()
 	if err != nil {
 		return &walk{failures: []failure{{err: err}}}
 	}
@@ -134,7 +134,7 @@ func repairOutside(h *inventory.Host, network string) *walk {
 
 // noteFirewalls records what w made of an earlier plan, and reports whether the
 // networks changed or the ruleset was flushed while it wrote.
-func noteFirewalls(tx *inventory.Tx, earlier *state.Plan, w *walk) bool {
+func noteFirewalls(tx *inventory.Tx, earlier *store.Plan, w *walk) bool {
 	tx.Plan.Zoned = earlier.Zoned
 	if w.quiet() {
 		tx.TrustFirewalls(earlier)
@@ -159,7 +159,7 @@ func (h *Host) Inspect() ([]drift.Fault, error) {
 
 // look takes both halves of a walk that changes nothing, after begin has readied it.
 func look(h *inventory.Host, w *walk, begin func(*inventory.Tx) error) error {
-	var plan *state.Plan
+	var plan *store.Plan
 	err := h.Read(func(tx *inventory.Tx) error {
 		if err := begin(tx); err != nil {
 			return err
@@ -189,11 +189,11 @@ type Changes struct {
 // and changes nothing.
 func (h *Host) Drifted(changes Changes) (drifted bool, err error) {
 	named := map[scope]bool{ofAttachment: true, ofNetwork: changes.Links, ofHost: changes.Rules}
-	w := &walk{steps: slices.DeleteFunc(stepsOf(config.AllParts), func(s step) bool { return !named[s.scope] }), records: []*state.Record{}}
+	w := &walk{steps: slices.DeleteFunc(stepsOf(config.AllParts), func(s step) bool { return !named[s.scope] }), records: []*store.Record{}}
 	err = look(h.inv, w, func(tx *inventory.Tx) error {
 		for name := range changes.Attachments {
 			// One that cannot be read has had its DEL.
-			if r, err := state.Load(name); err == nil && tx.Life(r) == Alive {
+			if r, err := store.Load(name); err == nil && tx.Life(r) == Alive {
 				w.records = append(w.records, r)
 			}
 		}

@@ -10,7 +10,7 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/attach/nomad"
 	"github.com/gangway-cni/gangway/pkg/internal/docker"
 	"github.com/gangway-cni/gangway/pkg/internal/drift"
-	"github.com/gangway-cni/gangway/pkg/internal/state"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // To resume an attachment is to take its ADD again, into the namespace that Docker
@@ -42,7 +42,7 @@ func (h *Host) Resume(spare func(name string) bool) (out Resumed, errs error) {
 		}
 		if s.Fate == nomad.Unknown && !docker.IsDown(s.Why) {
 			unanswered = cmp.Or(unanswered, s.Why)
-		} else if !state.IsBusy(err) {
+		} else if !store.IsBusy(err) {
 			errs = errors.Join(errs, err)
 		}
 	}
@@ -60,7 +60,7 @@ func follow(h *inventory.Host, s nomad.Sandbox) (string, error) {
 	case nomad.Stuck:
 		return "", s.Refusal()
 	case nomad.Remade:
-		lock, err := state.TryLockAttachment(r.Name)
+		lock, err := store.TryLockAttachment(r.Name)
 		if err != nil {
 			return "", err
 		}
@@ -77,7 +77,7 @@ func follow(h *inventory.Host, s nomad.Sandbox) (string, error) {
 	}
 }
 
-func resumedText(r *state.Record) string {
+func resumedText(r *store.Record) string {
 	return r.String() + " had no link in its new network namespace"
 }
 

@@ -7,7 +7,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/gangway-cni/gangway/pkg/internal/config"
-	"github.com/gangway-cni/gangway/pkg/internal/state"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // claimRoutes decides the container's routes.
@@ -33,7 +33,7 @@ func claimRoutes(d *draft) (err error) {
 //
 // taken has the metrics of the default routes to yield to. The one that is
 // installed behind them carries nothing until they go, and so is not reported.
-func chooseRoutes(r *state.Record, given []config.Route, wantDefault bool, taken map[netip.Prefix]int) (reported, installed []config.Route) {
+func chooseRoutes(r *store.Record, given []config.Route, wantDefault bool, taken map[netip.Prefix]int) (reported, installed []config.Route) {
 	given = slices.Clone(given)
 	for _, own := range r.Addresses {
 		first, _ := r.Addr(own.Prefix.Addr().Is6())

@@ -10,7 +10,7 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/attach/ports"
 	"github.com/gangway-cni/gangway/pkg/internal/drift"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nat"
-	"github.com/gangway-cni/gangway/pkg/internal/state"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 const (
@@ -79,7 +79,7 @@ func evictAll(h *inventory.Host, conflicts []inventory.Conflict) (cleared bool, 
 		default:
 			_, err = reclaim(h, c.Holder)
 		}
-		if state.IsBusy(err) {
+		if store.IsBusy(err) {
 			return false, nil
 		} else if err != nil {
 			return false, err
@@ -101,7 +101,7 @@ func (a addition) attempt(some []step) (d *draft, conflicts []inventory.Conflict
 			return err
 		}
 		// After a flush, the claims would have found every port free.
-		if a.parts.Has(state.Networked) && tx.Disturbed() && tablesDrifted(tx) {
+		if a.parts.Has(store.Networked) && tx.Disturbed() && tablesDrifted(tx) {
 			return nat.ErrChanged
 		}
 		applyErr = apply(tx, d, some) // Update may run this function again, so it does not hear of that
@@ -126,7 +126,7 @@ func recoverHost(tx *inventory.Tx, d *draft, some []step) error {
 	if drifted {
 		w := repairInside(tx)
 		w.log()
-		if err := w.blocking(d.record.Network.Name); err != nil && d.parts.Has(state.Networked) {
+		if err := w.blocking(d.record.Network.Name); err != nil && d.parts.Has(store.Networked) {
 			return err
 		}
 	}
@@ -145,7 +145,7 @@ func hear(tx *inventory.Tx, d *draft, some []step) (all []inventory.Conflict, er
 		}
 		conflicts, err := s.claim(tx, d)
 		all = append(all, conflicts...)
-		if state.IsBusy(err) {
+		if store.IsBusy(err) {
 			return nil, err
 		} else if err != nil {
 			return append(all, inventory.Conflict{Standing: inventory.Firm, Refusal: err}), nil
@@ -170,7 +170,7 @@ func apply(tx *inventory.Tx, d *draft, some []step) error {
 		}
 	}
 	if !tx.Exclusive() {
-		return state.ErrChanged
+		return store.ErrChanged
 	}
 	if tx.Extending() {
 		if err := ports.ResumeFlows(tx); err != nil {

@@ -7,7 +7,7 @@ import (
 
 	"github.com/gangway-cni/gangway/pkg/internal/attach/address"
 	"github.com/gangway-cni/gangway/pkg/internal/attach/inventory"
-	"github.com/gangway-cni/gangway/pkg/internal/state"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 func (d *draft) wantAddresses() address.Want {
@@ -37,6 +37,6 @@ func releaseLeases(tx *inventory.Tx, m removal) error {
 
 // ContainerAddresses returns the addresses that a result gives to the
 // container's interface, or to no interface in particular.
-func ContainerAddresses(result *types100.Result, ifName string) []state.Address {
+func ContainerAddresses(result *types100.Result, ifName string) []store.Address {
 	return address.InResult(result, ifName)
 }

@@ -11,7 +11,7 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/drift"
 	"github.com/gangway-cni/gangway/pkg/internal/journal"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/link"
-	"github.com/gangway-cni/gangway/pkg/internal/state"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 func claimNetwork(tx *inventory.Tx, d *draft) (conflicts []inventory.Conflict, err error) {
@@ -105,7 +105,7 @@ func startForwarding(h *inventory.Host, d *draft) error {
 	return drift.Ensure(verifyForwarding(h, d.plan, subject{network: d.change.Network}))
 }
 
-func verifyForwarding(_ *inventory.Host, _ *state.Plan, s subject) ([]drift.Fault, error) {
+func verifyForwarding(_ *inventory.Host, _ *store.Plan, s subject) ([]drift.Fault, error) {
 	n := s.network.Clone()
 	n.Loopback = false // which is set under the lock
 	return link.VerifyRouting(n), nil

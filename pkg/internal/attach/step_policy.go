@@ -8,7 +8,7 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/attach/ports"
 	"github.com/gangway-cni/gangway/pkg/internal/config"
 	"github.com/gangway-cni/gangway/pkg/internal/drift"
-	"github.com/gangway-cni/gangway/pkg/internal/state"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // policyDrifted settles which reading of the files the hearing goes by. An invalid
@@ -33,7 +33,7 @@ func applyPolicy(tx *inventory.Tx, d *draft) error {
 		return nil
 	}
 	n := d.change.Network.Clone()
-	used := !d.addresses.Fresh || slices.ContainsFunc(d.record.Addresses, func(a state.Address) bool { return !n.Use(a.Prefix.Addr()) })
+	used := !d.addresses.Fresh || slices.ContainsFunc(d.record.Addresses, func(a store.Address) bool { return !n.Use(a.Prefix.Addr()) })
 	return d.policyFiles.Apply(tx, d.record, d.previous, used)
 }
 
@@ -57,7 +57,7 @@ func verifyNetfilter(tx *inventory.Tx, s subject) ([]drift.Fault, error) {
 // Policies returns what the policies in force make of attachments, by their
 // names. It is empty on a host with no policy.
 func (h *Host) Policies(attachments ...Attachment) (statuses map[string]policies.Status, err error) {
-	var records []*state.Record
+	var records []*store.Record
 	for _, a := range attachments {
 		records = append(records, a.Record)
 	}

@@ -9,7 +9,7 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/attach/ports"
 	"github.com/gangway-cni/gangway/pkg/internal/config"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/link"
-	"github.com/gangway-cni/gangway/pkg/internal/state"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // claimRecord completes the draft's record, and meets any that the key already has.
@@ -19,7 +19,7 @@ func claimRecord(tx *inventory.Tx, d *draft) (conflicts []inventory.Conflict, er
 			return nil, err
 		}
 	}
-	var live *state.Record
+	var live *store.Record
 	if d.previous != nil {
 		if err := tx.RefuseElsewhere(d.previous); err != nil {
 			return nil, err
@@ -41,13 +41,13 @@ func claimRecord(tx *inventory.Tx, d *draft) (conflicts []inventory.Conflict, er
 	}
 	d.record.Parts |= d.parts
 	if d.parts.Has(config.PartPorts) {
-		d.record.Ports = state.FoldPorts(d.request.Ports)
+		d.record.Ports = store.FoldPorts(d.request.Ports)
 	}
 	return conflicts, err
 }
 
 // claimFromLiveVeth refuses a second ADD, unless the first was killed.
-func claimFromLiveVeth(tx *inventory.Tx, live *state.Record) ([]inventory.Conflict, error) {
+func claimFromLiveVeth(tx *inventory.Tx, live *store.Record) ([]inventory.Conflict, error) {
 	c := inventory.Unyielding(live, fmt.Sprintf("interface %s is already attached for", live.IfName), "DEL it first")
 	c.Holder = live
 	veth, err := tx.Links.Link(live.Name)
@@ -60,9 +60,9 @@ func claimFromLiveVeth(tx *inventory.Tx, live *state.Record) ([]inventory.Confli
 // writeRecord replaces the previous record, after what only that one describes.
 func writeRecord(tx *inventory.Tx, d *draft) error {
 	if old := d.previous; old != nil {
-		stale, unused := config.AllParts, []state.Address(nil)
+		stale, unused := config.AllParts, []store.Address(nil)
 		if d.parts.Has(config.PartAddress) {
-			unused = slices.DeleteFunc(slices.Clone(old.Addresses), func(a state.Address) bool { return d.record.Holds(a.Prefix.Addr()) })
+			unused = slices.DeleteFunc(slices.Clone(old.Addresses), func(a store.Address) bool { return d.record.Holds(a.Prefix.Addr()) })
 		} else if tx.Life(old) == Alive {
 			stale = d.parts // the record lives on, with another part
 		}

@@ -10,7 +10,7 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/attach/ports"
 	"github.com/gangway-cni/gangway/pkg/internal/drift"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/firewall"
-	"github.com/gangway-cni/gangway/pkg/internal/state"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // errNoRules ends a walk, with no fault, on a host that serves only host-local.
@@ -39,7 +39,7 @@ func rulesDrifted(tx *inventory.Tx, _ *draft) (bool, error) {
 
 // tablesDrifted reads the rules that all networks share.
 func tablesDrifted(tx *inventory.Tx) bool {
-	w := &walk{steps: in(stepsOf(state.Networked), ofHost)}
+	w := &walk{steps: in(stepsOf(store.Networked), ofHost)}
 	w.inside(tx)
 	handle, err := tx.NewTable()
 	return !w.quiet() || handle != 0 || err != nil
@@ -58,7 +58,7 @@ func claimFromReference(tx *inventory.Tx, d *draft) ([]inventory.Conflict, error
 	return d.compat.Claim(tx, d.record, d.change.Network)
 }
 
-func verifyReference(h *inventory.Host, plan *state.Plan, s subject) ([]drift.Fault, error) {
+func verifyReference(h *inventory.Host, plan *store.Plan, s subject) ([]drift.Fault, error) {
 	return compat.Verify(h, plan, s.record)
 }
 
@@ -72,7 +72,7 @@ func closeAddresses(tx *inventory.Tx, m removal) error {
 	return nil
 }
 
-func verifyFirewalls(h *inventory.Host, plan *state.Plan, _ subject) ([]drift.Fault, error) {
+func verifyFirewalls(h *inventory.Host, plan *store.Plan, _ subject) ([]drift.Fault, error) {
 	return firewall.Verify(h.Ruleset, plan)
 }
 
@@ -83,14 +83,14 @@ func finishRepair(h *inventory.Host, d *draft) error {
 		return nil
 	}
 	name := d.record.Network.Name
-	lock, err := state.TryLockFirewalls()
-	if state.IsBusy(err) { // its holder may be waiting for a slow program, on another network's behalf
+	lock, err := store.TryLockFirewalls()
+	if store.IsBusy(err) { // its holder may be waiting for a slow program, on another network's behalf
 		look := &walk{steps: slices.DeleteFunc(stepsOf(d.parts), func(s step) bool { return !s.guards })}
 		look.outside(h, d.plan)
 		if !look.concerns(name) {
 			return nil
 		}
-		lock, err = state.LockFirewalls()
+		lock, err = store.LockFirewalls()
 	}
 	if err != nil {
 		return err
@@ -106,7 +106,7 @@ func finishRepair(h *inventory.Host, d *draft) error {
 			return d.change.Differs || d.opens
 		}
 		// Another network's ADD may be waiting for the lock, to do the same work.
-		return slices.ContainsFunc(d.plan.Networks, func(n *state.Network) bool { return n.Name == f.Network && state.Busy(n.LastAdd) })
+		return slices.ContainsFunc(d.plan.Networks, func(n *store.Network) bool { return n.Name == f.Network && store.Busy(n.LastAdd) })
 	})
 	w.log()
 	return nil

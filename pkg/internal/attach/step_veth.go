@@ -12,7 +12,7 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/cnierr"
 	"github.com/gangway-cni/gangway/pkg/internal/drift"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/link"
-	"github.com/gangway-cni/gangway/pkg/internal/state"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // claimInterface decides what the container will see.
@@ -41,14 +41,14 @@ func claimInterface(tx *inventory.Tx, d *draft) ([]inventory.Conflict, error) {
 }
 
 // claimMAC returns the conflict over a MAC that was asked for, if it is in use on the bridge.
-func claimMAC(tx *inventory.Tx, r *state.Record, mac net.HardwareAddr) ([]inventory.Conflict, error) {
+func claimMAC(tx *inventory.Tx, r *store.Record, mac net.HardwareAddr) ([]inventory.Conflict, error) {
 	user, err := tx.Links.FindMAC(r.Network.Bridge, mac)
 	// An earlier link of this key is the record's conflict. A link that is left
 	// down may be for a VM that is moving here, and still runs on its old host.
-	if user == nil || user.Link == r.Name || user.Learned && r.LeaveDown && !state.IsName(user.Link) {
+	if user == nil || user.Link == r.Name || user.Learned && r.LeaveDown && !store.IsName(user.Link) {
 		return nil, err
 	}
-	if state.IsName(user.Link) {
+	if store.IsName(user.Link) {
 		holder, err := tx.Find(user.Link)
 		if err != nil {
 			return nil, err

@@ -10,7 +10,7 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/attach/ports"
 	"github.com/gangway-cni/gangway/pkg/internal/config"
 	"github.com/gangway-cni/gangway/pkg/internal/drift"
-	"github.com/gangway-cni/gangway/pkg/internal/state"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // A step is one piece of an attachment. Every verb, doctor and the watcher walk
@@ -46,7 +46,7 @@ type step struct {
 	tidy func(*inventory.Tx) error
 	// verifyOutside is a verify that runs after all the others. It is mended under
 	// the firewalls' lock.
-	verifyOutside func(*inventory.Host, *state.Plan, subject) ([]drift.Fault, error)
+	verifyOutside func(*inventory.Host, *store.Plan, subject) ([]drift.Fault, error)
 
 	// undo takes the step away, at DEL and after a failed ADD. It must bear a step
 	// that was never applied.
@@ -68,8 +68,8 @@ const (
 // subject is what one call of a verify is about. A step of the host is given a
 // record only by CHECK.
 type subject struct {
-	network *state.Network
-	record  *state.Record
+	network *store.Network
+	record  *store.Record
 }
 
 const (
@@ -91,7 +91,7 @@ func steps() []step {
 		{name: "record", scope: ofAttachment, parts: config.AllParts, claim: claimRecord, apply: writeRecord, forget: dropRecord},
 		{name: "the agent's rules", scope: ofAttachment, parts: config.PartLink, claim: claimAgent, finish: endInheritedFlows},
 		{name: "lost records", scope: ofHost, verify: everywhere((*inventory.Tx).VerifyRecords)},
-		{name: "network", scope: ofNetwork, parts: state.Networked, claim: claimNetwork, apply: planNetwork, forget: leaveNetwork},
+		{name: "network", scope: ofNetwork, parts: store.Networked, claim: claimNetwork, apply: planNetwork, forget: leaveNetwork},
 		{name: "addresses", scope: ofAttachment, parts: config.PartAddress, claim: claimAddresses, apply: leaseAddresses,
 			verify: each(address.Verify), undo: giveAddressesBack, forget: releaseLeases},
 		{name: "lease folders", scope: ofHost, verify: everywhere(address.VerifyFolders), tidy: address.TidyFolders},
@@ -100,23 +100,23 @@ func steps() []step {
 		{name: "stray links", scope: ofHost, verify: everywhere(network.VerifyStrayLinks)},
 		{name: "network managers", scope: ofHost, verify: everywhere(network.VerifyManagers)},
 		{name: "bridge", scope: ofNetwork, parts: config.PartLink, drifted: bridgeDrifted, apply: makeBridge, verify: verifyBridge, tidy: noteUnguarded},
-		{name: "tables", scope: ofHost, parts: state.Networked, guards: true, drifted: rulesDrifted, verify: verifyTables},
+		{name: "tables", scope: ofHost, parts: store.Networked, guards: true, drifted: rulesDrifted, verify: verifyTables},
 		{name: "bridge netfilter", scope: ofNetwork, parts: config.PartLink, apply: ensureNetfilter, verify: verifyNetfilter},
-		{name: "policy tables", scope: ofHost, parts: state.Networked, guards: true, verify: everywhere(policies.VerifyTables)},
-		{name: "policy", scope: ofAttachment, parts: state.Networked, apply: applyPolicy, forget: leavePolicy},
+		{name: "policy tables", scope: ofHost, parts: store.Networked, guards: true, verify: everywhere(policies.VerifyTables)},
+		{name: "policy", scope: ofAttachment, parts: store.Networked, apply: applyPolicy, forget: leavePolicy},
 		{name: "unowned elements", scope: ofHost, verify: everywhere(ports.VerifyOwners), tidy: ports.ForgetSharing},
 		{name: "ports", scope: ofAttachment, parts: linkOrPorts, claim: claimPorts, apply: publishPorts, verify: each(ports.Verify), undo: withdrawPorts},
 		{name: "flows", scope: ofHost, tidy: ports.ResumeFlows},
 		{name: "veth", scope: ofAttachment, parts: config.PartLink, claim: claimInterface, apply: makeVeth, verify: verifyVeth, undo: deleteVeth},
 		{name: "policy allows it", scope: ofAttachment, parts: config.AllParts, drifted: policyDrifted, claim: claimPolicy},
 		{name: "policy covers all", scope: ofHost, verify: everywhere(policies.VerifyCoverage)},
-		{name: "loopback by the bridge", scope: ofNetwork, parts: state.Networked, verify: verifyLoopback},
-		{name: "loopback", scope: ofAttachment, parts: state.Networked, apply: openLoopback, verify: verifyOwnLoopback},
+		{name: "loopback by the bridge", scope: ofNetwork, parts: store.Networked, verify: verifyLoopback},
+		{name: "loopback", scope: ofAttachment, parts: store.Networked, apply: openLoopback, verify: verifyOwnLoopback},
 		{name: "reference rules", scope: ofHost, parts: linkOrPorts, claim: claimFromReference, verifyOutside: verifyReference},
 		{name: "openings", scope: ofAttachment, parts: firewallOrPorts, apply: openAddresses, tidy: network.TidyOpenings, forget: closeAddresses},
 		{name: "firewalls", scope: ofHost, parts: firewallOrPorts, guards: true, verifyOutside: verifyFirewalls},
 		{name: "repair outside the lock", scope: ofHost, parts: config.AllParts, finish: finishRepair},
-		{name: "forwarding", scope: ofNetwork, parts: state.Networked, finish: startForwarding, verifyOutside: verifyForwarding},
+		{name: "forwarding", scope: ofNetwork, parts: store.Networked, finish: startForwarding, verifyOutside: verifyForwarding},
 		{name: "first packet", scope: ofAttachment, parts: config.PartLink, finish: awaitVeth},
 	}
 }
@@ -135,6 +135,6 @@ func everywhere(verify func(*inventory.Tx) ([]drift.Fault, error)) func(*invento
 	return func(tx *inventory.Tx, _ subject) ([]drift.Fault, error) { return verify(tx) }
 }
 
-func each(verify func(*inventory.Tx, *state.Record) ([]drift.Fault, error)) func(*inventory.Tx, subject) ([]drift.Fault, error) {
+func each(verify func(*inventory.Tx, *store.Record) ([]drift.Fault, error)) func(*inventory.Tx, subject) ([]drift.Fault, error) {
 	return func(tx *inventory.Tx, s subject) ([]drift.Fault, error) { return verify(tx, s.record) }
 }

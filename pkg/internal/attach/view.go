@@ -6,12 +6,12 @@ import (
 
 	"github.com/gangway-cni/gangway/pkg/internal/attach/address"
 	"github.com/gangway-cni/gangway/pkg/internal/attach/inventory"
-	"github.com/gangway-cni/gangway/pkg/internal/state"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // Attachment is a record, and whether its container is still there.
 type Attachment struct {
-	*state.Record
+	*store.Record
 	Life Life
 	// Busy says that its ADD, CHECK or DEL is running.
 	Busy bool
@@ -21,7 +21,7 @@ type Attachment struct {
 type View struct {
 	// Attachments are oldest first. One whose record is torn has only its Name.
 	Attachments []Attachment
-	Networks    []*state.Network
+	Networks    []*store.Network
 	// Unreadable names the records that a newer release wrote.
 	Unreadable []string
 }
@@ -40,7 +40,7 @@ func viewBy(read func(func(*inventory.Tx) error) error) (view View, err error) {
 		}
 		view.Networks, view.Unreadable = tx.Plan.Networks, tx.Unreadable()
 		for _, r := range all {
-			a := Attachment{r, tx.Life(r), state.Busy(r.Name)}
+			a := Attachment{r, tx.Life(r), store.Busy(r.Name)}
 			if tx.Waiting(r) {
 				a.Life = Waiting
 			}
@@ -52,12 +52,12 @@ func viewBy(read func(func(*inventory.Tx) error) error) (view View, err error) {
 }
 
 // On returns the attachments of a network.
-func (v View) On(n *state.Network) []Attachment {
+func (v View) On(n *store.Network) []Attachment {
 	return slices.DeleteFunc(slices.Clone(v.Attachments), func(a Attachment) bool { return !a.On(n) })
 }
 
 // Usage counts the addresses in each subnet of n, other programs' leases included.
-func (v View) Usage(n *state.Network) ([]Usage, error) {
+func (v View) Usage(n *store.Network) ([]Usage, error) {
 	held := map[netip.Addr]bool{}
 	for _, a := range v.On(n) {
 		for _, own := range a.Addresses {

@@ -8,7 +8,7 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/config"
 	"github.com/gangway-cni/gangway/pkg/internal/drift"
 	"github.com/gangway-cni/gangway/pkg/internal/journal"
-	"github.com/gangway-cni/gangway/pkg/internal/state"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // walk is one pass over some steps that reports faults, or mends them as it goes.
@@ -17,7 +17,7 @@ type walk struct {
 	steps []step
 	mend  bool
 	// records are the attachments to visit. If it is nil, they are all the live ones.
-	records []*state.Record
+	records []*store.Record
 	// one says that the walk is about records[0] alone, and its network.
 	one bool
 	// spareBusy leaves out an attachment whose ADD or DEL is running.
@@ -42,7 +42,7 @@ type failure struct {
 	guards  bool
 }
 
-func (f failure) isBusy() bool { return state.IsBusy(f.err) }
+func (f failure) isBusy() bool { return store.IsBusy(f.err) }
 
 func (w *walk) inside(tx *inventory.Tx) {
 	if w.records == nil && slices.ContainsFunc(w.steps, func(s step) bool { return s.scope == ofAttachment }) {
@@ -63,7 +63,7 @@ func (w *walk) inside(tx *inventory.Tx) {
 	}
 }
 
-func (w *walk) outside(h *inventory.Host, plan *state.Plan) {
+func (w *walk) outside(h *inventory.Host, plan *store.Plan) {
 	for _, s := range w.steps {
 		if s.verifyOutside != nil {
 			for _, about := range w.subjects(s, plan, nil) {
@@ -75,7 +75,7 @@ func (w *walk) outside(h *inventory.Host, plan *state.Plan) {
 }
 
 // subjects returns what a step is to verify, less the networks whose guard has failed.
-func (w *walk) subjects(s step, plan *state.Plan, live func() ([]*state.Record, error)) (all []subject) {
+func (w *walk) subjects(s step, plan *store.Plan, live func() ([]*store.Record, error)) (all []subject) {
 	switch {
 	case w.ended:
 	case w.one:
@@ -118,7 +118,7 @@ func (w *walk) handle(s step, about subject, faults []drift.Fault, err error) {
 	case err == nil && len(faults) == 0:
 	case errors.Is(err, errNoRules):
 		w.ended = true
-	case w.spareBusy && about.record != nil && state.Busy(about.record.Name):
+	case w.spareBusy && about.record != nil && store.Busy(about.record.Name):
 	case err != nil && about.network != nil && s.scope != ofHost:
 		w.fail(s, about.network.Name, err)
 	case err != nil:

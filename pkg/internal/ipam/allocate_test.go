@@ -17,7 +17,7 @@ import (
 
 	"github.com/gangway-cni/gangway/pkg/internal/config"
 	"github.com/gangway-cni/gangway/pkg/internal/ipconv"
-	"github.com/gangway-cni/gangway/pkg/internal/state"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 func must(t *testing.T, err error) {
@@ -79,10 +79,10 @@ func TestAllocatesAsHostLocalDoes(t *testing.T) {
 		store, err := disk.New("n", theirDir)
 		must(t, errors.Join(err, json.Unmarshal([]byte(text), &set)))
 		must(t, set.Canonicalize())
-		theirs, ours, held := allocator.NewIPAllocator(&set, store, 0), openLeases(t), map[state.Key]netip.Addr{}
+		theirs, ours, held := allocator.NewIPAllocator(&set, store, 0), openLeases(t), map[store.Key]netip.Addr{}
 
 		for range 60 {
-			key := state.Key{ContainerID: fmt.Sprint("c", dice.IntN(16)), IfName: "eth0"}
+			key := store.Key{ContainerID: fmt.Sprint("c", dice.IntN(16)), IfName: "eth0"}
 			if addr, ok := held[key]; ok {
 				must(t, errors.Join(theirs.Release(key.ContainerID, key.IfName), ours.Release(addr, key)))
 				delete(held, key)

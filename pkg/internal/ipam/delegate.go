@@ -17,7 +17,7 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/cnierr"
 	"github.com/gangway-cni/gangway/pkg/internal/config"
 	"github.com/gangway-cni/gangway/pkg/internal/ipconv"
-	"github.com/gangway-cni/gangway/pkg/internal/state"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // The reference dhcp plugin gives up after a little over three minutes.
@@ -25,7 +25,7 @@ const delegateTimeout = 4 * time.Minute
 
 // Grant is what an IPAM gave.
 type Grant struct {
-	Addresses []state.Address
+	Addresses []store.Address
 	Routes    []config.Route
 	DNS       types.DNS
 }
@@ -34,7 +34,7 @@ type Grant struct {
 //
 // libcni's pkg/invoke does the same, but links OpenTelemetry and TLS, which
 // would add 0.8 ms to every start of gangway.
-func Call(d *state.Delegate, command string, key state.Key, netns string) ([]byte, error) {
+func Call(d *store.Delegate, command string, key store.Key, netns string) ([]byte, error) {
 	program, err := find(d)
 	if err != nil {
 		return nil, err
@@ -59,12 +59,12 @@ func Call(d *state.Delegate, command string, key state.Key, netns string) ([]byt
 }
 
 // Find fails if the plugin is not installed.
-func Find(d *state.Delegate) error {
+func Find(d *store.Delegate) error {
 	_, err := find(d)
 	return err
 }
 
-func find(d *state.Delegate) (string, error) {
+func find(d *store.Delegate) (string, error) {
 	for _, dir := range filepath.SplitList(d.Path) {
 		program, err := filepath.Abs(filepath.Join(dir, d.Type))
 		if info, statErr := os.Stat(program); err == nil && statErr == nil && info.Mode().IsRegular() {
@@ -76,7 +76,7 @@ func find(d *state.Delegate) (string, error) {
 }
 
 // Ask gets addresses from a delegated plugin.
-func Ask(d *state.Delegate, key state.Key, netns string) (Grant, error) {
+func Ask(d *store.Delegate, key store.Key, netns string) (Grant, error) {
 	out, err := Call(d, "ADD", key, netns)
 	if err != nil {
 		return Grant{}, err
@@ -104,18 +104,18 @@ func Ask(d *state.Delegate, key state.Key, netns string) (Grant, error) {
 }
 
 // Addresses converts the addresses of a result.
-func Addresses(ips []*types100.IPConfig) []state.Address {
-	var addresses []state.Address
+func Addresses(ips []*types100.IPConfig) []store.Address {
+	var addresses []store.Address
 	for _, ip := range ips {
 		if ip != nil && ipconv.Prefix(ip.Address).IsValid() {
-			addresses = append(addresses, state.Address{Prefix: ipconv.Prefix(ip.Address), Gateway: ipconv.Addr(ip.Gateway)})
+			addresses = append(addresses, store.Address{Prefix: ipconv.Prefix(ip.Address), Gateway: ipconv.Addr(ip.Gateway)})
 		}
 	}
 	return addresses
 }
 
 // With returns d with some keys of its request set to value.
-func With[T any](d *state.Delegate, value T, keys ...string) (*state.Delegate, error) {
+func With[T any](d *store.Delegate, value T, keys ...string) (*store.Delegate, error) {
 	var request map[string]json.RawMessage
 	if err := json.Unmarshal(d.Config, &request); err != nil {
 		return nil, err

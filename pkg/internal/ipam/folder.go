@@ -9,14 +9,14 @@ import (
 	"strings"
 	"unicode"
 
-	"github.com/gangway-cni/gangway/pkg/internal/state"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // Lease is the text of a lease file.
 type Lease string
 
 // leaseOf is empty for a holder whose ID is lost, and then only keeps the address taken.
-func leaseOf(key state.Key) Lease {
+func leaseOf(key store.Key) Lease {
 	if key.ContainerID == "" {
 		return ""
 	}
@@ -24,9 +24,9 @@ func leaseOf(key state.Key) Lease {
 }
 
 // Key returns the holder. Old releases of host-local wrote no interface name.
-func (l Lease) Key() state.Key {
+func (l Lease) Key() store.Key {
 	id, ifName, _ := strings.Cut(string(l), separator)
-	return state.Key{ContainerID: id, IfName: ifName}
+	return store.Key{ContainerID: id, IfName: ifName}
 }
 
 // Torn reports whether l names nobody, as after a power cut.
@@ -36,7 +36,7 @@ func (l Lease) Torn() bool {
 }
 
 // Names reports whether l names key, with or without its interface.
-func (l Lease) Names(key state.Key) bool {
+func (l Lease) Names(key store.Key) bool {
 	return l.text() == leaseOf(key).text() || l == Lease(key.ContainerID)
 }
 
@@ -45,7 +45,7 @@ func (l Lease) Names(key state.Key) bool {
 func (l Lease) text() string { return string([]rune(l)) }
 
 // Remnant reports whether l is key's lease, or what damage could have left of it.
-func (l Lease) Remnant(key state.Key) bool {
+func (l Lease) Remnant(key store.Key) bool {
 	return l.Torn() || strings.HasPrefix(leaseOf(key).text(), l.text())
 }
 

@@ -15,7 +15,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/gangway-cni/gangway/pkg/internal/state"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 const (
@@ -28,23 +28,23 @@ const (
 // it, since host-local deletes the files that it does not know.
 type Leases struct {
 	Folder
-	lock *state.Lock
+	lock *store.Lock
 	// borrowed says that the lock is the caller's to release.
 	borrowed bool
 	// taken is the addresses that had a lease at the opening, with the changes made here.
-	taken state.Listing
+	taken store.Listing
 }
 
 // OpenLeases locks and lists dir. It does not wait: the caller that gets a
-// state.BusyError can await that lock, and pass it as awaited, which Close leaves held.
+// store.BusyError can await that lock, and pass it as awaited, which Close leaves held.
 // A folder with no lock file gets one only with its first new lease.
-func OpenLeases(dir string, awaited *state.Lock) (*Leases, error) {
+func OpenLeases(dir string, awaited *store.Lock) (*Leases, error) {
 	l := &Leases{Folder: Folder(dir)}
 	var err error
 	if awaited != nil && awaited.Path == l.lockPath() {
 		l.lock, l.borrowed = awaited, true
 	} else if exists(l.lockPath()) {
-		l.lock, err = state.TryLockFile(l.lockPath())
+		l.lock, err = store.TryLockFile(l.lockPath())
 	}
 	if err == nil {
 		l.taken, err = l.list()
@@ -58,20 +58,20 @@ func OpenLeases(dir string, awaited *state.Lock) (*Leases, error) {
 
 func (l *Leases) lockPath() string { return filepath.Join(string(l.Folder), lockFile) }
 
-func (l *Leases) list() (state.Listing, error) {
-	return state.List(string(l.Folder), func(file string) (string, bool) {
+func (l *Leases) list() (store.Listing, error) {
+	return store.List(string(l.Folder), func(file string) (string, bool) {
 		return file, file != lockFile && !strings.HasPrefix(file, cursorPrefix)
 	})
 }
 
 // create makes the folder and its lock, unless host-local has got there first.
 func (l *Leases) create() (err error) {
-	if l.lock, err = state.TryLockFile(l.lockPath()); err != nil {
+	if l.lock, err = store.TryLockFile(l.lockPath()); err != nil {
 		return err
 	}
 	now, err := l.list()
 	if err == nil && !maps.Equal(now, l.taken) {
-		return state.ErrChanged
+		return store.ErrChanged
 	}
 	return err
 }
@@ -91,7 +91,7 @@ func (l *Leases) Taken(addr netip.Addr) bool { return l.taken[addr.String()] }
 func (l *Leases) Stamp() int64 { return l.taken.Stamp() }
 
 // Put leases addr to key, in place of any lease that is there.
-func (l *Leases) Put(addr netip.Addr, key state.Key) error {
+func (l *Leases) Put(addr netip.Addr, key store.Key) error {
 	var err error
 	if l.lock == nil {
 		err = l.create()
@@ -121,7 +121,7 @@ func (l *Leases) publish(path string, text []byte) error {
 }
 
 // Release frees addr if it is key's, and leaves a successor's lease alone.
-func (l *Leases) Release(addr netip.Addr, key state.Key) error {
+func (l *Leases) Release(addr netip.Addr, key store.Key) error {
 	lease, found, err := l.Get(addr)
 	if !found || !lease.Remnant(key) {
 		return err
@@ -159,7 +159,7 @@ func (l *Leases) RemoveIfEmpty() error {
 func overwrite(path string, text []byte) error {
 	file, err := os.OpenFile(path, os.O_WRONLY|os.O_CREATE, 0o600)
 	if errors.Is(err, fs.ErrNotExist) { // the folder has gone
-		return fmt.Errorf("%w: %w", state.ErrChanged, err)
+		return fmt.Errorf("%w: %w", store.ErrChanged, err)
 	} else if err != nil {
 		return err
 	}

@@ -6,7 +6,7 @@ import (
 	"path/filepath"
 	"testing"
 
-	"github.com/gangway-cni/gangway/pkg/internal/state"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 var leased = netip.MustParseAddr("10.0.0.2")
@@ -19,7 +19,7 @@ func TestReleaseFreesOnlyItsOwn(t *testing.T) {
 		leases := openLeases(t)
 		must(t, os.WriteFile(leases.path(leased), []byte(text), 0o600))
 		for range 2 {
-			must(t, leases.Release(leased, state.Key{ContainerID: "web", IfName: "eth0"}))
+			must(t, leases.Release(leased, store.Key{ContainerID: "web", IfName: "eth0"}))
 		}
 		if exists(leases.path(leased)) == freed {
 			t.Errorf("%q: want freed to be %t", text, freed)
@@ -39,7 +39,7 @@ func TestReadingLeavesNoTrace(t *testing.T) {
 
 func TestFolderGoesOnlyWhenEmpty(t *testing.T) {
 	leases := openLeases(t)
-	must(t, leases.Put(leased, state.Key{ContainerID: "web", IfName: "eth0"}))
+	must(t, leases.Put(leased, store.Key{ContainerID: "web", IfName: "eth0"}))
 	must(t, leases.Advance(0, leased))
 	if must(t, leases.RemoveIfEmpty()); len(filesIn(t, string(leases.Folder))) != 3 {
 		t.Errorf("left %q", filesIn(t, string(leases.Folder)))
@@ -56,7 +56,7 @@ func FuzzLease(f *testing.F) {
 	}
 	f.Fuzz(func(t *testing.T, text string) {
 		leases := openLeases(t)
-		must(t, leases.Put(leased, state.Key{}))
+		must(t, leases.Put(leased, store.Key{}))
 		must(t, os.WriteFile(leases.path(leased), []byte(text), 0o600))
 		all, err := leases.All()
 		must(t, err)
@@ -64,7 +64,7 @@ func FuzzLease(f *testing.F) {
 		if !taken || !lease.Torn() && !lease.Names(lease.Key()) {
 			t.Fatalf("%q is no lease, or does not name its holder %+v", text, lease.Key())
 		}
-		next := state.Key{ContainerID: "next", IfName: "eth0"}
+		next := store.Key{ContainerID: "next", IfName: "eth0"}
 		must(t, leases.Put(leased, next))
 		if lease, _, err := leases.Get(leased); err != nil || lease.Key() != next {
 			t.Fatalf("written over %q, the lease is %q: %v", text, lease, err)

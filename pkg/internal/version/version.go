@@ -3,4 +3,4 @@ package version
 
 // Version is gangway's release, without a leading "v". Release builds set it
 // with the linker's -X flag.
-var Version = "0.2.0"
+var Version = "0.3.0"

@@ -7,25 +7,25 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/attach/inventory"
 	"github.com/gangway-cni/gangway/pkg/internal/config"
 	"github.com/gangway-cni/gangway/pkg/internal/ipam"
-	"github.com/gangway-cni/gangway/pkg/internal/state"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 func TestTorn(t *testing.T) {
 	const dir = "/leases"
 	addr := netip.MustParseAddr("10.1.0.2")
-	holder := &state.Record{Key: state.Key{ContainerID: "web", IfName: "eth0"}, LeaseDir: dir, Addresses: []state.Address{state.LoneAddress(addr)}}
+	holder := &store.Record{Key: store.Key{ContainerID: "web", IfName: "eth0"}, LeaseDir: dir, Addresses: []store.Address{store.LoneAddress(addr)}}
 	blank := inventory.Blank("vethgaaaaaaaaaa")
 	for _, tc := range []struct {
 		name    string
 		lease   ipam.Lease
-		records []*state.Record
+		records []*store.Record
 		torn    bool
 	}{
-		{"whole", "web\r\neth0", []*state.Record{blank}, false},
+		{"whole", "web\r\neth0", []*store.Record{blank}, false},
 		{"empty", "", nil, true},
-		{"empty, and a record can restore it", "", []*state.Record{holder}, false},
+		{"empty, and a record can restore it", "", []*store.Record{holder}, false},
 		{"an old host-local's", "web", nil, false},
-		{"cut short along with a record", "we", []*state.Record{blank}, true},
+		{"cut short along with a record", "we", []*store.Record{blank}, true},
 	} {
 		if got := torn(dir, map[netip.Addr]ipam.Lease{addr: tc.lease}, tc.records); (len(got) > 0) != tc.torn {
 			t.Errorf("%s: got %v", tc.name, got)
@@ -42,7 +42,7 @@ func TestWithGateways(t *testing.T) {
 		{"fd00::7/64", "", "fd00::1"},
 	} {
 		gateway, _ := netip.ParseAddr(tc.gateway)
-		if got := WithGateways([]state.Address{{Prefix: netip.MustParsePrefix(tc.granted), Gateway: gateway}})[0].Gateway; got.String() != tc.want {
+		if got := WithGateways([]store.Address{{Prefix: netip.MustParsePrefix(tc.granted), Gateway: gateway}})[0].Gateway; got.String() != tc.want {
 			t.Errorf("%+v: got %s", tc, got)
 		}
 	}
@@ -50,8 +50,8 @@ func TestWithGateways(t *testing.T) {
 
 func TestCount(t *testing.T) {
 	addr, subnet := netip.MustParseAddr, netip.MustParsePrefix("10.1.0.0/24")
-	n := &state.Network{
-		Subnets: []state.Subnet{{Prefix: subnet, Gateway: addr("10.1.0.1")}},
+	n := &store.Network{
+		Subnets: []store.Subnet{{Prefix: subnet, Gateway: addr("10.1.0.1")}},
 		Ranges:  []config.Range{{Subnet: subnet, Start: addr("10.1.0.1"), End: addr("10.1.0.10"), Gateway: addr("10.1.0.1")}},
 	}
 	got, err := Count(n, map[netip.Addr]bool{addr("10.1.0.2"): false, addr("10.1.0.3"): true, addr("10.1.0.99"): false})

@@ -11,32 +11,32 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/config"
 	"github.com/gangway-cni/gangway/pkg/internal/ipam"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/link"
-	"github.com/gangway-cni/gangway/pkg/internal/state"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // ExtraName names the record of a key's leases in dir, where the key's own record
 // is about another folder.
-func ExtraName(key state.Key, dir string) string {
-	return state.Key{ContainerID: key.ContainerID, IfName: key.IfName + "\x00" + dir}.Name()
+func ExtraName(key store.Key, dir string) string {
+	return store.Key{ContainerID: key.ContainerID, IfName: key.IfName + "\x00" + dir}.Name()
 }
 
 // adopt keeps a record for each holder of leases that gangway has no record of
 // writing. Nothing shows whether such a holder lives, so its record counts as
 // alive for the rest of this boot, and as dead in any later one.
 func adopt(tx *inventory.Tx, dir, network string, leases map[netip.Addr]ipam.Lease) error {
-	held := map[state.Key][]state.Address{}
+	held := map[store.Key][]store.Address{}
 	for _, addr := range slices.SortedFunc(maps.Keys(leases), netip.Addr.Compare) {
 		if lease := leases[addr]; !lease.Torn() {
-			held[lease.Key()] = append(held[lease.Key()], state.LoneAddress(addr))
+			held[lease.Key()] = append(held[lease.Key()], store.LoneAddress(addr))
 		}
 	}
 	all, err := tx.All()
 	if err != nil {
 		return err
 	}
-	byName := map[string]*state.Record{}
+	byName := map[string]*store.Record{}
 	// renamed has the keys whose leases here are in a record of another name.
-	renamed := map[state.Key]bool{}
+	renamed := map[store.Key]bool{}
 	for _, r := range all {
 		if r.Adopted && r.LeaseDir == dir && held[r.Key] == nil { // its own plugin has released it
 			r.Adopted, r.LeaseDir = false, ""
@@ -66,7 +66,7 @@ func adopt(tx *inventory.Tx, dir, network string, leases map[netip.Addr]ipam.Lea
 		case slices.Contains(tx.Unreadable(), key.Name()), renamed[key]:
 			continue
 		case r == nil:
-			r = &state.Record{Name: key.Name(), Created: time.Now().UTC(), Origin: tx.Links.Origin, Epoch: tx.Plan.Epoch, Adopted: true}
+			r = &store.Record{Name: key.Name(), Created: time.Now().UTC(), Origin: tx.Links.Origin, Epoch: tx.Plan.Epoch, Adopted: true}
 			fallthrough
 		case inventory.IsBlank(r): // a torn record shows that gangway wrote the lease
 			r.Key, r.Network.Name, r.Addresses = key, network, addresses

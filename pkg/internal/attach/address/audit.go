@@ -10,11 +10,11 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/attach/inventory"
 	"github.com/gangway-cni/gangway/pkg/internal/drift"
 	"github.com/gangway-cni/gangway/pkg/internal/ipam"
-	"github.com/gangway-cni/gangway/pkg/internal/state"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // Verify checks that r's addresses are leased to it.
-func Verify(tx *inventory.Tx, r *state.Record) ([]drift.Fault, error) {
+func Verify(tx *inventory.Tx, r *store.Record) ([]drift.Fault, error) {
 	if r.LeaseDir == "" || r.Adopted { // an adopted lease is its own plugin's to release
 		return nil, nil
 	}
@@ -36,7 +36,7 @@ func Verify(tx *inventory.Tx, r *state.Record) ([]drift.Fault, error) {
 		}
 		if found && !lease.Remnant(r.Key) {
 			fault.Text = fmt.Sprintf("the lease of %s names container %s, though %s has that address", addr, lease.Key().ContainerID, r)
-			if named, err := state.Load(lease.Key().Name()); err != nil || tx.Life(named) != inventory.Dead {
+			if named, err := store.Load(lease.Key().Name()); err != nil || tx.Life(named) != inventory.Dead {
 				fault.Mend = nil
 			}
 		}
@@ -135,13 +135,13 @@ func verifyWhole(tx *inventory.Tx, dir, network string) ([]drift.Fault, error) {
 // torn returns the addresses whose leases in dir name nobody, and that no record holds.
 // A lease with no interface name may be an old host-local's. Beside a torn record,
 // it was cut short along with that.
-func torn(dir string, leases map[netip.Addr]ipam.Lease, records []*state.Record) []netip.Addr {
+func torn(dir string, leases map[netip.Addr]ipam.Lease, records []*store.Record) []netip.Addr {
 	powerCut := slices.ContainsFunc(records, inventory.IsBlank)
 	return slices.DeleteFunc(slices.SortedFunc(maps.Keys(leases), netip.Addr.Compare), func(addr netip.Addr) bool {
 		key := leases[addr].Key()
-		cutShort := powerCut && key.IfName == "" && !slices.ContainsFunc(records, func(r *state.Record) bool { return r.Name == key.Name() })
+		cutShort := powerCut && key.IfName == "" && !slices.ContainsFunc(records, func(r *store.Record) bool { return r.Name == key.Name() })
 		return !leases[addr].Torn() && !cutShort ||
-			slices.ContainsFunc(records, func(r *state.Record) bool { return r.LeaseDir == dir && !r.Adopted && r.Holds(addr) })
+			slices.ContainsFunc(records, func(r *store.Record) bool { return r.LeaseDir == dir && !r.Adopted && r.Holds(addr) })
 	})
 }
 

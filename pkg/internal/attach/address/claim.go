@@ -11,23 +11,23 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/attach/inventory"
 	"github.com/gangway-cni/gangway/pkg/internal/config"
 	"github.com/gangway-cni/gangway/pkg/internal/ipam"
-	"github.com/gangway-cni/gangway/pkg/internal/state"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // Want is what one ADD asks for.
 type Want struct {
 	Request *config.Request
 	// Record has the key and the folder of leases.
-	Record *state.Record
+	Record *store.Record
 	// Network is as the ADD would leave it. It is nil under host-local.
-	Network *state.Network
+	Network *store.Network
 	// Granted is what an IPAM plugin gave.
-	Granted []state.Address
+	Granted []store.Address
 }
 
 // Claimed is the addresses that an ADD would take.
 type Claimed struct {
-	Addresses []state.Address
+	Addresses []store.Address
 	// Fresh says that they come straight after the last that were given out.
 	Fresh bool
 
@@ -36,7 +36,7 @@ type Claimed struct {
 }
 
 // Prepare mends the folder of leases, unless this ADD can go by it as it is.
-func Prepare(tx *inventory.Tx, request *config.Request, r *state.Record) error {
+func Prepare(tx *inventory.Tx, request *config.Request, r *store.Record) error {
 	if r.LeaseDir == "" {
 		return nil
 	}
@@ -70,7 +70,7 @@ func Claim(tx *inventory.Tx, w Want) (c Claimed, conflicts []inventory.Conflict,
 		return c, conflicts, nil
 	}
 	// Nomad 1.6 takes the first address, whatever it is.
-	slices.SortStableFunc(c.Addresses, func(x, y state.Address) int { return x.Prefix.Addr().BitLen() - y.Prefix.Addr().BitLen() })
+	slices.SortStableFunc(c.Addresses, func(x, y store.Address) int { return x.Prefix.Addr().BitLen() - y.Prefix.Addr().BitLen() })
 	if byLeases || len(c.Addresses) == 0 {
 		return c, conflicts, nil
 	}
@@ -118,7 +118,7 @@ func inSet(set config.RangeSet, addr netip.Addr) bool {
 }
 
 // WithGateways gives a gateway to each of an IPAM plugin's addresses that lacks one.
-func WithGateways(granted []state.Address) []state.Address {
+func WithGateways(granted []store.Address) []store.Address {
 	addresses := slices.Clone(granted)
 	for i, addr := range addresses {
 		first := addr.Prefix.Masked().Addr().Next()
@@ -130,7 +130,7 @@ func WithGateways(granted []state.Address) []state.Address {
 }
 
 // AllInResult returns the addresses of InResult, and then those of the result's other interfaces.
-func AllInResult(result *types100.Result, ifName string) []state.Address {
+func AllInResult(result *types100.Result, ifName string) []store.Address {
 	if result == nil {
 		return nil
 	}
@@ -146,7 +146,7 @@ func AllInResult(result *types100.Result, ifName string) []state.Address {
 
 // InResult returns the addresses that a result gives to the container's
 // interface, or to no interface in particular.
-func InResult(result *types100.Result, ifName string) []state.Address {
+func InResult(result *types100.Result, ifName string) []store.Address {
 	if result == nil {
 		return nil
 	}

@@ -7,7 +7,7 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/attach/inventory"
 	"github.com/gangway-cni/gangway/pkg/internal/config"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/link"
-	"github.com/gangway-cni/gangway/pkg/internal/state"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // A network's leases know nothing of some addresses on its bridge.
@@ -30,13 +30,13 @@ type unleased struct {
 // none reports whether the usual ADD would miss nothing. It knows of gateways.
 func (u unleased) none() bool { return len(u.others)+len(u.lan) == 0 && !u.anyNeighbour }
 
-func (p *picker) findUnleased(all []*state.Record) (u unleased, err error) {
+func (p *picker) findUnleased(all []*store.Record) (u unleased, err error) {
 	n := p.Network
 	if n == nil {
 		return u, nil
 	}
 	for _, s := range n.Subnets {
-		inUse := func(r *state.Record) bool { return r.InSubnet(n, s) && p.tx.Life(r) == inventory.Alive }
+		inUse := func(r *store.Record) bool { return r.InSubnet(n, s) && p.tx.Life(r) == inventory.Alive }
 		if s.Retired && slices.ContainsFunc(all, inUse) {
 			u.gateways = append(u.gateways, s.Gateway)
 		}
@@ -84,8 +84,8 @@ func (p *picker) lanAddresses() (addresses []netip.Addr, err error) {
 // neighbours returns the attachments on r's bridge that have another source of
 // addresses: another network's, those from before dataDir or ipam.type changed or,
 // under an IPAM plugin, all of them.
-func neighbours(tx *inventory.Tx, r *state.Record, all []*state.Record) []*state.Record {
-	return slices.DeleteFunc(slices.Clone(all), func(other *state.Record) bool {
+func neighbours(tx *inventory.Tx, r *store.Record, all []*store.Record) []*store.Record {
+	return slices.DeleteFunc(slices.Clone(all), func(other *store.Record) bool {
 		return other.Name == r.Name || !other.OwnsLink() || other.Network.Bridge != r.Network.Bridge ||
 			r.LeaseDir != "" && other.LeaseDir == r.LeaseDir || tx.Life(other) == inventory.Elsewhere
 	})
@@ -93,10 +93,10 @@ func neighbours(tx *inventory.Tx, r *state.Record, all []*state.Record) []*state
 
 // claimFromNeighbours returns a conflict for each that has one of the addresses.
 // Even a dead one must go, or its ports would lead to this container.
-func claimFromNeighbours(tx *inventory.Tx, r *state.Record, addresses []state.Address) (conflicts []inventory.Conflict, err error) {
+func claimFromNeighbours(tx *inventory.Tx, r *store.Record, addresses []store.Address) (conflicts []inventory.Conflict, err error) {
 	all, err := tx.All()
 	for _, holder := range neighbours(tx, r, all) {
-		if at := slices.IndexFunc(addresses, func(a state.Address) bool { return holder.Holds(a.Prefix.Addr()) }); at >= 0 {
+		if at := slices.IndexFunc(addresses, func(a store.Address) bool { return holder.Holds(a.Prefix.Addr()) }); at >= 0 {
 			conflicts = append(conflicts, heldBy(tx, holder, addresses[at].Prefix.Addr()))
 		}
 	}
@@ -105,9 +105,9 @@ func claimFromNeighbours(tx *inventory.Tx, r *state.Record, addresses []state.Ad
 
 // distrustOtherLeases keeps the bridge's other networks from going by their leases
 // alone, if r takes an address out of their ranges.
-func distrustOtherLeases(tx *inventory.Tx, r *state.Record) {
+func distrustOtherLeases(tx *inventory.Tx, r *store.Record) {
 	for _, n := range tx.Plan.Networks {
-		takes := func(own state.Address) bool { return n.InRanges(own.Prefix.Addr()) }
+		takes := func(own store.Address) bool { return n.InRanges(own.Prefix.Addr()) }
 		if n.Bridge == r.Network.Bridge && n.LeaseDir != r.LeaseDir && slices.ContainsFunc(r.Addresses, takes) {
 			tx.DistrustLeases(n.LeaseDir)
 		}

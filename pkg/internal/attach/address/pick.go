@@ -13,7 +13,7 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/cnierr"
 	"github.com/gangway-cni/gangway/pkg/internal/config"
 	"github.com/gangway-cni/gangway/pkg/internal/ipam"
-	"github.com/gangway-cni/gangway/pkg/internal/state"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // picker chooses from the ranges of one request.
@@ -23,7 +23,7 @@ type picker struct {
 	leases *ipam.Leases
 	// previous is the record that the key already has, and own those of its
 	// addresses that are still leased to it here.
-	previous *state.Record
+	previous *store.Record
 	own      []netip.Addr
 }
 
@@ -56,7 +56,7 @@ func (p *picker) byLeases() (Claimed, bool) {
 	if old := p.previous; old != nil && (old.LeaseDir != dir || p.tx.Life(old) == inventory.Alive) {
 		return Claimed{}, false
 	}
-	planned := &state.Network{}
+	planned := &store.Network{}
 	if p.makesLink() { // other ranges may cover addresses that came from elsewhere
 		planned = p.tx.Plan.Find(p.Record.Network)
 		if planned == nil || planned.LeaseDir != dir || !slices.Equal(planned.Ranges, slices.Concat(want.Ranges...)) {
@@ -90,9 +90,9 @@ func firstIn(set config.RangeSet, addrs []netip.Addr) (netip.Addr, bool) {
 	return netip.Addr{}, false
 }
 
-func within(set config.RangeSet, addr netip.Addr) state.Address {
+func within(set config.RangeSet, addr netip.Addr) store.Address {
 	in, _ := set.Find(addr)
-	return state.Address{Prefix: netip.PrefixFrom(addr, in.Subnet.Bits()), Gateway: in.Gateway}
+	return store.Address{Prefix: netip.PrefixFrom(addr, in.Subnet.Bits()), Gateway: in.Gateway}
 }
 
 // byRecords goes by everything that is known of the bridge, after Prepare's audit.
@@ -136,7 +136,7 @@ func (p *picker) othersMayAttach() bool {
 }
 
 // claimFixed returns the conflict over an address that was asked for, if there is one.
-func (p *picker) claimFixed(addr netip.Addr, unleased unleased, all []*state.Record) []inventory.Conflict {
+func (p *picker) claimFixed(addr netip.Addr, unleased unleased, all []*store.Record) []inventory.Conflict {
 	r := p.Record
 	refuse := func(standing inventory.Standing, format string, args ...any) []inventory.Conflict {
 		return []inventory.Conflict{{Standing: standing, Refusal: fmt.Errorf("address %s %s", addr, fmt.Sprintf(format, args...))}}
@@ -174,23 +174,23 @@ func (p *picker) claimFixed(addr netip.Addr, unleased unleased, all []*state.Rec
 	return refuse(inventory.Firm, "is held by container %s, by a lease in %s; ask for another", lease.Key().ContainerID, r.LeaseDir)
 }
 
-func heldBy(tx *inventory.Tx, holder *state.Record, addr netip.Addr) inventory.Conflict {
+func heldBy(tx *inventory.Tx, holder *store.Record, addr netip.Addr) inventory.Conflict {
 	return tx.HeldBy(holder, fmt.Sprintf("address %s is held by", addr), "ask for another")
 }
 
 // full returns the conflict over a set with no free address. Only the oldest dead
 // holder gives way, since the others may be about to return after a reboot. One
 // that waits for Docker is the last to.
-func (p *picker) full(set config.RangeSet, all []*state.Record) inventory.Conflict {
+func (p *picker) full(set config.RangeSet, all []*store.Record) inventory.Conflict {
 	var spans []string
 	for _, r := range set {
 		spans = append(spans, fmt.Sprintf("%s-%s", r.Start, r.End))
 	}
 	c := inventory.Conflict{Standing: inventory.Firm, Refusal: cnierr.New(types.ErrTryAgainLater,
 		"ipam range %s of network %s is full; stop a container, or widen the range", strings.Join(spans, ", "), p.Record.Network.Name)}
-	var waiting *state.Record
+	var waiting *store.Record
 	for _, holder := range all {
-		holds := slices.ContainsFunc(holder.Addresses, func(a state.Address) bool { return inSet(set, a.Prefix.Addr()) })
+		holds := slices.ContainsFunc(holder.Addresses, func(a store.Address) bool { return inSet(set, a.Prefix.Addr()) })
 		switch {
 		case !holds || holder.LeaseDir != p.Record.LeaseDir || holder.Name == p.Record.Name:
 		case p.tx.Reclaimable(holder) && p.tx.Waiting(holder):

@@ -8,11 +8,11 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/attach/inventory"
 	"github.com/gangway-cni/gangway/pkg/internal/ipam"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/link"
-	"github.com/gangway-cni/gangway/pkg/internal/state"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // Release frees those of addresses in dir that are still leased to key.
-func Release(tx *inventory.Tx, dir string, key state.Key, addresses []state.Address) error {
+func Release(tx *inventory.Tx, dir string, key store.Key, addresses []store.Address) error {
 	if dir == "" || len(addresses) == 0 {
 		return nil
 	}
@@ -30,7 +30,7 @@ func Release(tx *inventory.Tx, dir string, key state.Key, addresses []state.Addr
 
 // ReleaseByKey frees what LeasedTo finds, bar the leases of another network
 // namespace's attachment with the same key.
-func ReleaseByKey(tx *inventory.Tx, key state.Key, dir string) error {
+func ReleaseByKey(tx *inventory.Tx, key store.Key, dir string) error {
 	leased, errs := LeasedTo(tx.Plan, key, dir)
 	for dir, addresses := range leased {
 		all, err := tx.All()
@@ -39,7 +39,7 @@ func ReleaseByKey(tx *inventory.Tx, key state.Key, dir string) error {
 		}
 		for _, r := range all {
 			if r.LeaseDir == dir && tx.Life(r) == inventory.Elsewhere {
-				addresses = slices.DeleteFunc(addresses, func(a state.Address) bool { return r.Holds(a.Prefix.Addr()) })
+				addresses = slices.DeleteFunc(addresses, func(a store.Address) bool { return r.Holds(a.Prefix.Addr()) })
 			}
 		}
 		errs = errors.Join(errs, Release(tx, dir, key, addresses))
@@ -49,7 +49,7 @@ func ReleaseByKey(tx *inventory.Tx, key state.Key, dir string) error {
 
 // GiveBack sends DEL to the IPAM plugin that served r, if one did. The plugin may
 // take its time, so no transaction may be open.
-func GiveBack(h *inventory.Host, r *state.Record) error {
+func GiveBack(h *inventory.Host, r *store.Record) error {
 	if r.Delegate == nil {
 		return nil
 	}
@@ -62,18 +62,18 @@ func GiveBack(h *inventory.Host, r *state.Record) error {
 }
 
 // LeasedTo returns the addresses leased to key in dir, and in each folder that the plan knows.
-func LeasedTo(plan *state.Plan, key state.Key, dir string) (map[string][]state.Address, error) {
+func LeasedTo(plan *store.Plan, key store.Key, dir string) (map[string][]store.Address, error) {
 	dirs := maps.Clone(plan.LeaseDirs)
 	dirs[dir] = ""
 	delete(dirs, "")
 	var errs error
-	leased := map[string][]state.Address{}
+	leased := map[string][]store.Address{}
 	for dir := range dirs {
 		all, err := ipam.Folder(dir).All()
 		errs = errors.Join(errs, err)
 		for addr, lease := range all {
 			if lease.Names(key) {
-				leased[dir] = append(leased[dir], state.LoneAddress(addr))
+				leased[dir] = append(leased[dir], store.LoneAddress(addr))
 			}
 		}
 	}

@@ -8,7 +8,7 @@ import (
 
 	"github.com/gangway-cni/gangway/pkg/internal/config"
 	"github.com/gangway-cni/gangway/pkg/internal/ipam"
-	"github.com/gangway-cni/gangway/pkg/internal/state"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // MaxFree is where a count of free addresses stops: the largest whole number
@@ -17,7 +17,7 @@ const MaxFree = 1<<53 - 1
 
 // Usage counts the addresses of one subnet.
 type Usage struct {
-	state.Subnet
+	store.Subnet
 	// Used includes Reclaimable, which dead attachments hold until they are wanted.
 	Used, Reclaimable uint64
 	Free              uint64
@@ -28,7 +28,7 @@ type Usage struct {
 
 // Count counts the addresses in each subnet of n, other programs' leases included.
 // held has those of n's attachments, each with whether its holder is dead.
-func Count(n *state.Network, held map[netip.Addr]bool) ([]Usage, error) {
+func Count(n *store.Network, held map[netip.Addr]bool) ([]Usage, error) {
 	dead := map[netip.Addr]bool{}
 	if n.LeaseDir != "" {
 		all, err := ipam.Folder(n.LeaseDir).All()

@@ -10,7 +10,7 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/attach/inventory"
 	"github.com/gangway-cni/gangway/pkg/internal/config"
 	"github.com/gangway-cni/gangway/pkg/internal/drift"
-	"github.com/gangway-cni/gangway/pkg/internal/state"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // Addition is the part of an ADD that concerns the reference plugins.
@@ -33,7 +33,7 @@ func Add(h *inventory.Host, call inventory.Call, name string, request *config.Re
 	a = &Addition{Name: name, host: h, request: request}
 	if dir := request.IPAM.LeaseDir; call.Role == config.RoleHostLocal {
 		// The key's own record can be replaced only if its attachment has ended.
-		switch r, err := state.Load(name); {
+		switch r, err := store.Load(name); {
 		case err != nil:
 		case isExtra(call, r, dir) && (r.Delegate != nil || h.Life(r) == inventory.Alive):
 			a.Name = address.ExtraName(call.Key, dir)
@@ -56,7 +56,7 @@ func (a *Addition) readPortRules() {
 
 // Follow returns the record of firewall or portmap, which make no link and come
 // after a plugin that did. r is a new record, and live is the key's, if it is alive.
-func (a *Addition) Follow(r, live *state.Record) (*state.Record, []inventory.Conflict) {
+func (a *Addition) Follow(r, live *store.Record) (*store.Record, []inventory.Conflict) {
 	if live != nil && a.hasOnlyExtraLeases(live) {
 		return r, []inventory.Conflict{{
 			Standing: inventory.Ended, Refusal: fmt.Errorf("host-local keeps being called for %s; try again", live),
@@ -84,12 +84,12 @@ func (a *Addition) Follow(r, live *state.Record) (*state.Record, []inventory.Con
 
 // hasOnlyExtraLeases reports whether r has only leases, which the chain's result shows
 // not to be the interface's. A host-local that comes first cannot tell.
-func (a *Addition) hasOnlyExtraLeases(r *state.Record) bool {
+func (a *Addition) hasOnlyExtraLeases(r *store.Record) bool {
 	if r.Parts != config.PartAddress || r.LeaseDir == "" {
 		return false
 	}
-	result := state.Record{Addresses: address.InResult(a.request.Prev, r.IfName)}
-	return slices.ContainsFunc(r.Addresses, func(addr state.Address) bool { return !result.Holds(addr.Prefix.Addr()) })
+	result := store.Record{Addresses: address.InResult(a.request.Prev, r.IfName)}
+	return slices.ContainsFunc(r.Addresses, func(addr store.Address) bool { return !result.Holds(addr.Prefix.Addr()) })
 }
 
 // moveAside gives a record of leases its extra name. A kill halfway leaves leases
@@ -109,8 +109,8 @@ func moveAside(tx *inventory.Tx, name string) error {
 
 // Claim returns a conflict for each container of the reference's whose rules would
 // take the traffic of one of r's ports, or lead into a network. n is r's.
-func (a *Addition) Claim(tx *inventory.Tx, r *state.Record, n *state.Network) ([]inventory.Conflict, error) {
-	found, err := judge(tx.Host, a.rules, append(slices.Clone(tx.Plan.Networks), n), []*state.Record{r})
+func (a *Addition) Claim(tx *inventory.Tx, r *store.Record, n *store.Network) ([]inventory.Conflict, error) {
+	found, err := judge(tx.Host, a.rules, append(slices.Clone(tx.Plan.Networks), n), []*store.Record{r})
 	if err != nil {
 		return nil, err
 	}
@@ -146,7 +146,7 @@ func (a *Addition) remove(found findings) error {
 func refusal(tx *inventory.Tx, f finding) error {
 	text := fmt.Sprintf("host port %s is published by %s; pick another port", f.port, describeHolder(f.Group))
 	all, _ := tx.All() // only the advice depends on it
-	if slices.ContainsFunc(all, func(r *state.Record) bool { return r.Adopted && r.ContainerID == f.ContainerID }) {
+	if slices.ContainsFunc(all, func(r *store.Record) bool { return r.Adopted && r.ContainerID == f.ContainerID }) {
 		text += fmt.Sprintf(", or run `gangway detach %s` if it has ended", holderOf(f.Group).ShortID())
 	}
 	return errors.New(text)

@@ -10,7 +10,7 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/attach/inventory"
 	"github.com/gangway-cni/gangway/pkg/internal/config"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/link"
-	"github.com/gangway-cni/gangway/pkg/internal/state"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // Any plugin may call host-local, with the key of the attachment that it serves:
@@ -19,10 +19,10 @@ import (
 
 // Lock takes the lock of call's attachment, and returns the name of the record
 // that call is about.
-func Lock(h *inventory.Host, call inventory.Call, leaseDir string) (string, *state.Lock, error) {
+func Lock(h *inventory.Host, call inventory.Call, leaseDir string) (string, *store.Lock, error) {
 	name := nameHere(h, call.Key, leaseDir)
 	if call.Role != config.RoleHostLocal {
-		lock, err := state.LockAttachment(name)
+		lock, err := store.LockAttachment(name)
 		if err == nil && nameHere(h, call.Key, leaseDir) != name { // the lock's last holder took the name
 			lock.Unlock()
 			return Lock(h, call, leaseDir)
@@ -31,15 +31,15 @@ func Lock(h *inventory.Host, call inventory.Call, leaseDir string) (string, *sta
 	}
 	// Its caller may hold the key's lock. The host's covers all that it changes.
 	extra := address.ExtraName(call.Key, leaseDir)
-	lock, err := state.LockAttachment(extra)
-	if _, loadErr := state.Load(extra); !state.Lost(loadErr) {
+	lock, err := store.LockAttachment(extra)
+	if _, loadErr := store.Load(extra); !store.Lost(loadErr) {
 		name = extra
 	}
 	return name, lock, err
 }
 
 // isExtra reports whether a call about the leases in dir is not about r.
-func isExtra(call inventory.Call, r *state.Record, dir string) bool {
+func isExtra(call inventory.Call, r *store.Record, dir string) bool {
 	return call.Role == config.RoleHostLocal && dir != "" && r.LeaseDir != dir
 }
 
@@ -49,12 +49,12 @@ func isExtra(call inventory.Call, r *state.Record, dir string) bool {
 //
 // A runtime whose namespace was made anew takes its old attachment over. It is known by
 // the same folder of leases, and a container that has gone.
-func nameHere(h *inventory.Host, key state.Key, leaseDir string) string {
-	local := state.Key{ContainerID: key.Name(), IfName: "netns " + strconv.FormatUint(h.Links.Origin.Netns, 10)}.Name()
-	if _, err := state.Load(local); !state.Lost(err) || h.Links.Exists(local) {
+func nameHere(h *inventory.Host, key store.Key, leaseDir string) string {
+	local := store.Key{ContainerID: key.Name(), IfName: "netns " + strconv.FormatUint(h.Links.Origin.Netns, 10)}.Name()
+	if _, err := store.Load(local); !store.Lost(err) || h.Links.Exists(local) {
 		return local
 	}
-	r, err := state.Load(key.Name())
+	r, err := store.Load(key.Name())
 	if err == nil && h.Life(r) == inventory.Elsewhere && (leaseDir == "" || r.LeaseDir != leaseDir || link.Mounted(r.Sandbox)) {
 		return local
 	}

@@ -14,7 +14,7 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/attach/inventory"
 	"github.com/gangway-cni/gangway/pkg/internal/config"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/link"
-	"github.com/gangway-cni/gangway/pkg/internal/state"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // container is what shows of an attachment that the reference plugins may have made.
@@ -28,7 +28,7 @@ type container struct {
 	inside bool
 }
 
-func addrsOf(addresses []state.Address) []netip.Addr {
+func addrsOf(addresses []store.Address) []netip.Addr {
 	var addrs []netip.Addr
 	for _, a := range addresses {
 		addrs = append(addrs, a.Prefix.Addr())
@@ -40,7 +40,7 @@ func addrsOf(addresses []state.Address) []netip.Addr {
 //
 // A link's name proves nothing: after an ADD that failed because the container
 // had an eth0, the runtime's DEL must leave that eth0 alone.
-func findContainer(h *inventory.Host, plan *state.Plan, call inventory.Call, hints config.Hints) (c container, err error) {
+func findContainer(h *inventory.Host, plan *store.Plan, call inventory.Call, hints config.Hints) (c container, err error) {
 	if call.Role.Parts().Has(config.PartAddress) {
 		leased, _ := address.LeasedTo(plan, call.Key, hints.LeaseDir) // whoever frees them reports a failure
 		c.leased = addrsOf(slices.Concat(slices.Collect(maps.Values(leased))...))
@@ -83,9 +83,9 @@ func Check(h *inventory.Host, call inventory.Call, name string, hints config.Hin
 	if !call.Role.Parts().Has(config.PartAddress) || h.Links.Exists(call.Key.Name()) {
 		return false, nil
 	}
-	r, err := state.Load(name)
+	r, err := store.Load(name)
 	adopted := err == nil && r.Adopted
-	if !errors.Is(err, state.ErrMissing) && !adopted && (err != nil || !ownsLink) {
+	if !errors.Is(err, store.ErrMissing) && !adopted && (err != nil || !ownsLink) {
 		return false, nil
 	}
 	plan, err := h.CurrentPlan()

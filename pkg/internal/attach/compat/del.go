@@ -13,14 +13,14 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/config"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/firewall"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/link"
-	"github.com/gangway-cni/gangway/pkg/internal/state"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // Del removes the parts of an attachment that the reference plugins made. r is its
 // record, or nil. Its leases stay for the caller to free last.
 //
 // It reports true if the call was only about extra leases, and so is over.
-func Del(h *inventory.Host, call inventory.Call, hints config.Hints, r *state.Record) (done bool, err error) {
+func Del(h *inventory.Host, call inventory.Call, hints config.Hints, r *store.Record) (done bool, err error) {
 	if r != nil && isExtra(call, r, hints.LeaseDir) {
 		return releaseExtra(h, call.Key, hints.LeaseDir, r)
 	}
@@ -29,7 +29,7 @@ func Del(h *inventory.Host, call inventory.Call, hints config.Hints, r *state.Re
 			return false, err
 		}
 	}
-	parts := call.Role.Parts() & state.Networked
+	parts := call.Role.Parts() & store.Networked
 	if r != nil {
 		parts &^= r.Parts
 	}
@@ -37,14 +37,14 @@ func Del(h *inventory.Host, call inventory.Call, hints config.Hints, r *state.Re
 		return false, nil
 	}
 	if parts.Has(config.PartLink) {
-		parts = state.Networked // as with gangway's own, the link takes the rest with it
+		parts = store.Networked // as with gangway's own, the link takes the rest with it
 	}
 	return false, detach(h, call, hints, parts)
 }
 
 // releaseExtra is DEL for extra leases that have no record. It reports false if the
 // call is about r after all, whose network has been renamed.
-func releaseExtra(h *inventory.Host, key state.Key, dir string, r *state.Record) (done bool, err error) {
+func releaseExtra(h *inventory.Host, key store.Key, dir string, r *store.Record) (done bool, err error) {
 	err = h.Update(func(tx *inventory.Tx) error {
 		leased, err := address.LeasedTo(tx.Plan, key, dir)
 		done = len(leased[dir]) > 0 || r.OwnsLink()
@@ -58,7 +58,7 @@ func detach(h *inventory.Host, call inventory.Call, hints config.Hints, parts co
 	if err != nil {
 		return err
 	}
-	if at := slices.IndexFunc(plan.Networks, func(n *state.Network) bool { return n.Name == hints.Network }); at >= 0 && hints.Bridge == "" {
+	if at := slices.IndexFunc(plan.Networks, func(n *store.Network) bool { return n.Name == hints.Network }); at >= 0 && hints.Bridge == "" {
 		hints.Bridge = plan.Networks[at].Bridge
 	}
 	c, err := findContainer(h, plan, call, hints)
@@ -80,7 +80,7 @@ func detach(h *inventory.Host, call inventory.Call, hints config.Hints, parts co
 
 // deleteLinks removes c's veth, and the bandwidth plugin's link, since that plugin
 // is no longer in a migrated conflist.
-func (c container) deleteLinks(h *inventory.Host, network string, key state.Key) error {
+func (c container) deleteLinks(h *inventory.Host, network string, key store.Key) error {
 	if c.veth != nil {
 		if err := h.Links.Delete(c.veth.Attrs().Name); err != nil {
 			return err
@@ -112,7 +112,7 @@ func removeAny(h *inventory.Host, parts config.Parts, choose func([]reference.Gr
 
 // rules picks out c's own. Some name no container, and some no network, so those go
 // by address: one of its own, or one that nobody has.
-func (c container) rules(h *inventory.Host, all []reference.Group, peers []link.Peer, key state.Key, network string) []reference.Group {
+func (c container) rules(h *inventory.Host, all []reference.Group, peers []link.Peer, key store.Key, network string) []reference.Group {
 	vacant := func(addr netip.Addr) bool {
 		life, _ := lifeOf(h, reference.Group{Addr: addr}, peers, nil)
 		return life == inventory.Dead
@@ -137,14 +137,14 @@ func (c container) rules(h *inventory.Host, all []reference.Group, peers []link.
 // GC removes the rules of a network's containers that hold no lease, as when
 // another IPAM plugin served them. With no list it takes the dead.
 func GC(h *inventory.Host, role config.Role, hints config.Hints) error {
-	if !role.Parts().Has(state.Networked) {
+	if !role.Parts().Has(store.Networked) {
 		return nil
 	}
 	plan, err := h.CurrentPlan()
 	if err != nil {
 		return err
 	}
-	return removeAny(h, state.Networked, func(all []reference.Group, peers []link.Peer) []reference.Group {
+	return removeAny(h, store.Networked, func(all []reference.Group, peers []link.Peer) []reference.Group {
 		dead := func(l reference.Group) bool {
 			life, _ := lifeOf(h, l, peers, plan.Networks)
 			return life == inventory.Dead
@@ -152,7 +152,7 @@ func GC(h *inventory.Host, role config.Role, hints config.Hints) error {
 		var named, unnamed []reference.Group
 		for _, l := range all {
 			listed := slices.ContainsFunc(hints.Valid, func(v types.GCAttachment) bool {
-				return l.ContainerID == v.ContainerID || l.Of(hints.Network, state.Key(v))
+				return l.ContainerID == v.ContainerID || l.Of(hints.Network, store.Key(v))
 			})
 			if l.Network == hints.Network && !listed && (hints.Valid != nil || dead(l)) {
 				named = append(named, l)

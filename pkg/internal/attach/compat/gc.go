@@ -6,13 +6,13 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/attach/inventory"
 	"github.com/gangway-cni/gangway/pkg/internal/config"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/link"
-	"github.com/gangway-cni/gangway/pkg/internal/state"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // FreesUnlisted reports whether a GC with no list removes r, which is not known to be
 // dead. host-local takes no list for an empty one, as CRI-O means it. gangway spares
 // what is provably alive: its own veth, or a link that has one of the addresses.
-func FreesUnlisted(h *inventory.Host, role config.Role, r *state.Record, peers func() ([]link.Peer, error)) bool {
+func FreesUnlisted(h *inventory.Host, role config.Role, r *store.Record, peers func() ([]link.Peer, error)) bool {
 	if role != config.RoleHostLocal || r.OwnsLink() || h.Life(r) != inventory.Alive {
 		return false
 	}

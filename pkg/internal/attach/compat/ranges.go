@@ -7,7 +7,7 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/attach/address"
 	"github.com/gangway-cni/gangway/pkg/internal/attach/inventory"
 	"github.com/gangway-cni/gangway/pkg/internal/config"
-	"github.com/gangway-cni/gangway/pkg/internal/state"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // host-local serves one interface again if a later call names other ranges, and one
@@ -15,13 +15,13 @@ import (
 // are numbered from the first's name.
 
 func laterName(first string, n int) string {
-	return state.Key{ContainerID: first, IfName: strconv.Itoa(n)}.Name()
+	return store.Key{ContainerID: first, IfName: strconv.Itoa(n)}.Name()
 }
 
 // laterRecords returns the records of the calls that followed the one named first.
-func laterRecords(first string) (later []*state.Record) {
+func laterRecords(first string) (later []*store.Record) {
 	for {
-		r, err := state.Load(laterName(first, len(later)+1))
+		r, err := store.Load(laterName(first, len(later)+1))
 		if err != nil {
 			return later
 		}
@@ -31,11 +31,11 @@ func laterRecords(first string) (later []*state.Record) {
 
 // nameForRanges names the record of a call for some ranges, where first is the key's
 // live record. One that has an address in them already is the call's to meet.
-func nameForRanges(first *state.Record, sets []config.RangeSet) string {
+func nameForRanges(first *store.Record, sets []config.RangeSet) string {
 	later := laterRecords(first.Name)
-	for _, r := range append([]*state.Record{first}, later...) {
+	for _, r := range append([]*store.Record{first}, later...) {
 		for _, in := range slices.Concat(sets...) {
-			if slices.ContainsFunc(r.Addresses, func(a state.Address) bool { return in.Contains(a.Prefix.Addr()) }) {
+			if slices.ContainsFunc(r.Addresses, func(a store.Address) bool { return in.Contains(a.Prefix.Addr()) }) {
 				return r.Name
 			}
 		}
@@ -45,7 +45,7 @@ func nameForRanges(first *state.Record, sets []config.RangeSet) string {
 
 // releaseLater frees the leases of the later calls. It starts with the last, so
 // that a kill leaves no gap in the numbers.
-func releaseLater(h *inventory.Host, first *state.Record) error {
+func releaseLater(h *inventory.Host, first *store.Record) error {
 	later := laterRecords(first.Name)
 	if len(later) == 0 {
 		return nil

@@ -14,7 +14,7 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/journal"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/link"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nat"
-	"github.com/gangway-cni/gangway/pkg/internal/state"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // The reference plugins' port rules come before gangway's, and outlive a
@@ -33,7 +33,7 @@ func findRules(h *inventory.Host, parts config.Parts) []reference.Group {
 // removeRules reads the rules of some parts under the firewalls' lock, and deletes
 // those that pick returns.
 func removeRules(h *inventory.Host, parts config.Parts, pick func([]reference.Group) ([]reference.Group, error)) error {
-	lock, err := state.LockFirewalls()
+	lock, err := store.LockFirewalls()
 	if err != nil {
 		return err
 	}
@@ -58,10 +58,10 @@ func deleteRules(h *inventory.Host, rules []reference.Group) error {
 }
 
 // holderOf stands in for the record that a container of the reference's lacks.
-func holderOf(l reference.Group) *state.Record {
-	r := &state.Record{Key: state.Key{ContainerID: l.ContainerID}, Network: config.Network{Name: l.Network}, Ports: state.FoldPorts(l.Ports)}
+func holderOf(l reference.Group) *store.Record {
+	r := &store.Record{Key: store.Key{ContainerID: l.ContainerID}, Network: config.Network{Name: l.Network}, Ports: store.FoldPorts(l.Ports)}
 	if l.Addr.IsValid() {
-		r.Addresses = []state.Address{state.LoneAddress(l.Addr)}
+		r.Addresses = []store.Address{store.LoneAddress(l.Addr)}
 	}
 	return r
 }
@@ -71,16 +71,16 @@ func describeHolder(l reference.Group) string {
 }
 
 // within returns those of networks that l's container may be on.
-func within(l reference.Group, networks []*state.Network) []*state.Network {
-	return slices.DeleteFunc(slices.Clone(networks), func(n *state.Network) bool {
-		return !slices.ContainsFunc(n.Subnets, func(s state.Subnet) bool { return s.Prefix.Contains(l.Addr) })
+func within(l reference.Group, networks []*store.Network) []*store.Network {
+	return slices.DeleteFunc(slices.Clone(networks), func(n *store.Network) bool {
+		return !slices.ContainsFunc(n.Subnets, func(s store.Subnet) bool { return s.Prefix.Contains(l.Addr) })
 	})
 }
 
 // lifeOf goes by whether any container has l's address, and no other has been
 // given it. It returns the link that shows so. Where nothing shows either way, it
 // answers Alive with no link.
-func lifeOf(h *inventory.Host, l reference.Group, peers []link.Peer, networks []*state.Network) (inventory.Life, *link.Peer) {
+func lifeOf(h *inventory.Host, l reference.Group, peers []link.Peer, networks []*store.Network) (inventory.Life, *link.Peer) {
 	other := func(id string) bool { return id != "" && l.ContainerID != "" && id != l.ContainerID }
 	for _, n := range within(l, networks) {
 		if n.LeaseDir == "" || l.Network != "" && l.Network != n.Name {
@@ -109,10 +109,10 @@ func lifeOf(h *inventory.Host, l reference.Group, peers []link.Peer, networks []
 // binding is a published port and its attachment.
 type binding struct {
 	nat.Binding
-	of *state.Record
+	of *store.Record
 }
 
-func bindingsByPort(records []*state.Record) map[config.Port][]binding {
+func bindingsByPort(records []*store.Record) map[config.Port][]binding {
 	published := map[config.Port][]binding{}
 	for _, r := range records {
 		for _, e := range nat.PortElements(r) {
@@ -125,7 +125,7 @@ func bindingsByPort(records []*state.Record) map[config.Port][]binding {
 }
 
 // shadowed returns a published port that l's rules take traffic from.
-func shadowed(l reference.Group, published map[config.Port][]binding) (config.Port, *state.Record) {
+func shadowed(l reference.Group, published map[config.Port][]binding) (config.Port, *store.Record) {
 	for _, p := range l.Ports {
 		for _, b := range published[config.Port{Protocol: p.Protocol, HostPort: p.HostPort}] {
 			host := b.Host.Addr()
@@ -144,7 +144,7 @@ type finding struct {
 	// veth is nil where no link is seen to lead to their container.
 	veth *link.Peer
 	// victim is the attachment whose port they take, if there is one.
-	victim *state.Record
+	victim *store.Record
 	port   config.Port
 }
 
@@ -152,7 +152,7 @@ type findings []finding
 
 // judge returns the rules that take a port of records, and the dead containers' that
 // lead into one of networks, whose addresses will be given again.
-func judge(h *inventory.Host, rules []reference.Group, networks []*state.Network, records []*state.Record) (found findings, err error) {
+func judge(h *inventory.Host, rules []reference.Group, networks []*store.Network, records []*store.Record) (found findings, err error) {
 	if len(rules) == 0 {
 		return nil, nil
 	}
@@ -217,11 +217,11 @@ func (fs findings) faults(mend func() error) []drift.Fault {
 
 // Verify checks that the reference's rules leave r its ports or, if r is nil, every
 // live attachment. Whoever mends the faults holds the firewalls' lock.
-func Verify(h *inventory.Host, plan *state.Plan, r *state.Record) ([]drift.Fault, error) {
+func Verify(h *inventory.Host, plan *store.Plan, r *store.Record) ([]drift.Fault, error) {
 	if len(plan.Networks) == 0 || r != nil && len(r.Ports) == 0 {
 		return nil, nil
 	}
-	rules, records := findRules(h, config.PartPorts), []*state.Record{r}
+	rules, records := findRules(h, config.PartPorts), []*store.Record{r}
 	if r == nil && len(rules) > 0 {
 		if err := h.Read(func(tx *inventory.Tx) (err error) { records, err = tx.Live(); return err }); err != nil {
 			return nil, err

@@ -8,7 +8,7 @@ import (
 	"github.com/vishvananda/netlink"
 
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/link"
-	"github.com/gangway-cni/gangway/pkg/internal/state"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // A Conflict is something that stands in the way of a claim. The claim only
@@ -18,7 +18,7 @@ type Conflict struct {
 	// Refusal is ADD's answer if the conflict lasts.
 	Refusal error
 	// Holder is the attachment in the way, if there is one.
-	Holder *state.Record
+	Holder *store.Record
 	// Veth leads to a Holder that another plugin attached.
 	Veth netlink.Link
 	// Wait is how long one that is Ending is worth waiting for, if longer than usual.
@@ -45,11 +45,11 @@ const (
 
 // HeldBy returns the conflict with another attachment. Its refusal reads
 // "<what> <holder>; <remedy>".
-func (h *Host) HeldBy(holder *state.Record, what, remedy string) Conflict {
+func (h *Host) HeldBy(holder *store.Record, what, remedy string) Conflict {
 	c := Unyielding(holder, what, remedy)
 	c.Holder = holder
 	switch {
-	case state.Busy(holder.Name):
+	case store.Busy(holder.Name):
 		c.Standing = Ending
 	case h.Life(holder) == Dead:
 		c.Standing = Ended
@@ -58,7 +58,7 @@ func (h *Host) HeldBy(holder *state.Record, what, remedy string) Conflict {
 }
 
 // Unyielding is HeldBy for a live holder that is never evicted.
-func Unyielding(holder *state.Record, what, remedy string) Conflict {
+func Unyielding(holder *store.Record, what, remedy string) Conflict {
 	detach := fmt.Sprintf("or run `gangway detach %s` if it has ended", cmp.Or(holder.ShortID(), holder.Name))
 	switch {
 	case !holder.OwnsLink():

@@ -7,7 +7,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/gangway-cni/gangway/pkg/internal/config"
-	"github.com/gangway-cni/gangway/pkg/internal/state"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 func TestUnyielding(t *testing.T) {
@@ -18,16 +18,16 @@ func TestUnyielding(t *testing.T) {
 	for _, tc := range []struct {
 		name     string
 		parts    config.Parts
-		sandbox  state.Sandbox
+		sandbox  store.Sandbox
 		standing Standing
 		detach   bool
 	}{
-		{"running", config.AllParts, state.Sandbox{Path: "/", Inode: root.Ino}, Firm, false},
-		{"its namespace unmounted", config.AllParts, state.Sandbox{Path: "/", Inode: root.Ino + 1}, Ending, true},
-		{"its record rebuilt", config.AllParts, state.Sandbox{}, Ending, true},
-		{"on another plugin's link", config.PartPorts, state.Sandbox{}, Firm, true},
+		{"running", config.AllParts, store.Sandbox{Path: "/", Inode: root.Ino}, Firm, false},
+		{"its namespace unmounted", config.AllParts, store.Sandbox{Path: "/", Inode: root.Ino + 1}, Ending, true},
+		{"its record rebuilt", config.AllParts, store.Sandbox{}, Ending, true},
+		{"on another plugin's link", config.PartPorts, store.Sandbox{}, Firm, true},
 	} {
-		c := Unyielding(&state.Record{Key: state.Key{ContainerID: "web"}, Parts: tc.parts, Sandbox: tc.sandbox}, "it is held by", "pick another")
+		c := Unyielding(&store.Record{Key: store.Key{ContainerID: "web"}, Parts: tc.parts, Sandbox: tc.sandbox}, "it is held by", "pick another")
 		if c.Standing != tc.standing || c.Holder != nil || strings.Contains(c.Refusal.Error(), "gangway detach web") != tc.detach {
 			t.Errorf("%s: got %+v", tc.name, c)
 		}

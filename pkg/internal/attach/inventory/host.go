@@ -19,7 +19,7 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/link"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nat"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/ruleset"
-	"github.com/gangway-cni/gangway/pkg/internal/state"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // Host is the machine's network namespace. It is for one goroutine.
@@ -93,7 +93,7 @@ func (h *Host) OthersPorts(name string) ([]netlink.Link, error) {
 		return nil, err
 	}
 	ports, err := h.Links.Ports(bridge)
-	return slices.DeleteFunc(ports, func(l netlink.Link) bool { return state.IsName(l.Attrs().Name) }), err
+	return slices.DeleteFunc(ports, func(l netlink.Link) bool { return store.IsName(l.Attrs().Name) }), err
 }
 
 // OthersAddresses returns the addresses of other plugins' containers on a bridge.

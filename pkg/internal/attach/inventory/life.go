@@ -4,7 +4,7 @@ import (
 	"fmt"
 
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/link"
-	"github.com/gangway-cni/gangway/pkg/internal/state"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // Life says whether an attachment's container is still there.
@@ -22,7 +22,7 @@ const (
 
 // Life goes by the host veth, which the kernel removes with the container's
 // namespace. That one test covers reboots and lost DELs.
-func (h *Host) Life(r *state.Record) Life {
+func (h *Host) Life(r *store.Record) Life {
 	here := h.Links.Origin
 	switch {
 	case r.OwnsLink() && h.Links.Exists(r.Name):
@@ -40,26 +40,26 @@ func (h *Host) Life(r *state.Record) Life {
 
 // Waiting reports whether r is dead only until Docker makes its namespace again.
 // It keeps its addresses, unless the range is full.
-func (h *Host) Waiting(r *state.Record) bool { return r.InDocker() && h.Life(r) == Dead }
+func (h *Host) Waiting(r *store.Record) bool { return r.InDocker() && h.Life(r) == Dead }
 
 // RefuseElsewhere fails for an attachment of another host namespace that is still in use.
-func (h *Host) RefuseElsewhere(r *state.Record) error {
-	if h.Life(r) == Elsewhere && state.HasPlan(r.Origin) {
+func (h *Host) RefuseElsewhere(r *store.Record) error {
+	if h.Life(r) == Elsewhere && store.HasPlan(r.Origin) {
 		return ErrElsewhere(r)
 	}
 	return nil
 }
 
 // ErrElsewhere says where to run gangway for r.
-func ErrElsewhere(r *state.Record) error {
+func ErrElsewhere(r *store.Record) error {
 	return fmt.Errorf("%s was attached from another network namespace than this one; run gangway there", r)
 }
 
 // MayBeEnding reports whether r's namespace is on its way out, or its ADD or DEL
 // is running and may yet remove it.
-func (h *Host) MayBeEnding(r *state.Record) bool {
-	return r.OwnsLink() && r.Origin == h.Links.Origin && !link.Mounted(r.Sandbox) || state.Busy(r.Name)
+func (h *Host) MayBeEnding(r *store.Record) bool {
+	return r.OwnsLink() && r.Origin == h.Links.Origin && !link.Mounted(r.Sandbox) || store.Busy(r.Name)
 }
 
 // Reclaimable reports whether r is dead, and no ADD or DEL of it is running.
-func (h *Host) Reclaimable(r *state.Record) bool { return h.Life(r) == Dead && !state.Busy(r.Name) }
+func (h *Host) Reclaimable(r *store.Record) bool { return h.Life(r) == Dead && !store.Busy(r.Name) }

@@ -11,26 +11,26 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/ipam"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/link"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nat"
-	"github.com/gangway-cni/gangway/pkg/internal/state"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // rebuild makes records for the live attachments that lost picks, from what the
 // kernel still has: the veth's alias, and the elements that name it.
-func (tx *Tx) rebuild(links []netlink.Link, lost func(name string) bool) ([]*state.Record, error) {
+func (tx *Tx) rebuild(links []netlink.Link, lost func(name string) bool) ([]*store.Record, error) {
 	elements, err := tx.Elements()
 	if err != nil {
 		return nil, err
 	}
 	owned := map[string][]nat.Element{}
 	for _, e := range elements {
-		if state.IsName(e.Owner) && lost(e.Owner) {
+		if store.IsName(e.Owner) && lost(e.Owner) {
 			owned[e.Owner] = append(owned[e.Owner], e)
 		}
 	}
 
-	var rebuilt []*state.Record
+	var rebuilt []*store.Record
 	for _, veth := range slices.Backward(links) { // the newest has its network's current subnets
-		if name := veth.Attrs().Name; state.IsName(name) && veth.Type() == "veth" && lost(name) {
+		if name := veth.Attrs().Name; store.IsName(name) && veth.Type() == "veth" && lost(name) {
 			r := link.Owner(veth)
 			if err := tx.Links.RecoverPort(r, veth); err != nil {
 				return nil, err
@@ -61,7 +61,7 @@ func (tx *Tx) rebuild(links []netlink.Link, lost func(name string) bool) ([]*sta
 	return rebuilt, nil
 }
 
-func (tx *Tx) rebuildNetwork(r *state.Record, veth netlink.Link, links []netlink.Link) error {
+func (tx *Tx) rebuildNetwork(r *store.Record, veth netlink.Link, links []netlink.Link) error {
 	bridge := veth.Attrs().MasterIndex
 	if at := slices.IndexFunc(links, func(l netlink.Link) bool { return l.Attrs().Index == bridge }); at >= 0 {
 		r.Network.Bridge = links[at].Attrs().Name
@@ -80,12 +80,12 @@ func (tx *Tx) rebuildNetwork(r *state.Record, veth netlink.Link, links []netlink
 		gateways = slices.Concat(n.Subnets, gateways)
 	}
 	for i, a := range r.Addresses {
-		if at := slices.IndexFunc(gateways, func(s state.Subnet) bool { return s.Prefix == a.Prefix.Masked() }); at >= 0 {
+		if at := slices.IndexFunc(gateways, func(s store.Subnet) bool { return s.Prefix == a.Prefix.Masked() }); at >= 0 {
 			r.Addresses[i].Gateway = gateways[at].Gateway
 		}
 	}
 	if n == nil {
-		n = &state.Network{}
+		n = &store.Network{}
 		n.Network, n.LeaseDir = config.Defaults(r.Network.Name, r.Network.Bridge)
 		if routed != bridge {
 			n.Link.GatewayVLAN = r.VLANs.Native
@@ -103,7 +103,7 @@ func (tx *Tx) rebuildNetwork(r *state.Record, veth netlink.Link, links []netlink
 
 // likeliest returns the planned network with want's name and bridge, or failing
 // that with either: the alias may have lost the one, and the veth the other.
-func (tx *Tx) likeliest(want config.Network) *state.Network {
+func (tx *Tx) likeliest(want config.Network) *store.Network {
 	if n := tx.Plan.Find(want); n != nil && n.OwnsLinks() {
 		return n
 	}
@@ -116,22 +116,22 @@ func (tx *Tx) likeliest(want config.Network) *state.Network {
 }
 
 // gatewaysOn returns the subnets that a bridge has an address in.
-func (tx *Tx) gatewaysOn(bridge int) ([]state.Subnet, error) {
+func (tx *Tx) gatewaysOn(bridge int) ([]store.Subnet, error) {
 	if bridge == 0 {
 		return nil, nil
 	}
 	addresses, err := tx.Links.Addresses(bridge)
-	var subnets []state.Subnet
+	var subnets []store.Subnet
 	for _, a := range addresses {
 		if a.Prefix.Addr().IsGlobalUnicast() {
-			subnets = append(subnets, state.Subnet{Prefix: a.Prefix.Masked(), Gateway: a.Prefix.Addr()})
+			subnets = append(subnets, store.Subnet{Prefix: a.Prefix.Masked(), Gateway: a.Prefix.Addr()})
 		}
 	}
 	return subnets, err
 }
 
 // rebuildKey takes from a lease an ID that the alias had no room for.
-func rebuildKey(r *state.Record) error {
+func rebuildKey(r *store.Record) error {
 	if r.ContainerID != "" || r.LeaseDir == "" || len(r.Addresses) == 0 {
 		return nil
 	}
@@ -142,15 +142,15 @@ func rebuildKey(r *state.Record) error {
 	return err
 }
 
-func (tx *Tx) rebuildFromPorts(name string, elements []nat.Element) *state.Record {
-	r := &state.Record{Name: name}
+func (tx *Tx) rebuildFromPorts(name string, elements []nat.Element) *store.Record {
+	r := &store.Record{Name: name}
 	for _, e := range elements {
 		b, _ := e.Binding()
 		for _, n := range tx.Plan.Networks {
 			for _, s := range n.Subnets {
 				if addr := b.Target.Addr(); !n.OwnsLinks() && s.Prefix.Contains(addr) && !r.Holds(addr) {
 					r.Parts, r.Network = n.Parts, n.Network
-					r.Addresses = append(r.Addresses, state.Address{Prefix: netip.PrefixFrom(addr, s.Prefix.Bits()), Gateway: s.Gateway})
+					r.Addresses = append(r.Addresses, store.Address{Prefix: netip.PrefixFrom(addr, s.Prefix.Bits()), Gateway: s.Gateway})
 				}
 			}
 		}
@@ -162,7 +162,7 @@ func (tx *Tx) rebuildFromPorts(name string, elements []nat.Element) *state.Recor
 }
 
 // complete fills in what r's elements say, and dates it now.
-func (tx *Tx) complete(r *state.Record, elements []nat.Element) *state.Record {
+func (tx *Tx) complete(r *store.Record, elements []nat.Element) *store.Record {
 	r.Created, r.Origin, r.Epoch = time.Now().UTC(), tx.Links.Origin, tx.Plan.Epoch
 	_, ipv4 := r.Addr(false)
 	_, ipv6 := r.Addr(true)
@@ -187,6 +187,6 @@ func (tx *Tx) complete(r *state.Record, elements []nat.Element) *state.Record {
 		}
 		ports = append(ports, port)
 	}
-	r.Ports = state.FoldPorts(ports)
+	r.Ports = store.FoldPorts(ports)
 	return r
 }

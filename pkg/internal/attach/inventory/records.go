@@ -13,24 +13,24 @@ import (
 
 	"github.com/gangway-cni/gangway/pkg/internal/config"
 	"github.com/gangway-cni/gangway/pkg/internal/drift"
-	"github.com/gangway-cni/gangway/pkg/internal/state"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // records is every record, read once in a transaction that needs them all.
 type records struct {
 	// byName includes those rebuilt from the kernel, and a blank one for each torn file.
-	byName map[string]*state.Record
+	byName map[string]*store.Record
 	// rebuilt names the live ones that are not yet on disk.
 	rebuilt map[string]bool
 	// newer names the records that this release cannot read, and must not touch.
 	newer []string
 }
 
-func (rs *records) sorted() []*state.Record { return OldestFirst(maps.Values(rs.byName)) }
+func (rs *records) sorted() []*store.Record { return OldestFirst(maps.Values(rs.byName)) }
 
 // OldestFirst sorts records by age.
-func OldestFirst(all iter.Seq[*state.Record]) []*state.Record {
-	return slices.SortedFunc(all, func(a, b *state.Record) int {
+func OldestFirst(all iter.Seq[*store.Record]) []*store.Record {
+	return slices.SortedFunc(all, func(a, b *store.Record) int {
 		return cmp.Or(a.Created.Compare(b.Created), strings.Compare(a.Name, b.Name))
 	})
 }
@@ -41,17 +41,17 @@ func (tx *Tx) load() (*records, error) {
 	if tx.records != nil {
 		return tx.records, nil
 	}
-	rs := &records{byName: map[string]*state.Record{}, rebuilt: map[string]bool{}}
+	rs := &records{byName: map[string]*store.Record{}, rebuilt: map[string]bool{}}
 	var torn []string
 	for _, name := range slices.Sorted(maps.Keys(tx.names)) {
-		switch r, err := state.Load(name); {
+		switch r, err := store.Load(name); {
 		case err == nil:
 			rs.byName[name] = r
-		case errors.Is(err, state.ErrNewer):
+		case errors.Is(err, store.ErrNewer):
 			rs.newer = append(rs.newer, name)
-		case errors.Is(err, state.ErrTorn):
+		case errors.Is(err, store.ErrTorn):
 			torn = append(torn, name)
-		case !errors.Is(err, state.ErrMissing):
+		case !errors.Is(err, store.ErrMissing):
 			return nil, err
 		}
 	}
@@ -80,10 +80,10 @@ func (tx *Tx) load() (*records, error) {
 }
 
 // Blank is the record of a dead attachment of which only the name is known.
-func Blank(name string) *state.Record { return &state.Record{Name: name, Parts: config.AllParts} }
+func Blank(name string) *store.Record { return &store.Record{Name: name, Parts: config.AllParts} }
 
 // IsBlank reports whether r stands for a torn file.
-func IsBlank(r *state.Record) bool { return r.Created.IsZero() && r.ContainerID == "" }
+func IsBlank(r *store.Record) bool { return r.Created.IsZero() && r.ContainerID == "" }
 
 // CompletePlan makes sure that the plan has the network of every live attachment.
 func (tx *Tx) CompletePlan() (err error) {
@@ -94,7 +94,7 @@ func (tx *Tx) CompletePlan() (err error) {
 }
 
 // All returns every record, oldest first. The usual ADD never calls it.
-func (tx *Tx) All() ([]*state.Record, error) {
+func (tx *Tx) All() ([]*store.Record, error) {
 	rs, err := tx.load()
 	if err != nil {
 		return nil, err
@@ -103,24 +103,24 @@ func (tx *Tx) All() ([]*state.Record, error) {
 }
 
 // Live returns the records of the live attachments, oldest first.
-func (tx *Tx) Live() ([]*state.Record, error) {
+func (tx *Tx) Live() ([]*store.Record, error) {
 	all, err := tx.All()
 	return tx.keepAlive(all), err
 }
 
-func (tx *Tx) keepAlive(all []*state.Record) []*state.Record {
-	return slices.DeleteFunc(all, func(r *state.Record) bool { return tx.Life(r) != Alive })
+func (tx *Tx) keepAlive(all []*store.Record) []*store.Record {
+	return slices.DeleteFunc(all, func(r *store.Record) bool { return tx.Life(r) != Alive })
 }
 
 // Unreadable names the records that a newer release wrote, once All or Live has been called.
 func (tx *Tx) Unreadable() []string { return tx.records.newer }
 
 // Rebuilt reports whether r was rebuilt from the kernel, and is not yet on disk.
-func (tx *Tx) Rebuilt(r *state.Record) bool { return tx.records != nil && tx.records.rebuilt[r.Name] }
+func (tx *Tx) Rebuilt(r *store.Record) bool { return tx.records != nil && tx.records.rebuilt[r.Name] }
 
 // Find returns the record called name, rebuilt if it was lost, or nil if there
 // is no such attachment. It reads no other unless something shows damage.
-func (tx *Tx) Find(name string) (*state.Record, error) {
+func (tx *Tx) Find(name string) (*store.Record, error) {
 	if tx.records == nil && !tx.names[name] && !tx.Dirty() && !tx.Links.Exists(name) {
 		return nil, nil
 	}
@@ -128,12 +128,12 @@ func (tx *Tx) Find(name string) (*state.Record, error) {
 }
 
 // Search is Find for a name that the kernel has shown to be in use.
-func (tx *Tx) Search(name string) (*state.Record, error) {
-	if !state.IsName(name) {
+func (tx *Tx) Search(name string) (*store.Record, error) {
+	if !store.IsName(name) {
 		return nil, nil
 	}
 	if tx.records == nil || slices.Contains(tx.records.newer, name) {
-		if r, err := state.Load(name); !state.Lost(err) {
+		if r, err := store.Load(name); !store.Lost(err) {
 			return r, err
 		}
 	}
@@ -145,7 +145,7 @@ func (tx *Tx) Search(name string) (*state.Record, error) {
 }
 
 // Save writes r.
-func (tx *Tx) Save(r *state.Record) error {
+func (tx *Tx) Save(r *store.Record) error {
 	if err := r.Save(); err != nil {
 		return err
 	}
@@ -158,7 +158,7 @@ func (tx *Tx) Save(r *state.Record) error {
 }
 
 // Drop takes parts out of r, and deletes it when none is left.
-func (tx *Tx) Drop(r *state.Record, parts config.Parts) error {
+func (tx *Tx) Drop(r *store.Record, parts config.Parts) error {
 	r.Parts &^= parts
 	if parts.Has(config.PartPorts) {
 		r.Ports = nil
@@ -170,7 +170,7 @@ func (tx *Tx) Drop(r *state.Record, parts config.Parts) error {
 		}
 		return nil
 	}
-	if err := state.Remove(r.Name); err != nil {
+	if err := store.Remove(r.Name); err != nil {
 		return err
 	}
 	delete(tx.names, r.Name)
@@ -196,7 +196,7 @@ func (tx *Tx) VerifyRecords() ([]drift.Fault, error) {
 		}
 	}
 	for _, name := range tx.Unreadable() {
-		_, err := state.Load(name)
+		_, err := store.Load(name)
 		faults = append(faults, drift.Fault{Piece: drift.Record, Text: fmt.Sprint(err)})
 	}
 	return faults, nil

@@ -5,7 +5,7 @@ import (
 
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/iptables"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nat"
-	"github.com/gangway-cni/gangway/pkg/internal/state"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 	"github.com/gangway-cni/gangway/pkg/internal/version"
 )
 
@@ -66,7 +66,7 @@ func (tx *Tx) MarkFirewallsDue() { tx.Plan.FirewallsDue = time.Now().UnixNano() 
 
 // TrustFirewalls notes that the host's firewalls agree with an earlier plan,
 // unless they have come due again since.
-func (tx *Tx) TrustFirewalls(earlier *state.Plan) {
+func (tx *Tx) TrustFirewalls(earlier *store.Plan) {
 	if tx.Plan.FirewallsDue == earlier.FirewallsDue {
 		tx.Plan.FirewallsDue = 0
 	}

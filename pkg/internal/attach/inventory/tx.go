@@ -6,7 +6,7 @@ import (
 
 	"github.com/gangway-cni/gangway/pkg/internal/ipam"
 	"github.com/gangway-cni/gangway/pkg/internal/journal"
-	"github.com/gangway-cni/gangway/pkg/internal/state"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // Tx is one holding of the host's lock. No other program is run within it, and no
@@ -17,16 +17,16 @@ import (
 type Tx struct {
 	*Host
 	// Plan stays readable after the transaction, as it was at its end.
-	Plan *state.Plan
+	Plan *store.Plan
 
-	lock      *state.Lock
+	lock      *store.Lock
 	readOnly  bool
 	extending bool
 	// awaited is a lease folder's lock that an earlier try found busy.
-	awaited *state.Lock
+	awaited *store.Lock
 
 	// The caches. Each is read once, and then follows this transaction's own changes.
-	names   state.Listing
+	names   store.Listing
 	records *records
 	leases  map[string]*ipam.Leases
 	rules   Mark
@@ -41,11 +41,11 @@ const mostWaits = 8
 func (h *Host) Update(f func(*Tx) error) error {
 	err := h.transact(&Tx{}, f)
 	for range mostWaits {
-		busy, ok := errors.AsType[*state.BusyError](err)
+		busy, ok := errors.AsType[*store.BusyError](err)
 		if !ok {
 			break
 		}
-		awaited, waitErr := state.LockFile(busy.Path)
+		awaited, waitErr := store.LockFile(busy.Path)
 		if waitErr != nil {
 			return fmt.Errorf("open leases: %w", waitErr)
 		}
@@ -59,7 +59,7 @@ func (h *Host) Update(f func(*Tx) error) error {
 func (h *Host) Read(f func(*Tx) error) error { return h.transact(&Tx{readOnly: true}, f) }
 
 // CurrentPlan returns the plan, for work outside the lock.
-func (h *Host) CurrentPlan() (plan *state.Plan, err error) {
+func (h *Host) CurrentPlan() (plan *store.Plan, err error) {
 	err = h.Read(func(tx *Tx) error {
 		plan = tx.Plan
 		return tx.CompletePlan()
@@ -71,7 +71,7 @@ func (h *Host) CurrentPlan() (plan *state.Plan, err error) {
 func (h *Host) Peek(f func(*Tx) error) error { return h.run(&Tx{readOnly: true}, f) }
 
 func (h *Host) transact(tx *Tx, f func(*Tx) error) (err error) {
-	if tx.lock, err = state.LockHost(); err != nil {
+	if tx.lock, err = store.LockHost(); err != nil {
 		return err
 	}
 	defer tx.lock.Unlock()
@@ -80,10 +80,10 @@ func (h *Host) transact(tx *Tx, f func(*Tx) error) (err error) {
 
 func (h *Host) run(tx *Tx, f func(*Tx) error) (err error) {
 	defer tx.close()
-	if tx.Plan, err = state.LoadPlan(h.Links.Origin); err != nil {
+	if tx.Plan, err = store.LoadPlan(h.Links.Origin); err != nil {
 		return err
 	}
-	if tx.names, err = state.Names(); err != nil {
+	if tx.names, err = store.Names(); err != nil {
 		return err
 	}
 	tx.Host, tx.leases = h, map[string]*ipam.Leases{}
@@ -166,7 +166,7 @@ func (tx *Tx) MarkClean() { tx.Plan.Settled, tx.madeDirty = true, false }
 // Purge deletes all of gangway's own state.
 func (tx *Tx) Purge() error {
 	tx.readOnly = true
-	return state.Purge()
+	return store.Purge()
 }
 
 // Leases returns a folder of leases, which stays locked until the transaction

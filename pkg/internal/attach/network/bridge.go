@@ -10,7 +10,7 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/cnierr"
 	"github.com/gangway-cni/gangway/pkg/internal/drift"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/link"
-	"github.com/gangway-cni/gangway/pkg/internal/state"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // inspectBridge learns what an existing bridge already is.
@@ -58,7 +58,7 @@ func (c *Change) inspectBridge(tx *inventory.Tx) error {
 }
 
 // VerifyBridge checks n's bridge, its gateways and their routes.
-func VerifyBridge(tx *inventory.Tx, n *state.Network) ([]drift.Fault, error) {
+func VerifyBridge(tx *inventory.Tx, n *store.Network) ([]drift.Fault, error) {
 	faults, err := tx.Links.VerifyBridge(n)
 	if err != nil {
 		return nil, err
@@ -73,7 +73,7 @@ func VerifyBridge(tx *inventory.Tx, n *state.Network) ([]drift.Fault, error) {
 
 // TakeOverBridge readies a bridge that another program made, such as the
 // reference plugin's cni0, unless it is the LAN.
-func TakeOverBridge(tx *inventory.Tx, n *state.Network) error {
+func TakeOverBridge(tx *inventory.Tx, n *store.Network) error {
 	bridge, err := tx.Links.Link(n.Bridge)
 	if bridge == nil || n.LAN || !n.Link.Gateway {
 		return err
@@ -96,8 +96,8 @@ func TakeOverBridge(tx *inventory.Tx, n *state.Network) error {
 		return err
 	}
 	for _, addr := range have {
-		used := slices.ContainsFunc(live, func(r *state.Record) bool {
-			return slices.ContainsFunc(r.Addresses, func(held state.Address) bool { return addr.Prefix.Contains(held.Prefix.Addr()) })
+		used := slices.ContainsFunc(live, func(r *store.Record) bool {
+			return slices.ContainsFunc(r.Addresses, func(held store.Address) bool { return addr.Prefix.Contains(held.Prefix.Addr()) })
 		})
 		if !used && addr.Prefix.Addr().IsGlobalUnicast() && !plansGateway(tx.Plan, n.HostLink(), addr.Prefix) {
 			if err := tx.Links.RemoveAddress(routed, addr.Prefix); err != nil {
@@ -109,10 +109,10 @@ func TakeOverBridge(tx *inventory.Tx, n *state.Network) error {
 }
 
 // plansGateway reports whether any network has that address on a link.
-func plansGateway(plan *state.Plan, hostLink string, gateway netip.Prefix) bool {
-	return slices.ContainsFunc(plan.Networks, func(n *state.Network) bool {
+func plansGateway(plan *store.Plan, hostLink string, gateway netip.Prefix) bool {
+	return slices.ContainsFunc(plan.Networks, func(n *store.Network) bool {
 		return n.HostLink() == hostLink && n.Link.Gateway &&
-			slices.ContainsFunc(n.Subnets, func(s state.Subnet) bool { return s.GatewayAddress() == gateway })
+			slices.ContainsFunc(n.Subnets, func(s store.Subnet) bool { return s.GatewayAddress() == gateway })
 	})
 }
 

@@ -10,7 +10,7 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/attach/inventory"
 	"github.com/gangway-cni/gangway/pkg/internal/config"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/firewall"
-	"github.com/gangway-cni/gangway/pkg/internal/state"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // Want is what one ADD asks of its network.
@@ -18,47 +18,47 @@ type Want struct {
 	Request *config.Request
 	// Record names the network. Where another plugin made the link, its addresses
 	// give the subnets.
-	Record *state.Record
+	Record *store.Record
 	// Granted is what an IPAM plugin gave.
-	Granted []state.Address
+	Granted []store.Address
 	// AwaitsGrant says that the plugin is yet to be asked, so that the subnets stay as they are.
 	AwaitsGrant bool
-	// IsolationChain is as in state.Network.
+	// IsolationChain is as in store.Network.
 	IsolationChain string
 }
 
 func (w Want) makesLink() bool { return w.Request.Role.Parts().Has(config.PartLink) }
 
-func (w Want) subnets() []state.Subnet {
+func (w Want) subnets() []store.Subnet {
 	if !w.makesLink() {
-		return state.SubnetsOf(w.Record.Addresses)
+		return store.SubnetsOf(w.Record.Addresses)
 	}
-	return append(Subnets(w.Request.IPAM.Ranges), state.SubnetsOf(w.Granted)...)
+	return append(Subnets(w.Request.IPAM.Ranges), store.SubnetsOf(w.Granted)...)
 }
 
 // Subnets returns the subnet of each range.
-func Subnets(sets []config.RangeSet) []state.Subnet {
-	var subnets []state.Subnet
+func Subnets(sets []config.RangeSet) []store.Subnet {
+	var subnets []store.Subnet
 	for _, r := range slices.Concat(sets...) {
-		subnets = append(subnets, state.Subnet{Prefix: r.Subnet, Gateway: r.Gateway})
+		subnets = append(subnets, store.Subnet{Prefix: r.Subnet, Gateway: r.Gateway})
 	}
 	return subnets
 }
 
 // Change is a network as an ADD would leave it.
 type Change struct {
-	Network *state.Network
+	Network *store.Network
 	// Differs says that the plan has it otherwise, or not at all.
 	Differs bool
 
 	// before is the network as planned, or nil, and by names the ADD.
-	before *state.Network
+	before *store.Network
 	by     string
 }
 
 // propose works out what w makes of a planned network, which may be nil.
-func propose(planned *state.Network, w Want) Change {
-	c := Change{Network: &state.Network{Network: w.Record.Network}, by: w.Record.Name}
+func propose(planned *store.Network, w Want) Change {
+	c := Change{Network: &store.Network{Network: w.Record.Network}, by: w.Record.Name}
 	if planned != nil {
 		c.before, c.Network = planned.Clone(), planned.Clone()
 		c.Network.Network = planned.Merge(w.Request.Network)
@@ -87,7 +87,7 @@ func sameJSON[T any](a, b T) bool {
 
 // setSubnets makes current n's subnets, and retires the others. A subnet of one
 // address is its container's alone, so it is retired from the start.
-func setSubnets(n *state.Network, current []state.Subnet) {
+func setSubnets(n *store.Network, current []store.Subnet) {
 	for _, s := range current {
 		if !slices.ContainsFunc(n.Subnets, s.Is) {
 			n.Subnets = append(n.Subnets, s)
@@ -121,7 +121,7 @@ func Claim(tx *inventory.Tx, w Want) (Change, []inventory.Conflict, error) {
 // RequireFirewalls fails if the host lacks a firewall that the conflist names,
 // unless the network is set up that way already. It may have to ask over D-Bus,
 // and so comes before the host's lock.
-func RequireFirewalls(h *inventory.Host, settings config.Network, subnets []state.Subnet) error {
+func RequireFirewalls(h *inventory.Host, settings config.Network, subnets []store.Subnet) error {
 	if !settings.Firewall.NeedsIptables && settings.Firewall.Backend != config.BackendFirewalld {
 		return nil
 	}
@@ -130,12 +130,12 @@ func RequireFirewalls(h *inventory.Host, settings config.Network, subnets []stat
 		return err
 	}
 	for _, n := range plan.Networks {
-		lacks := func(s state.Subnet) bool { return !slices.ContainsFunc(n.Subnets, s.Is) }
+		lacks := func(s store.Subnet) bool { return !slices.ContainsFunc(n.Subnets, s.Is) }
 		if n.Name == settings.Name && sameJSON(n.Firewall, settings.Firewall) && !slices.ContainsFunc(subnets, lacks) {
 			return nil
 		}
 	}
-	return firewall.Require(&state.Network{Network: settings, Subnets: subnets})
+	return firewall.Require(&store.Network{Network: settings, Subnets: subnets})
 }
 
 // Apply writes the network down before anything is made for it. From then on,
@@ -174,7 +174,7 @@ func (c Change) Revert(tx *inventory.Tx) {
 // revert reports whether it changed n. What is new is retired, and so goes unless
 // another container has come to use it. Settings that a later ADD has asked for
 // too, or has replaced, are no longer this one's to take back.
-func (c Change) revert(n *state.Network) bool {
+func (c Change) revert(n *store.Network) bool {
 	switch {
 	case c.before == nil:
 		n.Retired = true

@@ -7,7 +7,7 @@ import (
 	"testing"
 
 	"github.com/gangway-cni/gangway/pkg/internal/config"
-	"github.com/gangway-cni/gangway/pkg/internal/state"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 var prefix, addr = netip.MustParsePrefix, netip.MustParseAddr
@@ -19,16 +19,16 @@ func want(t *testing.T, name, keys string) Want {
 	if err != nil {
 		t.Fatal(err)
 	}
-	return Want{Request: request, Record: &state.Record{Name: "first", Network: request.Network}}
+	return Want{Request: request, Record: &store.Record{Name: "first", Network: request.Network}}
 }
 
-func planned(t *testing.T, name, keys string) *state.Network {
+func planned(t *testing.T, name, keys string) *store.Network {
 	t.Helper()
 	return propose(nil, want(t, name, keys)).Network
 }
 
 // subnetsIn lists n's subnets, a retired one in brackets.
-func subnetsIn(n *state.Network) string {
+func subnetsIn(n *store.Network) string {
 	var words []string
 	for _, s := range n.Subnets {
 		word := s.GatewayAddress().String()
@@ -112,11 +112,11 @@ func TestUnneeded(t *testing.T) {
 	moved := propose(planned(t, "net", subnet1), want(t, "net", subnet2)).Network
 	retired := moved.Clone()
 	retired.Retired = true
-	old := []*state.Record{{Parts: config.AllParts, Network: moved.Network, Addresses: []state.Address{{Prefix: prefix("10.1.0.2/24"), Gateway: addr("10.1.0.1")}}}}
+	old := []*store.Record{{Parts: config.AllParts, Network: moved.Network, Addresses: []store.Address{{Prefix: prefix("10.1.0.2/24"), Gateway: addr("10.1.0.1")}}}}
 	for _, tc := range []struct {
 		name      string
-		n         *state.Network
-		live      []*state.Record
+		n         *store.Network
+		live      []*store.Record
 		hasBridge bool
 		all       bool
 		subnets   int

@@ -10,7 +10,7 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/cnierr"
 	"github.com/gangway-cni/gangway/pkg/internal/drift"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/link"
-	"github.com/gangway-cni/gangway/pkg/internal/state"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // refuseAbsentSNAT fails if a new address in snatAddresses is not the host's. One
@@ -33,7 +33,7 @@ func (c *Change) refuseAbsentSNAT(tx *inventory.Tx) error {
 
 // verifyShared checks that the plan knows whose n's bridge is. A plan of release
 // 0.1.0 does not, and a bridge can be made anew by someone else.
-func verifyShared(tx *inventory.Tx, n *state.Network) ([]drift.Fault, error) {
+func verifyShared(tx *inventory.Tx, n *store.Network) ([]drift.Fault, error) {
 	bridge, err := tx.Links.Link(n.Bridge)
 	if err != nil {
 		return nil, err

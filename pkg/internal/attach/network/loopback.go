@@ -8,12 +8,12 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/config"
 	"github.com/gangway-cni/gangway/pkg/internal/drift"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/link"
-	"github.com/gangway-cni/gangway/pkg/internal/state"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // VerifyLoopback checks that 127.0.0.1 can reach n's bridge, if a port needs that.
 // Mend it only once n's rules, with their guard, are in place.
-func VerifyLoopback(n *state.Network) []drift.Fault {
+func VerifyLoopback(n *store.Network) []drift.Fault {
 	if !n.Loopback || n.Bridge == "" {
 		return nil
 	}
@@ -26,11 +26,11 @@ func VerifyLoopback(n *state.Network) []drift.Fault {
 
 // loopsByBridge reports whether the bridge under n's VLAN gets route_localnet too.
 // With br_netfilter on, replies to 127.0.0.1 are routed as if they came from there.
-func loopsByBridge(n *state.Network) bool { return n.Link.GatewayVLAN != 0 && !n.Shared }
+func loopsByBridge(n *store.Network) bool { return n.Link.GatewayVLAN != 0 && !n.Shared }
 
 // VerifyOwnLoopback is VerifyLoopback for a container that has a link of its own
 // in place of a bridge.
-func VerifyOwnLoopback(tx *inventory.Tx, r *state.Record, n *state.Network) []drift.Fault {
+func VerifyOwnLoopback(tx *inventory.Tx, r *store.Record, n *store.Network) []drift.Fault {
 	if addr, _ := r.Addr(false); n.Bridge == "" && r.NeedsLoopback(n) {
 		if by := tx.Links.LinkTo(addr.Prefix.Addr()); by != nil {
 			return link.VerifyLoopback(n.Name, by.Attrs().Name)
@@ -40,7 +40,7 @@ func VerifyOwnLoopback(tx *inventory.Tx, r *state.Record, n *state.Network) []dr
 }
 
 // WantLoopback notes that a port of n answers on 127.0.0.1.
-func WantLoopback(plan *state.Plan, n *state.Network) {
+func WantLoopback(plan *store.Plan, n *store.Network) {
 	if other := loopbackUser(plan, n); other != nil {
 		n.LoopbackBorrowed = other.LoopbackBorrowed
 	} else {
@@ -50,7 +50,7 @@ func WantLoopback(plan *state.Plan, n *state.Network) {
 }
 
 // loopbackUser returns a network that needs route_localnet on n's link, or nil.
-func loopbackUser(plan *state.Plan, n *state.Network) *state.Network {
+func loopbackUser(plan *store.Plan, n *store.Network) *store.Network {
 	for _, other := range plan.Networks {
 		if other.Loopback && other.HostLink() == n.HostLink() {
 			return other
@@ -60,12 +60,12 @@ func loopbackUser(plan *state.Plan, n *state.Network) *state.Network {
 }
 
 // closeLoopback turns route_localnet off, unless someone else on the bridge may need it.
-func closeLoopback(tx *inventory.Tx, n *state.Network) error {
+func closeLoopback(tx *inventory.Tx, n *store.Network) error {
 	if !n.Loopback {
 		return nil
 	}
 	n.Loopback = false
-	if loopsByBridge(n) && !slices.ContainsFunc(tx.Plan.Networks, func(other *state.Network) bool { return other.Bridge == n.Bridge && other.Loopback }) {
+	if loopsByBridge(n) && !slices.ContainsFunc(tx.Plan.Networks, func(other *store.Network) bool { return other.Bridge == n.Bridge && other.Loopback }) {
 		if err := link.CloseLoopback(n.Bridge); err != nil {
 			return err
 		}

@@ -3,12 +3,12 @@ package network
 import (
 	"github.com/gangway-cni/gangway/pkg/internal/attach/inventory"
 	"github.com/gangway-cni/gangway/pkg/internal/config"
-	"github.com/gangway-cni/gangway/pkg/internal/state"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // Open has the host's firewalls opened for r, where they go by address. It
 // reports whether that leaves them something to do.
-func Open(tx *inventory.Tx, n *state.Network, r *state.Record) (bool, error) {
+func Open(tx *inventory.Tx, n *store.Network, r *store.Record) (bool, error) {
 	changed := n.ByAddress != n.AmongOthers()
 	if changed {
 		live, err := tx.Live()
@@ -25,7 +25,7 @@ func Open(tx *inventory.Tx, n *state.Network, r *state.Record) (bool, error) {
 }
 
 // Close takes back Open, if r needs none of it without some parts.
-func Close(tx *inventory.Tx, r *state.Record, parts config.Parts) {
+func Close(tx *inventory.Tx, r *store.Record, parts config.Parts) {
 	rest := *r
 	rest.Parts &^= parts
 	if n := tx.Plan.Find(r.Network); n != nil && n.Open(&rest) {

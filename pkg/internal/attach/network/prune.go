@@ -10,19 +10,19 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/attach/inventory"
 	"github.com/gangway-cni/gangway/pkg/internal/drift"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/link"
-	"github.com/gangway-cni/gangway/pkg/internal/state"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // unneeded returns whether nothing needs n, and if something does, the old subnets
 // that nothing needs. An idle network is needed, so that its next ADD is a usual one.
-func unneeded(n *state.Network, live []*state.Record, hasBridge bool) (all bool, subnets []state.Subnet) {
-	idle := !slices.ContainsFunc(live, func(r *state.Record) bool { return r.On(n) })
-	spent := len(n.Subnets) > 0 && !slices.ContainsFunc(n.Subnets, func(s state.Subnet) bool { return !s.Retired })
+func unneeded(n *store.Network, live []*store.Record, hasBridge bool) (all bool, subnets []store.Subnet) {
+	idle := !slices.ContainsFunc(live, func(r *store.Record) bool { return r.On(n) })
+	spent := len(n.Subnets) > 0 && !slices.ContainsFunc(n.Subnets, func(s store.Subnet) bool { return !s.Retired })
 	if idle && (n.Retired || spent || n.Bridge != "" && !hasBridge) {
 		return true, nil
 	}
-	return false, slices.DeleteFunc(slices.Clone(n.Subnets), func(s state.Subnet) bool {
-		return !s.Retired || slices.ContainsFunc(live, func(r *state.Record) bool { return r.InSubnet(n, s) })
+	return false, slices.DeleteFunc(slices.Clone(n.Subnets), func(s store.Subnet) bool {
+		return !s.Retired || slices.ContainsFunc(live, func(r *store.Record) bool { return r.InSubnet(n, s) })
 	})
 }
 
@@ -49,7 +49,7 @@ func VerifyNeeded(tx *inventory.Tx) ([]drift.Fault, error) {
 	links, err := tx.Links.Links()
 	for _, bridge := range links {
 		name, index := bridge.Attrs().Name, bridge.Attrs().Index
-		if !link.Own(bridge) || slices.ContainsFunc(tx.Plan.Networks, func(n *state.Network) bool { return n.Bridge == name }) {
+		if !link.Own(bridge) || slices.ContainsFunc(tx.Plan.Networks, func(n *store.Network) bool { return n.Bridge == name }) {
 			continue
 		}
 		if !slices.ContainsFunc(links, func(l netlink.Link) bool { return l.Attrs().MasterIndex == index }) {
@@ -66,8 +66,8 @@ func DropExtras(tx *inventory.Tx) error {
 		return err
 	}
 	for _, n := range tx.Plan.Networks {
-		n.SpoofCheck = tx.Plan.Policy.Active && n.OwnsLinks() || slices.ContainsFunc(live, func(r *state.Record) bool { return r.On(n) && r.SpoofCheck })
-		if !slices.ContainsFunc(live, func(r *state.Record) bool { return r.On(n) && r.NeedsLoopback(n) }) {
+		n.SpoofCheck = tx.Plan.Policy.Active && n.OwnsLinks() || slices.ContainsFunc(live, func(r *store.Record) bool { return r.On(n) && r.SpoofCheck })
+		if !slices.ContainsFunc(live, func(r *store.Record) bool { return r.On(n) && r.NeedsLoopback(n) }) {
 			err = errors.Join(err, closeLoopback(tx, n))
 		}
 	}
@@ -75,9 +75,9 @@ func DropExtras(tx *inventory.Tx) error {
 }
 
 // Leave asks for a repair if r, which is going, may be the last to need something.
-func Leave(tx *inventory.Tx, r *state.Record) {
+func Leave(tx *inventory.Tx, r *store.Record) {
 	n := tx.Plan.Find(r.Network)
-	retired := n != nil && (n.Retired || slices.ContainsFunc(n.Subnets, func(s state.Subnet) bool { return s.Retired && r.InSubnet(n, s) }))
+	retired := n != nil && (n.Retired || slices.ContainsFunc(n.Subnets, func(s store.Subnet) bool { return s.Retired && r.InSubnet(n, s) }))
 	if retired || r.SpoofCheck {
 		_ = tx.MarkDirty() // a DEL goes on with a full /run
 	}
@@ -85,11 +85,11 @@ func Leave(tx *inventory.Tx, r *state.Record) {
 
 // RemoveAll takes every network away. The containers in live, which are other
 // plugins', keep the gateways that they use.
-func RemoveAll(tx *inventory.Tx, live []*state.Record) error {
+func RemoveAll(tx *inventory.Tx, live []*store.Record) error {
 	_ = tx.MarkDirty() // a full /run is no reason to stay installed
 	for _, n := range tx.Plan.Networks {
 		for i, s := range n.Subnets {
-			n.Subnets[i].Borrowed = s.Borrowed || slices.ContainsFunc(live, func(r *state.Record) bool { return r.InSubnet(n, s) })
+			n.Subnets[i].Borrowed = s.Borrowed || slices.ContainsFunc(live, func(r *store.Record) bool { return r.InSubnet(n, s) })
 		}
 		if err := remove(tx, n); err != nil {
 			return err
@@ -99,7 +99,7 @@ func RemoveAll(tx *inventory.Tx, live []*state.Record) error {
 }
 
 // remove takes n out of the plan, and so its rules, after what they guard.
-func remove(tx *inventory.Tx, n *state.Network) error {
+func remove(tx *inventory.Tx, n *store.Network) error {
 	err := closeLoopback(tx, n)
 	for _, s := range n.Subnets {
 		err = errors.Join(err, removeSubnet(tx, n, s))
@@ -107,8 +107,8 @@ func remove(tx *inventory.Tx, n *state.Network) error {
 	if err != nil {
 		return err
 	}
-	others := slices.DeleteFunc(slices.Clone(tx.Plan.Networks), func(other *state.Network) bool { return other == n })
-	if n.Bridge != "" && !slices.ContainsFunc(others, func(other *state.Network) bool { return other.Bridge == n.Bridge }) {
+	others := slices.DeleteFunc(slices.Clone(tx.Plan.Networks), func(other *store.Network) bool { return other == n })
+	if n.Bridge != "" && !slices.ContainsFunc(others, func(other *store.Network) bool { return other.Bridge == n.Bridge }) {
 		if err := removeBridge(tx, n.Bridge); err != nil {
 			return err
 		}
@@ -117,7 +117,7 @@ func remove(tx *inventory.Tx, n *state.Network) error {
 	return nil
 }
 
-func removeSubnet(tx *inventory.Tx, n *state.Network, s state.Subnet) error {
+func removeSubnet(tx *inventory.Tx, n *store.Network, s store.Subnet) error {
 	at := slices.IndexFunc(n.Subnets, s.Is)
 	if at < 0 {
 		return nil
@@ -139,7 +139,7 @@ func removeSubnet(tx *inventory.Tx, n *state.Network, s state.Subnet) error {
 
 // ownsGateway reports whether gangway put s's gateway on the bridge, and no other
 // plugin's container may use it, as after a node went back to the reference plugins.
-func ownsGateway(tx *inventory.Tx, n *state.Network, s state.Subnet) bool {
+func ownsGateway(tx *inventory.Tx, n *store.Network, s store.Subnet) bool {
 	if !n.OwnsLinks() || !n.Link.Gateway || s.Borrowed || !s.Gateway.IsValid() {
 		return false
 	}

@@ -11,12 +11,12 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/cnierr"
 	"github.com/gangway-cni/gangway/pkg/internal/config"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/link"
-	"github.com/gangway-cni/gangway/pkg/internal/state"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // contested returns the subnets of other that n cannot have beside it. Networks may
 // share a subnet only on one bridge, with ranges that keep apart.
-func contested(n, other *state.Network) []state.Subnet {
+func contested(n, other *store.Network) []store.Subnet {
 	same := other.Name == n.Name && other.Bridge == n.Bridge
 	if same && other.Link.Gateway && other.HostLink() != n.HostLink() {
 		return slices.Clone(other.Subnets) // its gateways would leave their VLAN
@@ -24,8 +24,8 @@ func contested(n, other *state.Network) []state.Subnet {
 	if same || !other.OwnsLinks() {
 		return nil
 	}
-	return slices.DeleteFunc(slices.Clone(other.Subnets), func(theirs state.Subnet) bool {
-		if !slices.ContainsFunc(n.Subnets, func(ours state.Subnet) bool { return !ours.Retired && ours.Prefix.Overlaps(theirs.Prefix) }) {
+	return slices.DeleteFunc(slices.Clone(other.Subnets), func(theirs store.Subnet) bool {
+		if !slices.ContainsFunc(n.Subnets, func(ours store.Subnet) bool { return !ours.Retired && ours.Prefix.Overlaps(theirs.Prefix) }) {
 			return true
 		}
 		if n.HostLink() != other.HostLink() {
@@ -45,7 +45,7 @@ type hostAddress struct {
 // claimSubnets returns a conflict for each subnet that another network has, as when
 // this one or its bridge was renamed. It also returns the gateways that would go
 // with those subnets.
-func claimSubnets(tx *inventory.Tx, n *state.Network) (conflicts []inventory.Conflict, freed []hostAddress, err error) {
+func claimSubnets(tx *inventory.Tx, n *store.Network) (conflicts []inventory.Conflict, freed []hostAddress, err error) {
 	for _, other := range tx.Plan.Networks {
 		for _, s := range contested(n, other) {
 			users, err := usersOf(tx, other, s)
@@ -61,12 +61,12 @@ func claimSubnets(tx *inventory.Tx, n *state.Network) (conflicts []inventory.Con
 	return conflicts, freed, nil
 }
 
-func usersOf(tx *inventory.Tx, n *state.Network, s state.Subnet) ([]*state.Record, error) {
+func usersOf(tx *inventory.Tx, n *store.Network, s store.Subnet) ([]*store.Record, error) {
 	live, err := tx.Live()
-	return slices.DeleteFunc(live, func(r *state.Record) bool { return !r.InPrefix(n, s.Prefix) }), err
+	return slices.DeleteFunc(live, func(r *store.Record) bool { return !r.InPrefix(n, s.Prefix) }), err
 }
 
-func subnetConflict(tx *inventory.Tx, other *state.Network, s state.Subnet, users []*state.Record) inventory.Conflict {
+func subnetConflict(tx *inventory.Tx, other *store.Network, s store.Subnet, users []*store.Record) inventory.Conflict {
 	refusal := func(why string) error {
 		return cnierr.New(types.ErrInvalidNetworkConfig, "subnet %s belongs to network %s on bridge %s, %s, or pick another subnet", s.Prefix, other.Name, other.HostLink(), why)
 	}
@@ -79,7 +79,7 @@ func subnetConflict(tx *inventory.Tx, other *state.Network, s state.Subnet, user
 		}}
 	}
 	c := inventory.Conflict{Standing: inventory.Ending, Refusal: refusal(fmt.Sprintf("which still has %d attached, such as %s; stop those", len(users), users[0]))}
-	if slices.ContainsFunc(users, func(r *state.Record) bool { return !tx.MayBeEnding(r) }) {
+	if slices.ContainsFunc(users, func(r *store.Record) bool { return !tx.MayBeEnding(r) }) {
 		c.Standing = inventory.Firm
 	}
 	return c
@@ -87,7 +87,7 @@ func subnetConflict(tx *inventory.Tx, other *state.Network, s state.Subnet, user
 
 // surrender takes a subnet from a network that still does not use it. The rest of
 // the network goes with its last container.
-func surrender(tx *inventory.Tx, from config.Network, s state.Subnet) error {
+func surrender(tx *inventory.Tx, from config.Network, s store.Subnet) error {
 	n := tx.Plan.Find(from)
 	if n == nil {
 		return nil
@@ -124,7 +124,7 @@ func (c *Change) refuseHeldGateway(tx *inventory.Tx) error {
 
 // refuseHostAddresses fails if n would take an address that the host depends on,
 // and would still do so without those in freed.
-func refuseHostAddresses(tx *inventory.Tx, n *state.Network, role config.Role, freed []hostAddress) error {
+func refuseHostAddresses(tx *inventory.Tx, n *store.Network, role config.Role, freed []hostAddress) error {
 	if !n.Link.Gateway {
 		return nil
 	}
@@ -140,9 +140,9 @@ func refuseHostAddresses(tx *inventory.Tx, n *state.Network, role config.Role, f
 }
 
 // addedGateway reports whether gangway put that address on a link.
-func addedGateway(plan *state.Plan, hostLink string, gateway netip.Prefix) bool {
-	return slices.ContainsFunc(plan.Networks, func(n *state.Network) bool {
+func addedGateway(plan *store.Plan, hostLink string, gateway netip.Prefix) bool {
+	return slices.ContainsFunc(plan.Networks, func(n *store.Network) bool {
 		return n.HostLink() == hostLink && n.Link.Gateway &&
-			slices.ContainsFunc(n.Subnets, func(s state.Subnet) bool { return !s.Borrowed && s.GatewayAddress() == gateway })
+			slices.ContainsFunc(n.Subnets, func(s store.Subnet) bool { return !s.Borrowed && s.GatewayAddress() == gateway })
 	})
 }

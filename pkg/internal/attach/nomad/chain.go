@@ -11,7 +11,7 @@ import (
 	"github.com/tidwall/gjson"
 
 	"github.com/gangway-cni/gangway/pkg/internal/config"
-	"github.com/gangway-cni/gangway/pkg/internal/state"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // resultsDir is where libcni, which Nomad calls plugins through, keeps each ADD
@@ -21,7 +21,7 @@ const resultsDir = "/var/lib/cni/results"
 
 // cachedAdd is one file of resultsDir.
 type cachedAdd struct {
-	state.Key
+	store.Key
 	NetworkName    string
 	Config         []byte
 	CNIArgs        [][2]string
@@ -29,7 +29,7 @@ type cachedAdd struct {
 	Result         struct{ Interfaces []struct{ Sandbox string } }
 }
 
-func cachePath(network string, key state.Key) string {
+func cachePath(network string, key store.Key) string {
 	return filepath.Join(resultsDir, network+"-"+key.ContainerID+"-"+key.IfName)
 }
 
@@ -43,7 +43,7 @@ func readCached(path string) (add cachedAdd, err error) {
 
 // request returns all that Nomad's ADD asked of gangway for r, under whichever
 // names, as one request. It fails if any other plugin had a part.
-func request(r *state.Record) (*config.Request, error) {
+func request(r *store.Record) (*config.Request, error) {
 	add, err := readCached(cachePath(r.Network.Name, r.Key))
 	if err != nil {
 		return nil, fmt.Errorf("only Nomad's copy of its ADD, in %s, tells which plugins it needs: %w", resultsDir, err)
@@ -128,10 +128,10 @@ func (add cachedAdd) sandbox() string {
 // addedInDocker returns the ADDs into Docker's namespaces that have had no DEL,
 // whether or not gangway has their records.
 func addedInDocker() (adds []cachedAdd) {
-	paths, _ := filepath.Glob(cachePath("*", state.Key{ContainerID: "????????-????-????-????-????????????", IfName: "*"}))
+	paths, _ := filepath.Glob(cachePath("*", store.Key{ContainerID: "????????-????-????-????-????????????", IfName: "*"}))
 	for _, path := range paths {
 		add, _ := readCached(path) // one that is unreadable names no namespace
-		if add.IfName != "lo" && (state.Sandbox{Path: add.sandbox()}).IsDockers() {
+		if add.IfName != "lo" && (store.Sandbox{Path: add.sandbox()}).IsDockers() {
 			adds = append(adds, add)
 		}
 	}

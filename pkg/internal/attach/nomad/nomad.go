@@ -11,7 +11,7 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/attach/inventory"
 	"github.com/gangway-cni/gangway/pkg/internal/config"
 	"github.com/gangway-cni/gangway/pkg/internal/docker"
-	"github.com/gangway-cni/gangway/pkg/internal/state"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // dockerWait is how long dockerd has to answer about one allocation. No lock of
@@ -27,12 +27,12 @@ const dockerWait = 3 * time.Second
 // allocation that was attached before waits for Docker's answer.
 func Add(h *inventory.Host, call inventory.Call, name string, request *config.Request) (Addition, error) {
 	a := Addition{host: h, request: request, ran: map[string]bool{}}
-	if !call.Role.Parts().Has(config.PartLink) || !call.Key.IsAllocation() || !(state.Sandbox{Path: call.Netns}).IsDockers() {
+	if !call.Role.Parts().Has(config.PartLink) || !call.Key.IsAllocation() || !(store.Sandbox{Path: call.Netns}).IsDockers() {
 		return a, nil
 	}
 	earlier, _ := readCached(cachePath(request.Network.Name, call.Key)) // absent until an ADD has succeeded
 	known := earlier.sandbox()
-	if r, err := state.Load(name); known == "" && err == nil {
+	if r, err := store.Load(name); known == "" && err == nil {
 		known = r.Sandbox.Path
 	}
 	if known == "" || known == call.Netns {
@@ -51,7 +51,7 @@ func Add(h *inventory.Host, call inventory.Call, name string, request *config.Re
 
 // Check returns the sandbox that a CHECK must attach before it can pass, or nil.
 func Check(h *inventory.Host, call inventory.Call, name string) (*Sandbox, error) {
-	r, err := state.Load(name)
+	r, err := store.Load(name)
 	if err != nil || !parted(h, r) {
 		return nil, nil // CHECK goes on to say what is wrong
 	}
@@ -71,13 +71,13 @@ func Check(h *inventory.Host, call inventory.Call, name string) (*Sandbox, error
 // Repair returns the sandbox of each allocation that lacks its namespace or its
 // link, oldest first. With none such, it asks Docker nothing.
 func Repair(h *inventory.Host) ([]Sandbox, error) {
-	records, err := state.InDocker()
-	records = slices.DeleteFunc(records, func(r *state.Record) bool { return !parted(h, r) })
+	records, err := store.InDocker()
+	records = slices.DeleteFunc(records, func(r *store.Record) bool { return !parted(h, r) })
 	return survey(h, inventory.OldestFirst(slices.Values(records))), err
 }
 
 // GC returns those of the waiting records that Docker no longer has.
-func GC(h *inventory.Host, waiting []*state.Record) (ended []*state.Record) {
+func GC(h *inventory.Host, waiting []*store.Record) (ended []*store.Record) {
 	for _, s := range survey(h, waiting) {
 		if s.Fate == Removed {
 			ended = append(ended, s.Record)
@@ -88,12 +88,12 @@ func GC(h *inventory.Host, waiting []*state.Record) (ended []*state.Record) {
 
 // Doctor returns the sandbox of every allocation in Docker, whoever attached it.
 func Doctor(h *inventory.Host) ([]Sandbox, error) {
-	records, err := state.InDocker()
-	records = slices.DeleteFunc(records, func(r *state.Record) bool { return h.Life(r) == inventory.Elsewhere })
+	records, err := store.InDocker()
+	records = slices.DeleteFunc(records, func(r *store.Record) bool { return h.Life(r) == inventory.Elsewhere })
 	records = inventory.OldestFirst(slices.Values(records))
 	for _, add := range addedInDocker() {
-		if !slices.ContainsFunc(records, func(r *state.Record) bool { return r.Key == add.Key }) {
-			records = append(records, &state.Record{Key: add.Key, Network: config.Network{Name: add.NetworkName}})
+		if !slices.ContainsFunc(records, func(r *store.Record) bool { return r.Key == add.Key }) {
+			records = append(records, &store.Record{Key: add.Key, Network: config.Network{Name: add.NetworkName}})
 		}
 	}
 	found := survey(h, records)

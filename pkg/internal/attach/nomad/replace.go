@@ -11,7 +11,7 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/docker"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/link"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/procs"
-	"github.com/gangway-cni/gangway/pkg/internal/state"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 const (
@@ -45,7 +45,7 @@ type Addition struct {
 // ADD. If the ADD wins, waiting for the DEL is in vain, and refusing fails the
 // update. After "job stop" and "job run", the ADD can even come while the old
 // tasks run.
-func (a Addition) Meet(r *state.Record, c inventory.Conflict) inventory.Conflict {
+func (a Addition) Meet(r *store.Record, c inventory.Conflict) inventory.Conflict {
 	holder := c.Holder
 	if a.request == nil || holder == nil || !holder.IsAllocation() {
 		return c
@@ -92,18 +92,18 @@ func (a Addition) Meet(r *state.Record, c inventory.Conflict) inventory.Conflict
 // supersedes reports whether the allocation's own link must go for Nomad's ADD into a
 // new pause container. Either the watcher came first to that container, or the link
 // is in an old namespace that lingers with no task.
-func (a Addition) supersedes(own *state.Record) bool {
+func (a Addition) supersedes(own *store.Record) bool {
 	return a.movesTo != "" && (own.Sandbox.Path == a.movesTo || own.InDocker() && !link.Mounted(own.Sandbox) && !hasTask(own.Sandbox.Inode))
 }
 
-func removed(r *state.Record) bool {
+func removed(r *store.Record) bool {
 	alloc, err := docker.Inspect(r.ContainerID, time.Now().Add(removedWait))
 	return err == nil && !alloc.Exists && len(alloc.Stranded) == 0
 }
 
 // namespaceOf returns the path of the holder's namespace, or "" if that is not
 // known or r cannot be its replacement.
-func namespaceOf(h *inventory.Host, request *config.Request, r *state.Record, c inventory.Conflict) string {
+func namespaceOf(h *inventory.Host, request *config.Request, r *store.Record, c inventory.Conflict) string {
 	if c.Veth != nil { // the reference plugins attached it, and its job is not known
 		// Nomad mounts the namespaces that it makes, and Docker's have a process.
 		paths, _ := filepath.Glob("/var/run/netns/*") // only a bad pattern fails
@@ -126,7 +126,7 @@ func namespaceOf(h *inventory.Host, request *config.Request, r *state.Record, c 
 
 func calledByNomad() bool { return strings.HasPrefix(procs.Parent().Program(), "nomad") }
 
-func publishes(r *state.Record, port config.Port) bool {
+func publishes(r *store.Record, port config.Port) bool {
 	for own := range r.Ports.All() {
 		if own.HostPort == port.HostPort && own.Protocol == port.Protocol && own.HostIP == port.HostIP {
 			return true

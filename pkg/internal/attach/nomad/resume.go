@@ -5,12 +5,12 @@ import (
 
 	"github.com/gangway-cni/gangway/pkg/internal/attach/inventory"
 	"github.com/gangway-cni/gangway/pkg/internal/config"
-	"github.com/gangway-cni/gangway/pkg/internal/state"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // Holds reports whether s is still true of its record, which is now as given.
 // Nomad's DEL, ADD or CHECK may have come while Docker was being asked.
-func (s Sandbox) Holds(h *inventory.Host, now *state.Record) bool {
+func (s Sandbox) Holds(h *inventory.Host, now *store.Record) bool {
 	return now != nil && now.Sandbox == s.Record.Sandbox && parted(h, now)
 }
 

@@ -9,7 +9,7 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/config"
 	"github.com/gangway-cni/gangway/pkg/internal/docker"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/link"
-	"github.com/gangway-cni/gangway/pkg/internal/state"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // When dockerd or the host restarts, an allocation's pause container comes back
@@ -37,7 +37,7 @@ const (
 // Sandbox is what Docker and Nomad say of an allocation's namespace.
 type Sandbox struct {
 	// Record has only a key and a network's name, if gangway has none of its own.
-	Record *state.Record
+	Record *store.Record
 	Fate   Fate
 	// Why is the reason for Unknown or Stuck.
 	Why error
@@ -53,7 +53,7 @@ var errNoRecord = errors.New("gangway has no record of it")
 
 // parted reports whether r is a Docker allocation that lacks its namespace or
 // its link. It asks nobody. An old namespace can linger, and its veth with it.
-func parted(h *inventory.Host, r *state.Record) bool {
+func parted(h *inventory.Host, r *store.Record) bool {
 	if !r.InDocker() || h.Life(r) == inventory.Elsewhere {
 		return false
 	}
@@ -62,7 +62,7 @@ func parted(h *inventory.Host, r *state.Record) bool {
 }
 
 // survey asks Docker about each of records.
-func survey(h *inventory.Host, records []*state.Record) (found []Sandbox) {
+func survey(h *inventory.Host, records []*store.Record) (found []Sandbox) {
 	var ids []string
 	for _, r := range records {
 		ids = append(ids, r.ContainerID)
@@ -73,7 +73,7 @@ func survey(h *inventory.Host, records []*state.Record) (found []Sandbox) {
 	return found
 }
 
-func judge(h *inventory.Host, r *state.Record, alloc docker.Answer) Sandbox {
+func judge(h *inventory.Host, r *store.Record, alloc docker.Answer) Sandbox {
 	s := Sandbox{Record: r}
 	moved := alloc.Sandbox != r.Sandbox.Path || !link.Mounted(r.Sandbox)
 	switch {
@@ -102,7 +102,7 @@ func judge(h *inventory.Host, r *state.Record, alloc docker.Answer) Sandbox {
 }
 
 // judgeUnrecorded goes by whether the tasks have the interface that Nomad asked for.
-func judgeUnrecorded(r *state.Record, alloc docker.Allocation) Sandbox {
+func judgeUnrecorded(r *store.Record, alloc docker.Allocation) Sandbox {
 	if len(alloc.Tasks) == 0 {
 		return Sandbox{Record: r}
 	}

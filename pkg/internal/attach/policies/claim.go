@@ -13,7 +13,7 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/journal"
 	"github.com/gangway-cni/gangway/pkg/internal/policy"
 	"github.com/gangway-cni/gangway/pkg/internal/policy/files"
-	"github.com/gangway-cni/gangway/pkg/internal/state"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 func invalid(fault error) error {
@@ -22,7 +22,7 @@ func invalid(fault error) error {
 
 // Claim refuses r while a file is invalid, or if its policies could not be
 // enforced. n is its network as the ADD would leave it, or nil.
-func (reading Reading) Claim(tx *inventory.Tx, r *state.Record, n *state.Network) error {
+func (reading Reading) Claim(tx *inventory.Tx, r *store.Record, n *store.Network) error {
 	obstacle, err := netfilterObstacle(tx, n)
 	if err != nil || reading.InForce(tx.Plan) && obstacle == "" && uncovered(r) == "" {
 		return err
@@ -32,14 +32,14 @@ func (reading Reading) Claim(tx *inventory.Tx, r *state.Record, n *state.Network
 	case err != nil:
 		return invalid(err)
 	case !reading.InForce(tx.Plan):
-		return fmt.Errorf("a policy file is being changed: %w", state.ErrChanged)
+		return fmt.Errorf("a policy file is being changed: %w", store.ErrChanged)
 	case obstacle != "" && len(limiting(set, r)) > 0:
 		return cnierr.New(types.ErrPluginNotAvailable, "%s is under a policy, and %s", r, obstacle)
 	}
 	return requireCoverage(set, r)
 }
 
-func requireCoverage(set *files.Set, r *state.Record) error {
+func requireCoverage(set *files.Set, r *store.Record) error {
 	names, reason := limiting(set, r), uncovered(r)
 	if len(names) == 0 || reason == "" {
 		return nil
@@ -50,14 +50,14 @@ func requireCoverage(set *files.Set, r *state.Record) error {
 }
 
 // EnsureNetfilter has the traffic within n's bridge meet the policies, where gangway may.
-func EnsureNetfilter(tx *inventory.Tx, n *state.Network) error {
+func EnsureNetfilter(tx *inventory.Tx, n *store.Network) error {
 	faults, err := netfilterFaults(tx, n)
 	return drift.Ensure(slices.DeleteFunc(faults, func(f drift.Fault) bool { return f.Mend == nil }), err)
 }
 
 // Apply puts r under its policies, in place of previous, which may be nil. used
 // says that one of its addresses may have had another owner.
-func (reading Reading) Apply(tx *inventory.Tx, r, previous *state.Record, used bool) error {
+func (reading Reading) Apply(tx *inventory.Tx, r, previous *store.Record, used bool) error {
 	set, err := reading.parse()
 	if err != nil {
 		return invalid(err)
@@ -85,8 +85,8 @@ func (reading Reading) Apply(tx *inventory.Tx, r, previous *state.Record, used b
 
 // Remove takes r out of the rules, if it is nothing to them without some parts.
 // It never fails a DEL: what it cannot do is left to the repair that follows.
-func Remove(tx *inventory.Tx, r *state.Record, parts config.Parts) {
-	if !tx.Plan.Policy.Active || tx.Dirty() || !r.IsNetworked() || (r.Parts &^ parts).Has(state.Networked) {
+func Remove(tx *inventory.Tx, r *store.Record, parts config.Parts) {
+	if !tx.Plan.Policy.Active || tx.Dirty() || !r.IsNetworked() || (r.Parts &^ parts).Has(store.Networked) {
 		return
 	}
 	set := InForce(tx)

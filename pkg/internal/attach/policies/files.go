@@ -16,7 +16,7 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/ruleset"
 	"github.com/gangway-cni/gangway/pkg/internal/policy"
 	"github.com/gangway-cni/gangway/pkg/internal/policy/files"
-	"github.com/gangway-cni/gangway/pkg/internal/state"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // Table names the inet table and the bridge table of the policy files.
@@ -59,7 +59,7 @@ func ReadAhead() Reading {
 
 // Current returns reading if it is of the files in force, and otherwise reads
 // them again. reading may be zero.
-func (reading Reading) Current(plan *state.Plan) Reading {
+func (reading Reading) Current(plan *store.Plan) Reading {
 	if reading.parse != nil && reading.InForce(plan) {
 		return reading
 	}
@@ -67,7 +67,7 @@ func (reading Reading) Current(plan *state.Plan) Reading {
 }
 
 // InForce reports whether the files are the ones that the plan goes by.
-func (reading Reading) InForce(plan *state.Plan) bool { return reading.digest == plan.Policy.Digest }
+func (reading Reading) InForce(plan *store.Plan) bool { return reading.digest == plan.Policy.Digest }
 
 // Valid reports whether a repair could take the files into force.
 func (reading Reading) Valid() bool {
@@ -80,7 +80,7 @@ func (reading Reading) Valid() bool {
 func InForce(tx *inventory.Tx) *files.Set {
 	reading := Read()
 	if !reading.InForce(tx.Plan) && tx.Plan.Policy.Digest != "" {
-		saved, _ := state.LoadPolicyCopy(tx.Plan.Origin) // the digest tells whether it is whole
+		saved, _ := store.LoadPolicyCopy(tx.Plan.Origin) // the digest tells whether it is whole
 		var sources []files.Source
 		for _, f := range saved.Files {
 			sources = append(sources, files.Source{Path: f.Path, Data: []byte(f.Text)})
@@ -105,9 +105,9 @@ func VerifyFiles(tx *inventory.Tx) ([]drift.Fault, error) {
 		return nil, nil
 	}
 	return []drift.Fault{{Piece: drift.Policy, Text: "the files in " + files.Dir + " are not the policies in force", Mend: func() error {
-		var saved state.PolicyCopy
+		var saved store.PolicyCopy
 		for _, s := range reading.sources {
-			saved.Files = append(saved.Files, state.PolicyFile{Path: s.Path, Text: string(s.Data)})
+			saved.Files = append(saved.Files, store.PolicyFile{Path: s.Path, Text: string(s.Data)})
 		}
 		if err := saved.Save(tx.Plan.Origin); err != nil {
 			journal.Failure("%v", err) // a full /run is no reason to leave containers open
@@ -135,7 +135,7 @@ func inKernel(tx *inventory.Tx) (bool, error) {
 	return table.Exists, err
 }
 
-func activate(plan *state.Plan, active bool) {
+func activate(plan *store.Plan, active bool) {
 	plan.Policy.Active = active
 	for _, n := range plan.Networks {
 		n.SpoofCheck = n.SpoofCheck || active && n.OwnsLinks()

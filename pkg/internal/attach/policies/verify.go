@@ -8,7 +8,7 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/drift"
 	"github.com/gangway-cni/gangway/pkg/internal/policy"
 	"github.com/gangway-cni/gangway/pkg/internal/policy/files"
-	"github.com/gangway-cni/gangway/pkg/internal/state"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // VerifyTables compares the kernel's rules with the policies in force. While
@@ -43,9 +43,9 @@ func VerifyTables(tx *inventory.Tx) ([]drift.Fault, error) {
 
 // expected returns the attachments that should have rules. Those of a dead one
 // are no fault, though a repair need not wait for its DEL.
-func expected(tx *inventory.Tx, set *files.Set) ([]*state.Record, error) {
+func expected(tx *inventory.Tx, set *files.Set) ([]*store.Record, error) {
 	all, err := tx.All()
-	var records []*state.Record
+	var records []*store.Record
 	for _, r := range all {
 		keep := tx.Life(r) == inventory.Alive
 		if !keep && tx.ReadOnly() {
@@ -62,7 +62,7 @@ func expected(tx *inventory.Tx, set *files.Set) ([]*state.Record, error) {
 
 // unfiltered returns the veths of the limited containers whose bridge gangway
 // cannot make pass its traffic to netfilter.
-func unfiltered(tx *inventory.Tx, set *files.Set, records []*state.Record) (veths []string, err error) {
+func unfiltered(tx *inventory.Tx, set *files.Set, records []*store.Record) (veths []string, err error) {
 	for _, n := range tx.Plan.Networks {
 		obstacle, err := netfilterObstacle(tx, n)
 		if err != nil {
@@ -76,7 +76,7 @@ func unfiltered(tx *inventory.Tx, set *files.Set, records []*state.Record) (veth
 }
 
 // netfilterObstacle returns what only the operator can mend, or "".
-func netfilterObstacle(tx *inventory.Tx, n *state.Network) (string, error) {
+func netfilterObstacle(tx *inventory.Tx, n *store.Network) (string, error) {
 	faults, err := netfilterFaults(tx, n)
 	if len(faults) == 0 || faults[0].Mend != nil {
 		return "", err
@@ -84,7 +84,7 @@ func netfilterObstacle(tx *inventory.Tx, n *state.Network) (string, error) {
 	return faults[0].Text, err
 }
 
-func netfilterFaults(tx *inventory.Tx, n *state.Network) ([]drift.Fault, error) {
+func netfilterFaults(tx *inventory.Tx, n *store.Network) ([]drift.Fault, error) {
 	if !tx.Plan.Policy.Active || n == nil || !n.OwnsLinks() {
 		return nil, nil
 	}
@@ -97,7 +97,7 @@ func netfilterFaults(tx *inventory.Tx, n *state.Network) ([]drift.Fault, error) 
 
 // VerifyNetfilter checks that the traffic within n's bridge meets the policies.
 // What the operator must mend is minor while it keeps no container from anything.
-func VerifyNetfilter(tx *inventory.Tx, n *state.Network) ([]drift.Fault, error) {
+func VerifyNetfilter(tx *inventory.Tx, n *store.Network) ([]drift.Fault, error) {
 	faults, err := netfilterFaults(tx, n)
 	if len(faults) == 0 || faults[0].Mend != nil {
 		return faults, err
@@ -109,7 +109,7 @@ func VerifyNetfilter(tx *inventory.Tx, n *state.Network) ([]drift.Fault, error) 
 	return faults, err
 }
 
-func limitedVeths(set *files.Set, n *state.Network, records []*state.Record) (veths []string) {
+func limitedVeths(set *files.Set, n *store.Network, records []*store.Record) (veths []string) {
 	for _, r := range records {
 		if r.On(n) && r.OwnsLink() && len(limiting(set, r)) > 0 {
 			veths = append(veths, r.Name)
@@ -158,7 +158,7 @@ type Status struct {
 }
 
 // Statuses returns those of records, by name. It is empty on a host with no policy.
-func Statuses(tx *inventory.Tx, records []*state.Record) (map[string]Status, error) {
+func Statuses(tx *inventory.Tx, records []*store.Record) (map[string]Status, error) {
 	statuses := map[string]Status{}
 	set := InForce(tx)
 	if set == nil && tx.HasNftables() {

@@ -6,7 +6,7 @@ import (
 
 	"github.com/gangway-cni/gangway/pkg/internal/policy"
 	"github.com/gangway-cni/gangway/pkg/internal/policy/files"
-	"github.com/gangway-cni/gangway/pkg/internal/state"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // lostJob holds, by direction, the policy of a container that some policy may
@@ -19,12 +19,12 @@ var lostJob = [2]policy.Policy{
 func model(set *files.Set) []policy.Policy { return append(set.Model(), lostJob[:]...) }
 
 // Identity returns what selectors see of r.
-func Identity(r *state.Record) files.Identity {
+func Identity(r *store.Record) files.Identity {
 	return files.Identity{Network: r.Network.Name, Namespace: r.Workload.Namespace, Job: r.Workload.Name}
 }
 
 // uncovered says why policy cannot see all of r's traffic, or is empty if it can.
-func uncovered(r *state.Record) string {
+func uncovered(r *store.Record) string {
 	switch {
 	case !r.OwnsLink():
 		return "another plugin makes its link"
@@ -35,7 +35,7 @@ func uncovered(r *state.Record) string {
 }
 
 // closedDirections returns the directions in which r is closed because its job is lost.
-func closedDirections(set *files.Set, r *state.Record) (closed []policy.Direction) {
+func closedDirections(set *files.Set, r *store.Record) (closed []policy.Direction) {
 	for _, d := range policy.Directions {
 		if r.WorkloadLost && undecided(set, r, d) {
 			closed = append(closed, d)
@@ -46,7 +46,7 @@ func closedDirections(set *files.Set, r *state.Record) (closed []policy.Directio
 
 // undecided reports whether a policy that does not select r might, if r had other
 // names for its job, and would then limit direction d.
-func undecided(set *files.Set, r *state.Record, d policy.Direction) bool {
+func undecided(set *files.Set, r *store.Record, d policy.Direction) bool {
 	return slices.ContainsFunc(set.Policies, func(p files.Policy) bool {
 		network := r.Network.Name == "" || files.Matches(p.Select.Network, r.Network.Name)
 		return p.Limits[d] && network && !p.Select.Matches(Identity(r))
@@ -54,7 +54,7 @@ func undecided(set *files.Set, r *state.Record, d policy.Direction) bool {
 }
 
 // limiting returns the names of the policies that limit r.
-func limiting(set *files.Set, r *state.Record) []string {
+func limiting(set *files.Set, r *store.Record) []string {
 	var names []string
 	for _, p := range set.Selecting(Identity(r)) {
 		if p.Limits != [2]bool{} {
@@ -67,7 +67,7 @@ func limiting(set *files.Set, r *state.Record) []string {
 	return names
 }
 
-func workload(set *files.Set, r *state.Record) policy.Workload {
+func workload(set *files.Set, r *store.Record) policy.Workload {
 	w := policy.Workload{Name: r.Name, Policies: limiting(set, r), DHCP: r.Delegate != nil && r.Delegate.Type == "dhcp"}
 	for _, a := range r.Addresses {
 		w.Addrs = append(w.Addrs, a.Prefix.Addr())
@@ -84,7 +84,7 @@ func workload(set *files.Set, r *state.Record) policy.Workload {
 
 // workloads gives each address to one workload. gangway's own veths come first,
 // since the record of another plugin's link may have outlived its container.
-func workloads(set *files.Set, records []*state.Record) []policy.Workload {
+func workloads(set *files.Set, records []*store.Record) []policy.Workload {
 	var all []policy.Workload
 	taken := map[netip.Addr]bool{}
 	for _, own := range []bool{true, false} {

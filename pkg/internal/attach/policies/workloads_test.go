@@ -8,7 +8,7 @@ import (
 
 	"github.com/gangway-cni/gangway/pkg/internal/config"
 	"github.com/gangway-cni/gangway/pkg/internal/policy/files"
-	"github.com/gangway-cni/gangway/pkg/internal/state"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 func testSet(t *testing.T) *files.Set {
@@ -21,30 +21,30 @@ func testSet(t *testing.T) *files.Set {
 	return set
 }
 
-func testRecord(name string) *state.Record {
-	return &state.Record{
+func testRecord(name string) *store.Record {
+	return &store.Record{
 		Name: name, Parts: config.AllParts, Network: config.Network{Name: "net", Bridge: "br0"}, Workload: config.Workload{Namespace: "a"},
-		Addresses: []state.Address{{Prefix: netip.MustParsePrefix("10.0.0.2/24")}},
+		Addresses: []store.Address{{Prefix: netip.MustParsePrefix("10.0.0.2/24")}},
 	}
 }
 
 func TestWorkload(t *testing.T) {
-	lose := func(r *state.Record) { r.Workload, r.WorkloadLost = config.Workload{}, true }
+	lose := func(r *store.Record) { r.Workload, r.WorkloadLost = config.Workload{}, true }
 	for name, c := range map[string]struct {
-		change   func(*state.Record)
+		change   func(*store.Record)
 		policies string
 		peer     bool
 		refusal  string
 	}{
-		"selected":         {func(*state.Record) {}, `["in"]`, true, ""},
-		"with no name":     {func(r *state.Record) { r.Workload = config.Workload{} }, `[]`, true, ""},
+		"selected":         {func(*store.Record) {}, `["in"]`, true, ""},
+		"with no name":     {func(r *store.Record) { r.Workload = config.Workload{} }, `[]`, true, ""},
 		"with a lost name": {lose, `["lost job\tingress"]`, true, ""},
 		"with a lost name and network": {
-			func(r *state.Record) { lose(r); r.Network.Name = "" }, `["lost job\tingress" "lost job\tegress"]`, true, "",
+			func(r *store.Record) { lose(r); r.Network.Name = "" }, `["lost job\tingress" "lost job\tegress"]`, true, "",
 		},
-		"on a VLAN":                {func(r *state.Record) { r.VLANs.Native = 7 }, `["in"]`, false, "VLAN"},
-		"on a trunk":               {func(r *state.Record) { r.VLANs.Trunk = []config.VLANRange{{First: 7, Last: 7}} }, `["in"]`, false, "VLAN"},
-		"on another plugin's link": {func(r *state.Record) { r.Parts = config.PartPorts }, `["in"]`, false, "another plugin"},
+		"on a VLAN":                {func(r *store.Record) { r.VLANs.Native = 7 }, `["in"]`, false, "VLAN"},
+		"on a trunk":               {func(r *store.Record) { r.VLANs.Trunk = []config.VLANRange{{First: 7, Last: 7}} }, `["in"]`, false, "VLAN"},
+		"on another plugin's link": {func(r *store.Record) { r.Parts = config.PartPorts }, `["in"]`, false, "another plugin"},
 	} {
 		set, r := testSet(t), testRecord("veth")
 		c.change(r)
@@ -61,7 +61,7 @@ func TestWorkload(t *testing.T) {
 func TestAnAddressGoesToTheVeth(t *testing.T) {
 	own, stale := testRecord("own"), testRecord("stale")
 	stale.Parts = config.PartPorts
-	for _, w := range workloads(testSet(t), []*state.Record{own, stale}) {
+	for _, w := range workloads(testSet(t), []*store.Record{own, stale}) {
 		if (len(w.Addrs) == 1) != (w.Name == "own") {
 			t.Errorf("%s has the addresses %v", w.Name, w.Addrs)
 		}

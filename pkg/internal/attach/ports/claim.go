@@ -15,7 +15,7 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/config"
 	"github.com/gangway-cni/gangway/pkg/internal/drift"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nat"
-	"github.com/gangway-cni/gangway/pkg/internal/state"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // Claimed is what a claim learned of the ports' slots.
@@ -26,7 +26,7 @@ type Claimed struct {
 
 // Claim returns a conflict for each other container that has one of r's ports.
 // It fails for a port that a host process listens on.
-func Claim(tx *inventory.Tx, request *config.Request, r *state.Record) (Claimed, []inventory.Conflict, error) {
+func Claim(tx *inventory.Tx, request *config.Request, r *store.Record) (Claimed, []inventory.Conflict, error) {
 	if len(request.Ports) == 0 {
 		return Claimed{vacant: true}, nil, nil
 	}
@@ -80,7 +80,7 @@ func lowestByOwner(elements map[nat.Slot]nat.Element) map[string]nat.Binding {
 }
 
 // requireFamilies refuses a port that could lead nowhere.
-func requireFamilies(r *state.Record) error {
+func requireFamilies(r *store.Record) error {
 	for _, run := range r.Ports {
 		if len(r.Addresses) == 0 {
 			return cnierr.New(types.ErrInvalidNetworkConfig,

@@ -10,11 +10,11 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/config"
 	"github.com/gangway-cni/gangway/pkg/internal/drift"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nat"
-	"github.com/gangway-cni/gangway/pkg/internal/state"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // elementsOf returns the elements that some parts of r need.
-func elementsOf(r *state.Record, parts config.Parts) []nat.Element {
+func elementsOf(r *store.Record, parts config.Parts) []nat.Element {
 	var elements []nat.Element
 	if parts.Has(config.PartPorts) {
 		elements = nat.PortElements(r)
@@ -26,7 +26,7 @@ func elementsOf(r *state.Record, parts config.Parts) []nat.Element {
 }
 
 // plannedElements is elementsOf, with those that the plan adds to what r asks for.
-func plannedElements(plan *state.Plan, r *state.Record, parts config.Parts) []nat.Element {
+func plannedElements(plan *store.Plan, r *store.Record, parts config.Parts) []nat.Element {
 	elements := elementsOf(plan.UnderPolicy(r), parts)
 	if n := plan.Find(r.Network); n != nil && n.Shared && parts.Has(config.PartLink) {
 		elements = append(elements, nat.MemberElements(r)...)
@@ -35,7 +35,7 @@ func plannedElements(plan *state.Plan, r *state.Record, parts config.Parts) []na
 }
 
 // Publish adds the elements of some parts of r.
-func (c Claimed) Publish(tx *inventory.Tx, r *state.Record, parts config.Parts) error {
+func (c Claimed) Publish(tx *inventory.Tx, r *store.Record, parts config.Parts) error {
 	unknown := parts
 	if c.vacant {
 		unknown &^= config.PartPorts
@@ -48,7 +48,7 @@ func (c Claimed) Publish(tx *inventory.Tx, r *state.Record, parts config.Parts) 
 }
 
 // Verify checks that r has its elements.
-func Verify(tx *inventory.Tx, r *state.Record) ([]drift.Fault, error) {
+func Verify(tx *inventory.Tx, r *store.Record) ([]drift.Fault, error) {
 	want := plannedElements(tx.Plan, r, r.Parts)
 	held, err := tx.Tables.Holders(want)
 	if err != nil {
@@ -59,8 +59,8 @@ func Verify(tx *inventory.Tx, r *state.Record) ([]drift.Fault, error) {
 
 // compare returns one fault for the elements of want that held lacks, and one for
 // each other container that has some.
-func compare(tx *inventory.Tx, r *state.Record, want []nat.Element, held map[nat.Slot]nat.Element) ([]drift.Fault, error) {
-	holders := map[string]*state.Record{r.Name: nil}
+func compare(tx *inventory.Tx, r *store.Record, want []nat.Element, held map[nat.Slot]nat.Element) ([]drift.Fault, error) {
+	holders := map[string]*store.Record{r.Name: nil}
 	for _, e := range held {
 		if _, known := holders[e.Owner]; known {
 			continue
@@ -113,7 +113,7 @@ type difference struct {
 //
 // A container on two networks asks for the same ports on both. One attachment
 // holds them, by choice the one that its replies leave by.
-func differ(r *state.Record, want []nat.Element, held map[nat.Slot]nat.Element, holders map[string]*state.Record) (d difference) {
+func differ(r *store.Record, want []nat.Element, held map[nat.Slot]nat.Element, holders map[string]*store.Record) (d difference) {
 	for _, e := range want {
 		have, filled := held[e.Slot]
 		if have == e {
@@ -182,7 +182,7 @@ func VerifyOwners(tx *inventory.Tx) ([]drift.Fault, error) {
 	}
 	orphans := slices.DeleteFunc(slices.Collect(maps.Values(held)), func(e nat.Element) bool {
 		// Those of a DEL that is running are no fault, though a repair need not wait for it.
-		return slices.Contains(tx.Unreadable(), e.Owner) || tx.ReadOnly() && state.Busy(e.Owner)
+		return slices.Contains(tx.Unreadable(), e.Owner) || tx.ReadOnly() && store.Busy(e.Owner)
 	})
 	if len(orphans) == 0 {
 		return nil, nil

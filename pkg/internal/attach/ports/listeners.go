@@ -7,11 +7,11 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/config"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nat"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/sockets"
-	"github.com/gangway-cni/gangway/pkg/internal/state"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // refuseListeners fails if a host process listens where want would take its traffic.
-func refuseListeners(r *state.Record, want []nat.Element) error {
+func refuseListeners(r *store.Record, want []nat.Element) error {
 	for _, protocol := range []config.Protocol{config.TCP, config.UDP, config.SCTP} {
 		low, high := r.Ports.Span(protocol)
 		if high == 0 {

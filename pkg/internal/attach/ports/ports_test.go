@@ -8,15 +8,15 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/config"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nat"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/sockets"
-	"github.com/gangway-cni/gangway/pkg/internal/state"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // publisher returns an attachment that publishes 8080/tcp at an address.
-func publisher(id, ifName, address string, routes ...config.Route) *state.Record {
-	key := state.Key{ContainerID: id, IfName: ifName}
-	return &state.Record{
-		Key: key, Name: key.Name(), Routes: routes, Addresses: []state.Address{{Prefix: netip.MustParsePrefix(address)}},
-		Ports: state.FoldPorts([]config.Port{{Protocol: config.TCP, HostPort: 8080, ContainerPort: 80}}),
+func publisher(id, ifName, address string, routes ...config.Route) *store.Record {
+	key := store.Key{ContainerID: id, IfName: ifName}
+	return &store.Record{
+		Key: key, Name: key.Name(), Routes: routes, Addresses: []store.Address{{Prefix: netip.MustParsePrefix(address)}},
+		Ports: store.FoldPorts([]config.Port{{Protocol: config.TCP, HostPort: 8080, ContainerPort: 80}}),
 	}
 }
 
@@ -26,7 +26,7 @@ func TestDiffer(t *testing.T) {
 	other := publisher("db", "eth0", "10.1.0.3/24")
 	for _, tc := range []struct {
 		name      string
-		r, holder *state.Record
+		r, holder *store.Record
 		dead      bool
 		want      string
 	}{
@@ -37,7 +37,7 @@ func TestDiffer(t *testing.T) {
 		{"on its link with no default route", routed, unrouted, false, "remove 1, add 1, missing false, taken 0, sharing 2"},
 		{"on its link with the default route", unrouted, routed, false, "remove 0, add 0, missing false, taken 0, sharing 2"},
 	} {
-		held, holders := map[nat.Slot]nat.Element{}, map[string]*state.Record{}
+		held, holders := map[nat.Slot]nat.Element{}, map[string]*store.Record{}
 		if tc.holder != nil {
 			e := nat.PortElements(tc.holder)[0]
 			held[e.Slot] = e

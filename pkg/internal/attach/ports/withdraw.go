@@ -8,11 +8,11 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/attach/inventory"
 	"github.com/gangway-cni/gangway/pkg/internal/config"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nat"
-	"github.com/gangway-cni/gangway/pkg/internal/state"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // Withdraw deletes the elements of some parts of r, and then their flows.
-func Withdraw(h *inventory.Host, r *state.Record, parts config.Parts) error {
+func Withdraw(h *inventory.Host, r *store.Record, parts config.Parts) error {
 	want := elementsOf(r, parts)
 	if parts.Has(config.PartLink) {
 		// The plan would say whether the bridge is shared, but reading it takes the lock.
@@ -41,7 +41,7 @@ func Withdraw(h *inventory.Host, r *state.Record, parts config.Parts) error {
 }
 
 // WithdrawIn is Withdraw within a transaction.
-func WithdrawIn(tx *inventory.Tx, r *state.Record, parts config.Parts) error {
+func WithdrawIn(tx *inventory.Tx, r *store.Record, parts config.Parts) error {
 	want := plannedElements(tx.Plan, r, parts)
 	if err := deleteOwn(tx, r, want); err != nil {
 		return err
@@ -50,7 +50,7 @@ func WithdrawIn(tx *inventory.Tx, r *state.Record, parts config.Parts) error {
 }
 
 // deleteOwn leaves the elements that a successor has by now.
-func deleteOwn(tx *inventory.Tx, r *state.Record, want []nat.Element) (err error) {
+func deleteOwn(tx *inventory.Tx, r *store.Record, want []nat.Element) (err error) {
 	if len(want) > 0 && slices.Contains(tx.Plan.Sharing, r.Name) {
 		_ = tx.MarkDirty() // the repair hands them to the container's other network
 	}
@@ -68,7 +68,7 @@ func deleteOwn(tx *inventory.Tx, r *state.Record, want []nat.Element) (err error
 	return err
 }
 
-func endFlows(h *inventory.Host, r *state.Record, withdrawn []nat.Element) error {
+func endFlows(h *inventory.Host, r *store.Record, withdrawn []nat.Element) error {
 	if r.Origin != h.Links.Origin {
 		return nil
 	}

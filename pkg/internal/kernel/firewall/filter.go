@@ -9,7 +9,7 @@ import (
 
 	"github.com/gangway-cni/gangway/pkg/internal/drift"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/iptables"
-	"github.com/gangway-cni/gangway/pkg/internal/state"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // maxRounds bounds how often a mend starts over. A jump that is still out of
@@ -34,7 +34,7 @@ type edit struct {
 	apply   func() error
 }
 
-func (f filter) verify(networks []*state.Network) ([]drift.Fault, error) {
+func (f filter) verify(networks []*store.Network) ([]drift.Fault, error) {
 	want := wanted(networks, f.table.IPv6)
 	edits, err := f.edits(want)
 	if err != nil || len(edits) == 0 {

@@ -12,7 +12,7 @@ import (
 	"strings"
 
 	"github.com/gangway-cni/gangway/pkg/internal/config"
-	"github.com/gangway-cni/gangway/pkg/internal/state"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // The chains that FORWARD jumps to.
@@ -64,7 +64,7 @@ func ctstate(states string, match ...string) []string {
 }
 
 // wanted returns the rules of each chain for one family, or nil if no network needs any.
-func wanted(networks []*state.Network, ipv6 bool) rules {
+func wanted(networks []*store.Network, ipv6 bool) rules {
 	var sources, admin, early, forward []rule
 	for _, n := range networks {
 		if !usesIptables(n, ipv6) {
@@ -97,7 +97,7 @@ func wanted(networks []*state.Network, ipv6 bool) rules {
 		}
 		// A NodePort's traffic to a pod on another node never touches the bridge.
 		for _, flag := range []string{"-d", "-s"} {
-			forward = append(forward, acceptListed(n, flag, state.OfFamily(n.Firewall.ClusterCIDRs, ipv6), ctstate("DNAT"))...)
+			forward = append(forward, acceptListed(n, flag, store.OfFamily(n.Firewall.ClusterCIDRs, ipv6), ctstate("DNAT"))...)
 		}
 	}
 	if len(forward) == 0 {
@@ -107,7 +107,7 @@ func wanted(networks []*state.Network, ipv6 bool) rules {
 }
 
 // accepts returns the accepts of one side of n, for the head of FORWARD and for its end.
-func (s side) accepts(n *state.Network, ipv6 bool) (first, last []rule) {
+func (s side) accepts(n *store.Network, ipv6 bool) (first, last []rule) {
 	accept := func(match ...string) rule {
 		return rule{network: n.Name, address: s.address, match: match, target: "ACCEPT"}
 	}
@@ -136,7 +136,7 @@ func (s side) accepts(n *state.Network, ipv6 bool) (first, last []rule) {
 }
 
 // acceptListed accepts what fits match and has one of prefixes at flag, -s or -d.
-func acceptListed(n *state.Network, flag string, prefixes []netip.Prefix, match []string) []rule {
+func acceptListed(n *store.Network, flag string, prefixes []netip.Prefix, match []string) []rule {
 	if len(prefixes) > longestInline {
 		list := newTree(flag, prefixes)
 		return []rule{{network: n.Name, match: match, target: list.name, list: list}}
@@ -148,7 +148,7 @@ func acceptListed(n *state.Network, flag string, prefixes []netip.Prefix, match 
 	return each
 }
 
-func usesIptables(n *state.Network, ipv6 bool) bool {
+func usesIptables(n *store.Network, ipv6 bool) bool {
 	layer2 := len(n.Subnets) == 0 // br_netfilter shows FORWARD its traffic in either family
 	return n.Parts.Has(config.PartFirewall|config.PartPorts) && n.Firewall.Backend.Allows(config.BackendIptables) &&
 		(layer2 || len(n.Prefixes(ipv6)) > 0 || len(n.Openings(ipv6)) > 0)
@@ -162,7 +162,7 @@ type side struct {
 
 // sides matches by bridge, or by subnet where the reference plugins would. Among
 // other machines it matches each container.
-func sides(n *state.Network, ipv6 bool) []side {
+func sides(n *store.Network, ipv6 bool) []side {
 	var link side
 	if n.Bridge != "" && !n.Firewall.AcceptFirst {
 		link = side{from: []string{"-i", n.HostLink()}, to: []string{"-o", n.HostLink()}}
@@ -178,7 +178,7 @@ func sides(n *state.Network, ipv6 bool) []side {
 }
 
 // containerIn returns the address of the one container that an opening of n is for, if it is for one.
-func containerIn(n *state.Network, opening netip.Prefix) netip.Addr {
+func containerIn(n *store.Network, opening netip.Prefix) netip.Addr {
 	if n.ByAddress && opening.IsSingleIP() {
 		return opening.Addr()
 	}
@@ -186,8 +186,8 @@ func containerIn(n *state.Network, opening netip.Prefix) netip.Addr {
 }
 
 // admitted returns the sources that may reach n's containers at their own addresses.
-func admitted(n *state.Network, ipv6 bool) []netip.Prefix {
-	sources := state.OfFamily(slices.Concat(n.Firewall.ClusterCIDRs, n.Firewall.IngressCIDRs), ipv6)
+func admitted(n *store.Network, ipv6 bool) []netip.Prefix {
+	sources := store.OfFamily(slices.Concat(n.Firewall.ClusterCIDRs, n.Firewall.IngressCIDRs), ipv6)
 	if all := slices.IndexFunc(sources, func(p netip.Prefix) bool { return p.Bits() == 0 }); all >= 0 {
 		return sources[all : all+1]
 	}

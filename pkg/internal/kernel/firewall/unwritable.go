@@ -9,7 +9,7 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/cnierr"
 	"github.com/gangway-cni/gangway/pkg/internal/drift"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/ruleset"
-	"github.com/gangway-cni/gangway/pkg/internal/state"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // usage is what a filter table means for containers.
@@ -62,7 +62,7 @@ func (f filter) lack(want rules) *lack {
 
 // unwritable returns a fault for each network that needs edits which cannot be
 // made. A table that drops nothing needs none.
-func (f filter) unwritable(networks []*state.Network, edits []edit, use usage, l *lack) ([]drift.Fault, error) {
+func (f filter) unwritable(networks []*store.Network, edits []edit, use usage, l *lack) ([]drift.Fault, error) {
 	failure := cnierr.New(types.ErrPluginNotAvailable, `%s; or accept the network's traffic in FORWARD yourself, and set "backend": "none"`, l.remedy)
 	fault := func(network string, minor bool, state string) drift.Fault {
 		return drift.Fault{

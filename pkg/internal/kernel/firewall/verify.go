@@ -10,12 +10,12 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/drift"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/iptables"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/ruleset"
-	"github.com/gangway-cni/gangway/pkg/internal/state"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // Require fails if the host lacks a firewall that n's conflist names. It may
 // wait some seconds for firewalld.
-func Require(n *state.Network) error {
+func Require(n *store.Network) error {
 	for _, ipv6 := range []bool{false, true} {
 		if n.Firewall.NeedsIptables && len(n.Prefixes(ipv6)) > 0 && !iptables.Installed(ipv6) {
 			return cnierr.New(types.ErrInvalidNetworkConfig,
@@ -33,7 +33,7 @@ func Require(n *state.Network) error {
 //
 // What goes wrong for one network is a fault of that network, whose mend fails
 // alone. The error says only that the kernel's tables could not be read.
-func Verify(reader ruleset.Reader, plan *state.Plan) ([]drift.Fault, error) {
+func Verify(reader ruleset.Reader, plan *store.Plan) ([]drift.Fault, error) {
 	var faults []drift.Fault
 	for _, table := range iptables.Tables(reader, "filter") {
 		loaded, err := table.Loaded()

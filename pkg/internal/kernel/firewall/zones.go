@@ -16,7 +16,7 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/ipconv"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/iptables"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/ruleset"
-	"github.com/gangway-cni/gangway/pkg/internal/state"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // FirewalldPlace is the Place of the faults in firewalld.
@@ -36,7 +36,7 @@ func clusterSet(ipv6 bool) string {
 
 // zoning is what a network needs in its zone.
 type zoning struct {
-	network *state.Network
+	network *store.Network
 	zone    string
 	sources []netip.Prefix
 	// sets name the ipsets that must stand in for long lists.
@@ -45,7 +45,7 @@ type zoning struct {
 
 // zoningOf returns what n needs. firewalld lets DNAT through by itself, and a
 // subnet that is the LAN's must not become trusted.
-func zoningOf(n *state.Network) zoning {
+func zoningOf(n *store.Network) zoning {
 	z := zoning{network: n, zone: n.Firewall.Zone}
 	bridged := n.LAN && !n.ByAddress || n.OwnsLinks() && !n.Link.Gateway
 	if !n.Parts.Has(config.PartFirewall) || !n.Firewall.Backend.Allows(config.BackendFirewalld) || bridged {
@@ -53,7 +53,7 @@ func zoningOf(n *state.Network) zoning {
 	}
 	z.sources = slices.Concat(n.Openings(false), n.Openings(true))
 	for _, ipv6 := range []bool{false, true} {
-		cluster := state.OfFamily(n.Firewall.ClusterCIDRs, ipv6)
+		cluster := store.OfFamily(n.Firewall.ClusterCIDRs, ipv6)
 		if len(cluster) > mostClusterSources {
 			cluster = ipconv.Merge(cluster)
 		}
@@ -68,7 +68,7 @@ func zoningOf(n *state.Network) zoning {
 
 // zonings returns what the networks need. A source is in one zone only, which
 // the first network that lists it decides.
-func zonings(networks []*state.Network) []zoning {
+func zonings(networks []*store.Network) []zoning {
 	var all []zoning
 	taken := map[netip.Prefix]bool{}
 	for _, n := range networks {
@@ -100,9 +100,9 @@ func firewalldRules(reader ruleset.Reader) bool {
 
 // findFirewalld reports whether the host has a firewalld, and why it is out of
 // reach if it is. It looks for traces first, so that other hosts never pay for D-Bus.
-func findFirewalld(d *Firewalld, reader ruleset.Reader, plan *state.Plan) (bool, error) {
+func findFirewalld(d *Firewalld, reader ruleset.Reader, plan *store.Plan) (bool, error) {
 	_, err := os.Lstat("/run/firewalld")
-	named := slices.ContainsFunc(plan.Networks, func(n *state.Network) bool { return n.Firewall.Backend == config.BackendFirewalld })
+	named := slices.ContainsFunc(plan.Networks, func(n *store.Network) bool { return n.Firewall.Backend == config.BackendFirewalld })
 	if err != nil && !named && !firewalldRules(reader) {
 		return false, nil
 	}
@@ -120,10 +120,10 @@ func findFirewalld(d *Firewalld, reader ruleset.Reader, plan *state.Plan) (bool,
 // zones compares firewalld's runtime configuration, which a reload resets, with a plan.
 type zones struct {
 	Firewalld
-	plan *state.Plan
+	plan *store.Plan
 }
 
-func verifyFirewalld(reader ruleset.Reader, plan *state.Plan) []drift.Fault {
+func verifyFirewalld(reader ruleset.Reader, plan *store.Plan) []drift.Fault {
 	want := zonings(plan.Networks)
 	if len(want)+len(plan.Zoned) == 0 {
 		return nil
@@ -177,7 +177,7 @@ func (z *zones) verify(want zoning) ([]drift.Fault, error) {
 		if err != nil {
 			return faults, err
 		}
-		old := state.ZoneSource{Zone: current, Source: source}
+		old := store.ZoneSource{Zone: current, Source: source}
 		if current == want.zone || current != "" && !slices.Contains(z.plan.Zoned, old) {
 			continue // a source that the operator put in another zone stays there
 		}
@@ -210,29 +210,29 @@ func (z *zones) move(source netip.Prefix, zone string) error {
 	if refused(err, "ZONE_ALREADY_SET") {
 		err = nil
 	}
-	s := state.ZoneSource{Zone: zone, Source: source}
+	s := store.ZoneSource{Zone: zone, Source: source}
 	switch {
 	case err == nil:
-		z.plan.Zoned = append(slices.DeleteFunc(slices.Clone(z.plan.Zoned), func(old state.ZoneSource) bool { return old.Source == source }), s)
+		z.plan.Zoned = append(slices.DeleteFunc(slices.Clone(z.plan.Zoned), func(old store.ZoneSource) bool { return old.Source == source }), s)
 	case errors.Is(err, errNoAnswer) && !slices.Contains(z.plan.Zoned, s): // firewalld may yet get round to it
 		z.plan.Zoned = append(slices.Clone(z.plan.Zoned), s)
 	}
 	return err
 }
 
-func (z *zones) remove(s state.ZoneSource) error {
+func (z *zones) remove(s store.ZoneSource) error {
 	defer z.Close()
 	err := z.call(new(string), "removeSource", s.Zone, s.Source.String())
 	if err != nil && !refused(err, "UNKNOWN_SOURCE", "NOT_ENABLED", "ZONE_CONFLICT", "INVALID_ZONE") {
 		return err
 	}
-	z.plan.Zoned = slices.DeleteFunc(slices.Clone(z.plan.Zoned), func(old state.ZoneSource) bool { return old == s })
+	z.plan.Zoned = slices.DeleteFunc(slices.Clone(z.plan.Zoned), func(old store.ZoneSource) bool { return old == s })
 	return nil
 }
 
 // ReleaseAddresses takes a container's addresses out of the zones where another
 // plugin put them one by one.
-func ReleaseAddresses(reader ruleset.Reader, plan *state.Plan, addresses []netip.Addr) error {
+func ReleaseAddresses(reader ruleset.Reader, plan *store.Plan, addresses []netip.Addr) error {
 	if len(addresses) == 0 {
 		return nil
 	}
@@ -247,7 +247,7 @@ func ReleaseAddresses(reader ruleset.Reader, plan *state.Plan, addresses []netip
 	for _, addr := range addresses {
 		source := netip.PrefixFrom(addr, addr.BitLen())
 		zone, err := z.ZoneOf(source)
-		if s := (state.ZoneSource{Zone: zone, Source: source}); zone != "" && !slices.Contains(plan.Zoned, s) {
+		if s := (store.ZoneSource{Zone: zone, Source: source}); zone != "" && !slices.Contains(plan.Zoned, s) {
 			err = z.remove(s)
 		}
 		if err != nil {

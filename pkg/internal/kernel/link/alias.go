@@ -13,7 +13,7 @@ import (
 
 	"github.com/gangway-cni/gangway/pkg/internal/config"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nlquery"
-	"github.com/gangway-cni/gangway/pkg/internal/state"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // A host veth's alias names its owner, so that a lost record can be rebuilt:
@@ -28,7 +28,7 @@ const (
 	longestAlias = 255
 )
 
-func alias(first string, r *state.Record) nlquery.Attrs {
+func alias(first string, r *store.Record) nlquery.Attrs {
 	var addresses []string
 	for _, a := range r.Addresses {
 		addresses = append(addresses, a.Prefix.String())
@@ -43,8 +43,8 @@ func alias(first string, r *state.Record) nlquery.Attrs {
 
 // Owner returns as much of a record as a host veth's alias holds. Whatever was
 // cut off, or is no alias of gangway's, is left zero.
-func Owner(veth netlink.Link) *state.Record {
-	r := &state.Record{Name: veth.Attrs().Name, WorkloadLost: true}
+func Owner(veth netlink.Link) *store.Record {
+	r := &store.Record{Name: veth.Attrs().Name, WorkloadLost: true}
 	words := append(strings.Fields(veth.Attrs().Alias), "", "", "", "", "", "")
 	if words[0] != aliasDone && words[0] != aliasPending {
 		return r
@@ -60,7 +60,7 @@ func Owner(veth netlink.Link) *state.Record {
 	}
 	for text := range strings.SplitSeq(words[2], ",") {
 		if prefix, err := netip.ParsePrefix(text); err == nil {
-			r.Addresses = append(r.Addresses, state.Address{Prefix: prefix})
+			r.Addresses = append(r.Addresses, store.Address{Prefix: prefix})
 		}
 	}
 	return r

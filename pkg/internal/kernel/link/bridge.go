@@ -17,7 +17,7 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/drift"
 	"github.com/gangway-cni/gangway/pkg/internal/ipconv"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nlquery"
-	"github.com/gangway-cni/gangway/pkg/internal/state"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // bridgeMAC returns the MAC of a bridge that gangway makes. It is set as the
@@ -53,7 +53,7 @@ func (h *Host) Ports(bridge netlink.Link) ([]netlink.Link, error) {
 }
 
 // VerifyBridge checks n's bridge and its gateway addresses.
-func (h *Host) VerifyBridge(n *state.Network) ([]drift.Fault, error) {
+func (h *Host) VerifyBridge(n *store.Network) ([]drift.Fault, error) {
 	bridge, err := h.Link(n.Bridge)
 	fault := func(piece drift.Piece, text string, mend func() error) drift.Fault {
 		return drift.Fault{Piece: piece, Network: n.Name, Text: "bridge " + n.Bridge + " " + text, Mend: mend}
@@ -101,7 +101,7 @@ func (h *Host) VerifyBridge(n *state.Network) ([]drift.Fault, error) {
 
 // verifyGuards checks that containers cannot steer the host's routes through l.
 // On the LAN, those settings are the operator's.
-func (h *Host) verifyGuards(n *state.Network, l netlink.Link) ([]drift.Fault, error) {
+func (h *Host) verifyGuards(n *store.Network, l netlink.Link) ([]drift.Fault, error) {
 	name, own := l.Attrs().Name, Own(l) || ownVLAN(l)
 	if n.LAN && !own {
 		return nil, nil
@@ -123,7 +123,7 @@ func (h *Host) verifyGuards(n *state.Network, l netlink.Link) ([]drift.Fault, er
 }
 
 // verifyGateway checks the link that holds n's gateway addresses.
-func (h *Host) verifyGateway(n *state.Network, l netlink.Link) ([]drift.Fault, error) {
+func (h *Host) verifyGateway(n *store.Network, l netlink.Link) ([]drift.Fault, error) {
 	name, noun := l.Attrs().Name, "link "
 	if l.Type() == "bridge" {
 		noun = "bridge "
@@ -152,7 +152,7 @@ func (h *Host) verifyGateway(n *state.Network, l netlink.Link) ([]drift.Fault, e
 	return faults, err
 }
 
-func gateways(n *state.Network) []netip.Prefix {
+func gateways(n *store.Network) []netip.Prefix {
 	var all []netip.Prefix
 	for _, s := range n.Subnets {
 		if n.Link.Gateway && s.Gateway.IsValid() {
@@ -168,7 +168,7 @@ func serves(have, want netip.Prefix) bool {
 	return have == want || want.Addr().Is6() && have.Addr() == want.Addr() && have.Bits() < want.Bits()
 }
 
-func (h *Host) createBridge(n *state.Network) error {
+func (h *Host) createBridge(n *store.Network) error {
 	attrs := netlink.NewLinkAttrs()
 	attrs.Name, attrs.HardwareAddr = n.Bridge, h.bridgeMAC(n.Bridge)
 	// With snooping, a container that posed as the querier could stop neighbour discovery.
@@ -178,7 +178,7 @@ func (h *Host) createBridge(n *state.Network) error {
 	return h.mendBridge(n)
 }
 
-func (h *Host) mendBridge(n *state.Network) error {
+func (h *Host) mendBridge(n *store.Network) error {
 	faults, err := h.VerifyBridge(n)
 	if err == nil {
 		_, err = drift.Mend(faults)
@@ -201,7 +201,7 @@ func (h *Host) PinMAC(bridge netlink.Link) error {
 }
 
 // refuseAnswered fails if another machine on the LAN has n's gateway address.
-func (h *Host) refuseAnswered(n *state.Network, l netlink.Link, gateway netip.Addr) error {
+func (h *Host) refuseAnswered(n *store.Network, l netlink.Link, gateway netip.Addr) error {
 	bridge, err := h.Link(n.Bridge)
 	if bridge == nil {
 		return err
@@ -220,7 +220,7 @@ func (h *Host) refuseAnswered(n *state.Network, l netlink.Link, gateway netip.Ad
 		gateway, mac, l.Attrs().Name)
 }
 
-func (h *Host) addGateway(n *state.Network, bridge netlink.Link, gateway netip.Prefix) error {
+func (h *Host) addGateway(n *store.Network, bridge netlink.Link, gateway netip.Prefix) error {
 	if err := h.refuseAnswered(n, bridge, gateway.Addr()); err != nil {
 		return err
 	}
@@ -268,7 +268,7 @@ func (h *Host) RemoveAddress(bridge netlink.Link, prefix netip.Prefix) error {
 }
 
 // VerifySubnetRoutes checks the routes that come with the gateway addresses.
-func (h *Host) VerifySubnetRoutes(n *state.Network) ([]drift.Fault, error) {
+func (h *Host) VerifySubnetRoutes(n *store.Network) ([]drift.Fault, error) {
 	bridge, err := h.Link(n.HostLink())
 	if bridge == nil || !isUp(bridge) || n.LAN && !ownVLAN(bridge) {
 		return nil, err

@@ -10,7 +10,7 @@ import (
 
 	"github.com/gangway-cni/gangway/pkg/internal/cnierr"
 	"github.com/gangway-cni/gangway/pkg/internal/ipconv"
-	"github.com/gangway-cni/gangway/pkg/internal/state"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // Uplink returns a port by which someone else's bridge may be the LAN, or nil.
@@ -35,7 +35,7 @@ func (h *Host) Uplink(bridge netlink.Link) (netlink.Link, error) {
 // otherPort returns a port that gangway did not put on a bridge, or nil.
 func (h *Host) otherPort(bridge netlink.Link) (netlink.Link, error) {
 	ports, err := h.Ports(bridge)
-	return portAt(ports, slices.IndexFunc(ports, func(l netlink.Link) bool { return !state.IsName(l.Attrs().Name) })), err
+	return portAt(ports, slices.IndexFunc(ports, func(l netlink.Link) bool { return !store.IsName(l.Attrs().Name) })), err
 }
 
 func portAt(ports []netlink.Link, at int) netlink.Link {
@@ -97,7 +97,7 @@ func (h *Host) Uses() ([]Use, error) {
 
 // RefuseGateway fails if n's gateway would take an address of the LAN. planned
 // says whether an address on n's link is a gateway that gangway put there.
-func RefuseGateway(n *state.Network, uses []Use, planned func(netip.Prefix) bool) error {
+func RefuseGateway(n *store.Network, uses []Use, planned func(netip.Prefix) bool) error {
 	for _, s := range n.Subnets {
 		held := slices.ContainsFunc(uses, func(u Use) bool { return !u.Router && u.Link == n.HostLink() && u.Prefix.Addr() == s.Gateway })
 		if !n.Link.Gateway || s.Retired || held {
@@ -130,7 +130,7 @@ func RefuseGateway(n *state.Network, uses []Use, planned func(netip.Prefix) bool
 //
 // With allowAround a subnet may lie around a narrower one, whose route still wins.
 // Hosts work that way with the reference bridge.
-func RefuseOverlap(n *state.Network, uses []Use, allowAround bool) error {
+func RefuseOverlap(n *store.Network, uses []Use, allowAround bool) error {
 	if !n.Link.Gateway {
 		return nil
 	}

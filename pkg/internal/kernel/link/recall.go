@@ -8,15 +8,15 @@ import (
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
-	"github.com/gangway-cni/gangway/pkg/internal/state"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // RecallPorts sets n's port settings to those that its veths, among links, have
 // in the kernel. One isolated port is enough to keep the network isolated.
-func (h *Host) RecallPorts(n *state.Network, links []netlink.Link) error {
+func (h *Host) RecallPorts(n *store.Network, links []netlink.Link) error {
 	for _, veth := range links {
 		name := Owner(veth).Network.Name
-		if !state.IsName(veth.Attrs().Name) || name != n.Name && name != "" || Unfinished(veth) || h.Name(veth.Attrs().MasterIndex) != n.Bridge {
+		if !store.IsName(veth.Attrs().Name) || name != n.Name && name != "" || Unfinished(veth) || h.Name(veth.Attrs().MasterIndex) != n.Bridge {
 			continue
 		}
 		details, err := h.details(veth.Attrs().Index)

@@ -12,7 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/gangway-cni/gangway/pkg/internal/drift"
-	"github.com/gangway-cni/gangway/pkg/internal/state"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // Sysctl is the path of one of the host's settings under /proc/sys/net. Paths
@@ -152,7 +152,7 @@ func ReadOnly() bool {
 
 // Unguarded reports whether the host would take a container of n for its router,
 // and gangway cannot turn that off.
-func Unguarded(n *state.Network) bool {
+func Unguarded(n *store.Network) bool {
 	value := ipv6(n.HostLink(), "accept_ra").Get()
 	return n.OwnsLinks() && !n.LAN && value != "0" && value != "" && ReadOnly()
 }
@@ -186,7 +186,7 @@ func verifySettings(network string, minor bool, settings ...setting) []drift.Fau
 
 // VerifyRouting checks that the host forwards for n, and takes 127.0.0.1 to its
 // bridge if it must. Mend these only once n's rules, with their guard, are in place.
-func VerifyRouting(n *state.Network) []drift.Fault {
+func VerifyRouting(n *store.Network) []drift.Fault {
 	var faults []drift.Fault
 	if n.Link.Gateway && len(n.Prefixes(false)) > 0 {
 		faults = verifySettings(n.Name, false, setting{Forwarding4, "1"})
@@ -235,7 +235,7 @@ func keepAdvertisedRoutes() error {
 	}
 	for _, entry := range links {
 		name := entry.Name()
-		if name == "all" || name == "default" || name == "lo" || state.IsName(name) {
+		if name == "all" || name == "default" || name == "lo" || store.IsName(name) {
 			continue
 		}
 		if ipv6(name, "accept_ra").Get() == "1" && ipv6(name, "forwarding").Get() == "0" {

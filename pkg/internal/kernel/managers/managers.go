@@ -21,7 +21,7 @@ import (
 
 	"github.com/gangway-cni/gangway/pkg/internal/atomicfile"
 	"github.com/gangway-cni/gangway/pkg/internal/drift"
-	"github.com/gangway-cni/gangway/pkg/internal/state"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 const (
@@ -60,7 +60,7 @@ var all = []manager{
 
 // Verify checks that each manager is told to leave exactly those links alone.
 // Its faults are minor, since most hosts never provoke either.
-func Verify(origin state.Origin, links []string) []drift.Fault {
+func Verify(origin store.Origin, links []string) []drift.Fault {
 	links = slices.Compact(slices.Sorted(slices.Values(links)))
 	var faults []drift.Fault
 	for _, m := range all {

@@ -10,7 +10,7 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/drift"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nft"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/ruleset"
-	"github.com/gangway-cni/gangway/pkg/internal/state"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // Bridge is the table that exists only while a container has macspoofchk or ipspoofchk.
@@ -30,8 +30,8 @@ func bridgeSets() []nft.Set {
 	}, ipSpoofSets()...)
 }
 
-func bridgeTable(networks []*state.Network) nft.Table {
-	if !slices.ContainsFunc(networks, func(n *state.Network) bool { return n.SpoofCheck }) {
+func bridgeTable(networks []*store.Network) nft.Table {
+	if !slices.ContainsFunc(networks, func(n *store.Network) bool { return n.SpoofCheck }) {
 		return nft.Table{ID: Bridge}
 	}
 	const bridgePrerouting = 0
@@ -43,7 +43,7 @@ func bridgeTable(networks []*state.Network) nft.Table {
 	}, ipSpoofChains()...)}
 }
 
-func (t *Tables) verifyBridge(networks []*state.Network) ([]drift.Fault, error) {
+func (t *Tables) verifyBridge(networks []*store.Network) ([]drift.Fault, error) {
 	faults, err := t.Conn.Verify(bridgeTable(networks))
 	for i := range faults {
 		faults[i].Minor = true // each container that needs the table has its own fault
@@ -54,7 +54,7 @@ func (t *Tables) verifyBridge(networks []*state.Network) ([]drift.Fault, error) 
 // SpoofElements returns the elements that hold r to its MAC, and to its addresses,
 // if it asks for that. Adding them is all that it takes, so a running container
 // can be given them too.
-func SpoofElements(r *state.Record) []Element {
+func SpoofElements(r *store.Record) []Element {
 	mac, err := net.ParseMAC(r.MAC)
 	if !r.SpoofCheck && !r.IPSpoofCheck || err != nil {
 		return nil

@@ -10,14 +10,14 @@ import (
 
 	"github.com/gangway-cni/gangway/pkg/internal/config"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nft"
-	"github.com/gangway-cni/gangway/pkg/internal/state"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // All networks share the port maps, and a rule cannot ask where a port leads
 // without sending the packet there. So a network with conditions repeats the keys
 // of its ports in sets of its own, which send packets through its conditions first.
 
-func hasConditions(n *state.Network) bool {
+func hasConditions(n *store.Network) bool {
 	return n.Publish.ConditionsV4.Any() || n.Publish.ConditionsV6.Any()
 }
 
@@ -46,17 +46,17 @@ func AboutConditions(message []byte) bool {
 }
 
 // conditionalSet names the set of n's keys in a port map.
-func conditionalSet(n *state.Network, portMap string) string {
+func conditionalSet(n *store.Network, portMap string) string {
 	return nameFor(n.Network, conditionalKind+portMap)
 }
 
-func conditionChain(n *state.Network, f family) string {
+func conditionChain(n *store.Network, f family) string {
 	return nameFor(n.Network, "conditions"+f.Suffix())
 }
 
 // conditionChains returns the chains that end the search for a port, with an
 // accept, for a packet that fails one of n's conditions.
-func conditionChains(n *state.Network) []nft.Chain {
+func conditionChains(n *store.Network) []nft.Chain {
 	var chains []nft.Chain
 	for _, f := range families {
 		c := n.Publish.Conditions(f.IPv6)
@@ -95,7 +95,7 @@ func failsLink(c config.Conditions) nft.Phrase {
 }
 
 // toConditions returns the rules that come before the lookup in one port map.
-func toConditions(networks []*state.Network, f family, withAddress bool) []nft.Rule {
+func toConditions(networks []*store.Network, f family, withAddress bool) []nft.Rule {
 	key := []nft.Field{nft.L4Proto, nft.Dport}
 	if withAddress {
 		key = []nft.Field{f.Dst(), nft.L4Proto, nft.Dport}
@@ -110,7 +110,7 @@ func toConditions(networks []*state.Network, f family, withAddress bool) []nft.R
 	return rules
 }
 
-func conditionalSets(n *state.Network, networks []*state.Network, ports map[Slot]Element) []nft.Set {
+func conditionalSets(n *store.Network, networks []*store.Network, ports map[Slot]Element) []nft.Set {
 	if !hasConditions(n) {
 		return nil
 	}
@@ -133,7 +133,7 @@ func conditionalSets(n *state.Network, networks []*state.Network, ports map[Slot
 }
 
 // conditionals returns an element for each of ports that is under conditions.
-func conditionals(ports []Element, networks []*state.Network) []Element {
+func conditionals(ports []Element, networks []*store.Network) []Element {
 	var elements []Element
 	for _, e := range ports {
 		b, ok := e.Binding()
@@ -149,8 +149,8 @@ func conditionals(ports []Element, networks []*state.Network) []Element {
 
 // networkOf returns the network with ports that addr is on, or nil. Networks can
 // share a subnet, and then their ranges decide. If those do not, conditions apply.
-func networkOf(addr netip.Addr, networks []*state.Network) *state.Network {
-	var found *state.Network
+func networkOf(addr netip.Addr, networks []*store.Network) *store.Network {
+	var found *store.Network
 	for _, n := range networks {
 		switch {
 		case !n.Parts.Has(config.PartPorts) || !within(n.Prefixes(addr.Is6()), addr):
@@ -164,7 +164,7 @@ func networkOf(addr netip.Addr, networks []*state.Network) *state.Network {
 }
 
 // withConditionals adds to a change of ports the same change to the conditional sets.
-func (t *Tables) withConditionals(remove, add []Element, networks []*state.Network) (removed, added []Element, err error) {
+func (t *Tables) withConditionals(remove, add []Element, networks []*store.Network) (removed, added []Element, err error) {
 	if !slices.ContainsFunc(networks, hasConditions) {
 		return remove, add, nil
 	}

@@ -5,7 +5,7 @@ import (
 
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nft"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/ruleset"
-	"github.com/gangway-cni/gangway/pkg/internal/state"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 func tableOf(set string) ruleset.Table {
@@ -106,7 +106,7 @@ func Owners(message []byte) []string {
 // Change deletes elements that exist and adds ones that then do not, in one
 // transaction. A port that leads into one of networks comes and goes with that
 // network's conditions.
-func (t *Tables) Change(remove, add []Element, networks ...*state.Network) error {
+func (t *Tables) Change(remove, add []Element, networks ...*store.Network) error {
 	remove, add, err := t.withConditionals(remove, add, networks)
 	if err != nil {
 		return err

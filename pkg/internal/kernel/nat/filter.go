@@ -8,18 +8,18 @@ import (
 
 	"github.com/gangway-cni/gangway/pkg/internal/config"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nft"
-	"github.com/gangway-cni/gangway/pkg/internal/state"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // arrivals returns the links that prerouting may see n's packets come in by.
 // With br_netfilter on, it sees a VLAN's packets on the bridge itself.
-func arrivals(n *state.Network) []string { return slices.Compact([]string{n.Bridge, n.HostLink()}) }
+func arrivals(n *store.Network) []string { return slices.Compact([]string{n.Bridge, n.HostLink()}) }
 
 // guard keeps containers from the host's loopback, which route_localnet opens.
 // It runs before conntrack turns a reply's address back into 127.0.0.1.
-func guard(networks []*state.Network) []nft.Rule {
+func guard(networks []*store.Network) []nft.Rule {
 	var rules []nft.Rule
-	add := func(n *state.Network, from nft.Phrase) {
+	add := func(n *store.Network, from nft.Phrase) {
 		rules = append(rules,
 			of(n, "guard: nothing to loopback", from, ip4.Only(), ip4.Daddr(is, loopback4), nft.Drop()),
 			of(n, "guard: nothing from loopback", from, ip4.Only(), ip4.Saddr(is, loopback4), nft.Drop()))
@@ -43,10 +43,10 @@ func guard(networks []*state.Network) []nft.Rule {
 // checksSources reports whether only containers are behind n's bridge. On the
 // LAN any source can be right, and another plugin's bridge may be the LAN. There the
 // host's firewall is opened by source.
-func checksSources(n *state.Network) bool { return n.Bridge != "" && n.OwnsLinks() && !n.LAN }
+func checksSources(n *store.Network) bool { return n.Bridge != "" && n.OwnsLinks() && !n.LAN }
 
 // sources picks the packets from a bridge whose source is outside its subnets.
-func sources(networks []*state.Network) []nft.Rule {
+func sources(networks []*store.Network) []nft.Rule {
 	var rules []nft.Rule
 	for _, n := range networks {
 		if !checksSources(n) {
@@ -68,7 +68,7 @@ func sources(networks []*state.Network) []nft.Rule {
 // With br_netfilter on, prerouting also sees frames that only cross the bridge, and
 // containers may use any addresses among themselves. So what is not plainly for the
 // host is called another host's: the bridge passes that on, and the IP stack drops it.
-func otherSource(networks []*state.Network) []nft.Rule {
+func otherSource(networks []*store.Network) []nft.Rule {
 	rules := []nft.Rule{
 		nft.NewRule("link-local", ip6.Only(), ip6.Saddr(is, linkLocal6), nft.Return()),
 		// A container on two networks answers for both by its default route.
@@ -88,7 +88,7 @@ func otherSource(networks []*state.Network) []nft.Rule {
 
 // forward says who gets in. Only its drops are final: an accept here cannot undo
 // a drop in another table, which is the job of package firewall.
-func forward(networks []*state.Network) []nft.Rule {
+func forward(networks []*store.Network) []nft.Rule {
 	var leaks, policies, published []nft.Rule
 	anySameBridge := len(fromClosed(networks)) > 0
 	for _, n := range networks {
@@ -119,7 +119,7 @@ func forward(networks []*state.Network) []nft.Rule {
 // isolation keeps n's containers from reaching their neighbours through the gateway.
 // With br_netfilter on it also sees what crosses the bridge, so it must spare the
 // traffic between other programs' machines.
-func isolation(n *state.Network) []nft.Rule {
+func isolation(n *store.Network) []nft.Rule {
 	onBridge := slices.Concat(nft.From(is, n.HostLink()), nft.To(is, n.HostLink()))
 	if !n.Shared {
 		return []nft.Rule{of(n, "no route to neighbours", onBridge, nft.Drop())}
@@ -138,7 +138,7 @@ func isolation(n *state.Network) []nft.Rule {
 	return rules
 }
 
-func publishedOnly(n *state.Network) []nft.Rule {
+func publishedOnly(n *store.Network) []nft.Rule {
 	var rules []nft.Rule
 	for _, f := range families {
 		var to nft.Phrase
@@ -152,7 +152,7 @@ func publishedOnly(n *state.Network) []nft.Rule {
 }
 
 // fromClosed sees new flows from the bridges whose policy is not open.
-func fromClosed(networks []*state.Network) []nft.Rule {
+func fromClosed(networks []*store.Network) []nft.Rule {
 	var rules []nft.Rule
 	for _, n := range networks {
 		if n.Bridge != "" && n.Closed() {

@@ -12,7 +12,7 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/journal"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nft"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nlquery"
-	"github.com/gangway-cni/gangway/pkg/internal/state"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // NAT is decided on a flow's first packet, and a UDP or SCTP sender with a fixed
@@ -111,7 +111,7 @@ func (t *Tables) forgetTargets(protocol config.Protocol, removed []Element) erro
 
 // Resume catches up with the flows that began while the table was missing: it
 // ends those that lack the NAT they should have, and notes the ports of the rest.
-func (t *Tables) Resume(networks []*state.Network) error {
+func (t *Tables) Resume(networks []*store.Network) error {
 	published, err := t.Elements()
 	if err != nil {
 		return err
@@ -148,9 +148,9 @@ func astray(protocol config.Protocol, f flow, published map[Slot]Element) bool {
 	return ok && b.Target != f.target
 }
 
-func wantsMasquerade(f flow, networks []*state.Network, elements map[Slot]Element) bool {
+func wantsMasquerade(f flow, networks []*store.Network, elements map[Slot]Element) bool {
 	family := familyOf(f.from.Addr())
-	return slices.ContainsFunc(networks, func(n *state.Network) bool {
+	return slices.ContainsFunc(networks, func(n *store.Network) bool {
 		_, member := elements[memberSlot(n.Network, f.from.Addr())]
 		return n.Link.Masquerade && (member || !n.Shared) && within(n.Prefixes(family.IPv6), f.from.Addr()) &&
 			!within(unmasqueraded(n, family), f.target.Addr())

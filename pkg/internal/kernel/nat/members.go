@@ -6,7 +6,7 @@ import (
 
 	"github.com/gangway-cni/gangway/pkg/internal/config"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nft"
-	"github.com/gangway-cni/gangway/pkg/internal/state"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // On a bridge that gangway did not make, the subnet also holds other programs'
@@ -16,7 +16,7 @@ const memberKind = "containers"
 
 func isMemberSet(name string) bool { return strings.HasPrefix(name, memberKind) }
 
-func memberSets(n *state.Network) []nft.Set {
+func memberSets(n *store.Network) []nft.Set {
 	var sets []nft.Set
 	for _, f := range families {
 		if n.Shared {
@@ -27,7 +27,7 @@ func memberSets(n *state.Network) []nft.Set {
 }
 
 // isMember says that field is the address of one of n's containers.
-func isMember(n *state.Network, f family, field nft.Field) nft.Phrase {
+func isMember(n *store.Network, f family, field nft.Field) nft.Phrase {
 	if n.Shared {
 		return nft.In(nameFor(n.Network, memberKind+f.Suffix()), field)
 	}
@@ -36,7 +36,7 @@ func isMember(n *state.Network, f family, field nft.Field) nft.Phrase {
 
 // MemberElements returns the elements that make r's addresses a container's.
 // Only a network that is Shared has sets for them.
-func MemberElements(r *state.Record) []Element {
+func MemberElements(r *store.Record) []Element {
 	var elements []Element
 	for _, a := range r.Addresses {
 		elements = append(elements, Element{Slot: memberSlot(r.Network, a.Prefix.Addr()), Owner: r.Name})
@@ -58,7 +58,7 @@ func (e Element) Member() (netip.Addr, bool) {
 
 // PrepareMembers fills the sets of a network that has become Shared before its
 // rules turn to them, so that its running containers are never left out.
-func (t *Tables) PrepareMembers(n *state.Network, live []*state.Record) error {
+func (t *Tables) PrepareMembers(n *store.Network, live []*store.Record) error {
 	if table, err := t.reader.Table(Inet); !table.Exists {
 		return err
 	}

@@ -7,13 +7,13 @@ import (
 
 	"github.com/gangway-cni/gangway/pkg/internal/config"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nft"
-	"github.com/gangway-cni/gangway/pkg/internal/state"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // settingsChain keeps n's settings in the kernel, where they last exactly as long
 // as the rules that follow from them. No packet meets it. Its comments spell the
 // settings' stored form, with ' for ", and without the lists, which have sets.
-func settingsChain(n *state.Network) nft.Chain {
+func settingsChain(n *store.Network) nft.Chain {
 	const perComment = 100
 	settings := n.Network
 	for _, l := range lists {
@@ -31,7 +31,7 @@ func settingsChain(n *state.Network) nft.Chain {
 // Recall reads n's settings back from the rules and sets that stand in the
 // kernel, for when the stored ones are lost. n needs its Name and Bridge. What the
 // kernel does not tell stays as it is in n.
-func (t *Tables) Recall(n *state.Network) error {
+func (t *Tables) Recall(n *store.Network) error {
 	rules, err := t.reader.Rules(Inet, nameFor(n.Network, "settings"))
 	if err != nil {
 		return err

@@ -8,7 +8,7 @@ import (
 
 	"github.com/gangway-cni/gangway/pkg/internal/config"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nft"
-	"github.com/gangway-cni/gangway/pkg/internal/state"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // Chains that others jump to.
@@ -29,7 +29,7 @@ const publishLabel = 113
 
 // inetChains is the packet path. docs/packet-path.md gives the reason for each
 // hook and priority. A chain comes before any that jumps to it.
-func inetChains(networks []*state.Network) []nft.Chain {
+func inetChains(networks []*store.Network) []nft.Chain {
 	hooked := func(name, kind string, hook uint32, priority int32, rules ...nft.Rule) nft.Chain {
 		return nft.Chain{Name: name, Type: kind, Hook: hook, Priority: priority, Rules: rules}
 	}
@@ -56,7 +56,7 @@ func inetChains(networks []*state.Network) []nft.Chain {
 
 // publish sees the first packet of each flow to a local address that no earlier
 // DNAT has taken. Each lookup names its protocol, or nft 0.9.8 could not load it.
-func publish(networks []*state.Network) []nft.Rule {
+func publish(networks []*store.Network) []nft.Rule {
 	rules := []nft.Rule{nft.NewRule("a DNAT from here on is gangway's", nft.SetCtLabel(publishLabel))}
 	for _, f := range families {
 		rules = append(rules, toConditions(networks, f, true)...)
@@ -87,7 +87,7 @@ func Covers(addr netip.Addr) bool {
 
 // published sees the flows that publish has sent to a container. It rewrites the
 // source where the reply would miss the host, and spares the rest the egress rules.
-func published(networks []*state.Network) []nft.Rule {
+func published(networks []*store.Network) []nft.Rule {
 	var rewrites, keeps []nft.Rule
 	for _, n := range networks {
 		if !n.Parts.Has(config.PartPorts) {
@@ -113,7 +113,7 @@ func published(networks []*state.Network) []nft.Rule {
 
 // postrouting rewrites sources. Its priority lets an operator's own SNAT, and
 // kube-proxy's, decide first.
-func postrouting(networks []*state.Network) []nft.Rule {
+func postrouting(networks []*store.Network) []nft.Rule {
 	rules := []nft.Rule{nft.NewRule("to a published port", nft.CtDNAT(), nft.CtLabel(publishLabel), nft.Jump(publishedChain))}
 	for _, n := range networks {
 		if !n.Link.Masquerade {
@@ -133,12 +133,12 @@ func postrouting(networks []*state.Network) []nft.Rule {
 }
 
 // egress matches the packets of n's containers whose source is to be rewritten.
-func egress(n *state.Network, f family) nft.Phrase {
+func egress(n *store.Network, f family) nft.Phrase {
 	return slices.Concat(f.Only(), isMember(n, f, f.Src()), inSubnets(n, f, f.Dst(), isNot), f.Daddr(isNot, f.onLink...),
 		clusterList.excludes(n, f, f.Dst()), nonMasqueradeList.excludes(n, f, f.Dst()))
 }
 
 // unmasqueraded returns the destinations that egress leaves out.
-func unmasqueraded(n *state.Network, f family) []netip.Prefix {
+func unmasqueraded(n *store.Network, f family) []netip.Prefix {
 	return slices.Concat(n.Prefixes(f.IPv6), f.onLink, n.Firewall.ClusterCIDRs, n.Egress.NonMasqueradeCIDRs)
 }

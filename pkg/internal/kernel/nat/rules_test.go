@@ -12,11 +12,11 @@ import (
 
 	"github.com/gangway-cni/gangway/pkg/internal/config"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nft"
-	"github.com/gangway-cni/gangway/pkg/internal/state"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // network returns the nth IPv4 network, as a conflist with the given keys has it.
-func network(t *testing.T, nth int, keys ...string) *state.Network {
+func network(t *testing.T, nth int, keys ...string) *store.Network {
 	t.Helper()
 	subnet := netip.MustParsePrefix(fmt.Sprintf("172.%d.0.0/24", nth))
 	keys = append(keys, fmt.Sprintf(`"cniVersion": "1.1.0", "name": "n%d", "ipam": {"subnet": "%s"}`, nth, subnet))
@@ -24,11 +24,11 @@ func network(t *testing.T, nth int, keys ...string) *state.Network {
 	if err != nil {
 		t.Fatal(err)
 	}
-	return &state.Network{Network: req.Network, Subnets: []state.Subnet{{Prefix: subnet}}, Ranges: req.IPAM.Ranges[0]}
+	return &store.Network{Network: req.Network, Subnets: []store.Subnet{{Prefix: subnet}}, Ranges: req.IPAM.Ranges[0]}
 }
 
 // purposes lists the rules that networks have in a chain.
-func purposes(chain string, networks ...*state.Network) []string {
+func purposes(chain string, networks ...*store.Network) []string {
 	var found []string
 	for _, c := range inetTable(networks, nil).Chains {
 		for _, r := range c.Rules {
@@ -42,11 +42,11 @@ func purposes(chain string, networks ...*state.Network) []string {
 
 func TestSettingsChooseTheRules(t *testing.T) {
 	const leak, only, keep = "no unmasqueraded IPv4 packets", "published ports only", "keep other IPv4 clients' addresses"
-	lan := func(n *state.Network) { n.LAN = true }
-	noBridge := func(n *state.Network) { n.Bridge = "" }
+	lan := func(n *store.Network) { n.LAN = true }
+	noBridge := func(n *store.Network) { n.Bridge = "" }
 	for _, tc := range []struct {
 		keys   string
-		change func(*state.Network)
+		change func(*store.Network)
 		chain  string
 		want   []string
 	}{
@@ -64,7 +64,7 @@ func TestSettingsChooseTheRules(t *testing.T) {
 		{`"ipMasq": true`, nil, "sources", []string{"check other IPv4 sources", "check other IPv6 sources"}},
 		{`"ipMasq": true`, lan, "sources", nil},
 		{`"ipMasq": true`, noBridge, "sources", nil},
-		{`"ipMasq": true`, func(n *state.Network) { n.Parts = config.PartPorts }, "sources", nil},
+		{`"ipMasq": true`, func(n *store.Network) { n.Parts = config.PartPorts }, "sources", nil},
 		{`"snat": true`, noBridge, "guard", []string{"guard: nothing to loopback", "guard: nothing from loopback"}},
 		{`"snat": false`, noBridge, "guard", nil},
 		{`"conditionsV4": ["-i", "eth0", "-s", "10.0.0.0/8"]`, nil, "conditions", []string{"no port for this source", "no port on this link"}},
@@ -80,19 +80,19 @@ func TestSettingsChooseTheRules(t *testing.T) {
 }
 
 // busyNetworks has every kind of rule, with lists and subnets of the given length.
-func busyNetworks(t *testing.T, length int) []*state.Network {
+func busyNetworks(t *testing.T, length int) []*store.Network {
 	var items []string
-	var subnets []state.Subnet
+	var subnets []store.Subnet
 	for i := range length {
 		items = append(items, fmt.Sprintf("10.%d.%d.0/25", i>>8, i&255))
-		subnets = append(subnets, state.Subnet{Prefix: netip.PrefixFrom(netip.AddrFrom4([4]byte{100, 64, byte(i >> 8), byte(i)}), 32)})
+		subnets = append(subnets, store.Subnet{Prefix: netip.PrefixFrom(netip.AddrFrom4([4]byte{100, 64, byte(i >> 8), byte(i)}), 32)})
 	}
 	list := `["` + strings.Join(items, `", "`) + `"]`
 	a := network(t, 1, `"clusterCIDRs": `+list, `"ingressCIDRs": `+list, `"nonMasqueradeCIDRs": `+list, `"snatAddresses": ["192.0.2.1"]`,
 		fmt.Sprintf(`"conditionsV4": ["-s", %[1]q, "!", "-d", %[1]q], "conditionsV6": ["-s", "fd00::/8", "-i", "e+"]`, strings.Join(items, ",")))
 	b := network(t, 2, `"ingressPolicy": "isolated", "masqAll": true`)
 	a.Subnets, a.Name, a.Link.GatewayVLAN, b.Shared = append(a.Subnets, subnets...), strings.Repeat("a", 255), 7, true
-	return []*state.Network{a, b}
+	return []*store.Network{a, b}
 }
 
 func TestRulesDoNotGrowWithLists(t *testing.T) {
@@ -142,8 +142,8 @@ func TestRulesAreSoundAndLeaveMarksAlone(t *testing.T) {
 	}
 }
 
-func record(addr string, ports ...config.Port) *state.Record {
-	return &state.Record{Name: "owner", Addresses: []state.Address{{Prefix: netip.MustParsePrefix(addr)}}, Ports: state.FoldPorts(ports)}
+func record(addr string, ports ...config.Port) *store.Record {
+	return &store.Record{Name: "owner", Addresses: []store.Address{{Prefix: netip.MustParsePrefix(addr)}}, Ports: store.FoldPorts(ports)}
 }
 
 func TestPortsComeBackFromTheKernelsForm(t *testing.T) {
@@ -168,7 +168,7 @@ func TestPortsComeBackFromTheKernelsForm(t *testing.T) {
 func TestConditionsCoverTheirOwnNetworksPorts(t *testing.T) {
 	limited, plain, sharer := network(t, 1, `"conditionsV4": ["-i", "eth0"]`), network(t, 2), network(t, 1)
 	limited.Ranges[0].End, sharer.Ranges[0].Start = netip.MustParseAddr("172.1.0.99"), netip.MustParseAddr("172.1.0.200")
-	networks := []*state.Network{sharer, limited, plain}
+	networks := []*store.Network{sharer, limited, plain}
 	for target, want := range map[string]bool{"172.1.0.2/24": true, "172.1.0.150/24": true, "172.1.0.200/24": false, "172.2.0.2/24": false, "10.0.0.2/8": false} {
 		got := conditionals(PortElements(record(target, config.Port{Protocol: config.TCP, HostPort: 80, ContainerPort: 80})), networks)
 		if slices.ContainsFunc(got, func(e Element) bool { return e.set == conditionalSet(limited, "ports4") }) != want || len(got) > 1 {

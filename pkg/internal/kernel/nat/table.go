@@ -15,7 +15,7 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/drift"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nft"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/ruleset"
-	"github.com/gangway-cni/gangway/pkg/internal/state"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // Inet is the table of the packet path.
@@ -37,7 +37,7 @@ func New(reader ruleset.Reader) *Tables { return &Tables{nft.New(reader), reader
 // Verify compares the rules, chains and sets of both tables with what the
 // networks need. A mend that has to make a table or a set of attachments' elements
 // leaves it empty.
-func (t *Tables) Verify(networks []*state.Network) ([]drift.Fault, error) {
+func (t *Tables) Verify(networks []*store.Network) ([]drift.Fault, error) {
 	faults, err := t.verifyInet(networks)
 	if err != nil {
 		return nil, err
@@ -46,7 +46,7 @@ func (t *Tables) Verify(networks []*state.Network) ([]drift.Fault, error) {
 	return append(faults, more...), err
 }
 
-func (t *Tables) verifyInet(networks []*state.Network) ([]drift.Fault, error) {
+func (t *Tables) verifyInet(networks []*store.Network) ([]drift.Fault, error) {
 	have, err := t.reader.Table(Inet)
 	if err != nil {
 		return nil, err
@@ -87,7 +87,7 @@ func (t *Tables) verifyInet(networks []*state.Network) ([]drift.Fault, error) {
 
 // inetTable describes Inet. ports is what the port maps hold, as far as other
 // sets follow from that.
-func inetTable(networks []*state.Network, ports map[Slot]Element) nft.Table {
+func inetTable(networks []*store.Network, ports map[Slot]Element) nft.Table {
 	if len(networks) == 0 {
 		return nft.Table{ID: Inet}
 	}
@@ -103,7 +103,7 @@ func inetTable(networks []*state.Network, ports map[Slot]Element) nft.Table {
 	return table
 }
 
-func of(n *state.Network, purpose string, words ...nft.Phrase) nft.Rule {
+func of(n *store.Network, purpose string, words ...nft.Phrase) nft.Rule {
 	return nft.NewRule(purpose, words...).For(n.Name)
 }
 

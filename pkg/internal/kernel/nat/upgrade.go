@@ -14,7 +14,7 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nft"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nlquery"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/ruleset"
-	"github.com/gangway-cni/gangway/pkg/internal/state"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // This file reads the table that release 0.1.0 wrote. That table stands until
@@ -62,7 +62,7 @@ func (rules oldRules) has(purpose string) bool { return len(rules.called(purpose
 
 // recallOld is Recall for a table with no settings chain. The rules of 0.1.0
 // name their network and their purpose, and hold the lists themselves.
-func (t *Tables) recallOld(n *state.Network) error {
+func (t *Tables) recallOld(n *store.Network) error {
 	if old, err := t.hasOldLayout(); !old {
 		return err
 	}
@@ -87,11 +87,11 @@ func (t *Tables) recallOld(n *state.Network) error {
 }
 
 // concerns tells n's rules from those of a network whose name starts alike.
-func (r oldRule) concerns(n *state.Network) bool {
+func (r oldRule) concerns(n *store.Network) bool {
 	if len(r.links) > 0 {
 		return slices.Contains(r.links, n.Bridge)
 	}
-	return len(n.Subnets) == 0 || slices.ContainsFunc(n.Subnets, func(s state.Subnet) bool { return strings.HasSuffix(r.purpose, " "+s.Prefix.String()) })
+	return len(n.Subnets) == 0 || slices.ContainsFunc(n.Subnets, func(s store.Subnet) bool { return strings.HasSuffix(r.purpose, " "+s.Prefix.String()) })
 }
 
 func (rules oldRules) recall(n *config.Network) {

@@ -9,11 +9,11 @@ import (
 	"os"
 
 	"github.com/gangway-cni/gangway/pkg/internal/atomicfile"
-	"github.com/gangway-cni/gangway/pkg/internal/state"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // routesFile tells doctor, which cannot ask the API server, which routes the host should have.
-const routesFile = state.RunDir + "/routes.json"
+const routesFile = store.RunDir + "/routes.json"
 
 func publish(routes []Route) error {
 	data, err := json.Marshal(routes)
@@ -23,7 +23,7 @@ func publish(routes []Route) error {
 	if old, _ := os.ReadFile(routesFile); bytes.Equal(old, data) {
 		return nil
 	}
-	if err := os.MkdirAll(state.RunDir, 0o700); err != nil {
+	if err := os.MkdirAll(store.RunDir, 0o700); err != nil {
 		return err
 	}
 	return atomicfile.File{Data: data, Mode: 0o600}.Write(routesFile)

@@ -12,7 +12,7 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nat"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/sockets"
 	"github.com/gangway-cni/gangway/pkg/internal/ops/trace"
-	"github.com/gangway-cni/gangway/pkg/internal/state"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // Question asks whether one connection would work. From and To are each a
@@ -76,7 +76,7 @@ type connection struct {
 	Path
 	first trace.Packet
 	// client and server are nil for the host and for other machines.
-	client, server *state.Record
+	client, server *store.Record
 }
 
 func (c *connection) follow(from, to end) {
@@ -126,12 +126,12 @@ func (c *connection) follow(from, to end) {
 	c.arrive(c.cross())
 }
 
-func (c *connection) records() []*state.Record {
-	return slices.DeleteFunc([]*state.Record{c.client, c.server}, func(r *state.Record) bool { return r == nil })
+func (c *connection) records() []*store.Record {
+	return slices.DeleteFunc([]*store.Record{c.client, c.server}, func(r *store.Record) bool { return r == nil })
 }
 
 // vacant reports an address on n that no container has. On a shared bridge another machine may.
-func (c *connection) vacant(n *state.Network, addr netip.Addr) Finding {
+func (c *connection) vacant(n *store.Network, addr netip.Addr) Finding {
 	f := Finding{
 		Check: "address", Severity: Fault, Network: n.Name, Message: fmt.Sprintf("none of gangway's containers on network %s has the address %s", n.Name, addr),
 		Effect: "nothing answers there", Remedy: "see `gangway ls` for the addresses in use",
@@ -144,7 +144,7 @@ func (c *connection) vacant(n *state.Network, addr netip.Addr) Finding {
 
 // cross adds the steps on the host.
 func (c *connection) cross() *trip {
-	p, n := c.first, &state.Network{}
+	p, n := c.first, &store.Network{}
 	if c.client != nil {
 		n = c.networkOf(c.client)
 	}
@@ -184,7 +184,7 @@ func between(l *leg) passage {
 }
 
 // bridgeFaults finds what the bridge itself does to a connection between two of its ports.
-func (c *connection) bridgeFaults(n *state.Network, t *trip) []Finding {
+func (c *connection) bridgeFaults(n *store.Network, t *trip) []Finding {
 	p := &t.forth
 	if c.client == nil || c.server == nil || p.In != p.Out {
 		return nil
@@ -231,8 +231,8 @@ func (c *connection) policyDrops(t *trip) []Finding {
 // arrive adds the steps at the far end.
 func (c *connection) arrive(t *trip) {
 	p := t.forth.Packet
-	at := slices.IndexFunc(c.view.Networks, func(n *state.Network) bool {
-		return slices.ContainsFunc(n.Subnets, func(s state.Subnet) bool { return s.Prefix.Contains(p.Dst.Addr()) })
+	at := slices.IndexFunc(c.view.Networks, func(n *store.Network) bool {
+		return slices.ContainsFunc(n.Subnets, func(s store.Subnet) bool { return s.Prefix.Contains(p.Dst.Addr()) })
 	})
 	switch {
 	case c.server != nil:

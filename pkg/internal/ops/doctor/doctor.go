@@ -15,7 +15,7 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nat"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/overlay"
 	"github.com/gangway-cni/gangway/pkg/internal/ops/trace"
-	"github.com/gangway-cni/gangway/pkg/internal/state"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // Severity says whether something is broken.
@@ -134,7 +134,7 @@ func (e *exam) report() Report {
 	for _, n := range e.view.Networks {
 		live := slices.DeleteFunc(e.view.On(n), func(a attach.Attachment) bool { return a.Life != attach.Alive })
 		var ports []published
-		var records []*state.Record
+		var records []*store.Record
 		for _, a := range live {
 			ports, records = append(ports, publishedBy(a.Record)...), append(records, a.Record)
 		}

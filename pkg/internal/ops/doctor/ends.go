@@ -8,7 +8,7 @@ import (
 	"strings"
 
 	"github.com/gangway-cni/gangway/pkg/internal/attach"
-	"github.com/gangway-cni/gangway/pkg/internal/state"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // mostPairs bounds the connections that one question stands for, as a job may have many containers.
@@ -24,7 +24,7 @@ type end struct {
 }
 
 // WorkloadName returns what `gangway ls` calls the workload of r.
-func WorkloadName(r *state.Record) string {
+func WorkloadName(r *store.Record) string {
 	return cmp.Or(strings.Trim(r.Workload.Namespace+"/"+r.Workload.Name, "/"), r.ShortID(), r.Name)
 }
 
@@ -96,7 +96,7 @@ func aim(from, to end) (netip.Addr, error) {
 	}
 	rank := func(addr netip.Addr) int {
 		shared := slices.ContainsFunc(from.attachments, func(a attach.Attachment) bool {
-			return slices.ContainsFunc(a.Addresses, func(held state.Address) bool { return held.Prefix.Contains(addr) })
+			return slices.ContainsFunc(a.Addresses, func(held store.Address) bool { return held.Prefix.Contains(addr) })
 		})
 		if shared {
 			return addr.BitLen() - 128

@@ -11,7 +11,7 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/link"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nat"
 	"github.com/gangway-cni/gangway/pkg/internal/ops/trace"
-	"github.com/gangway-cni/gangway/pkg/internal/state"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // The ports of imagined connections.
@@ -26,10 +26,10 @@ const (
 // published is a container's port in one family.
 type published struct {
 	nat.Binding
-	owner *state.Record
+	owner *store.Record
 }
 
-func publishedBy(r *state.Record) []published {
+func publishedBy(r *store.Record) []published {
 	var all []published
 	for _, element := range nat.PortElements(r) {
 		b, _ := element.Binding()
@@ -57,7 +57,7 @@ type flow struct {
 	// extras are traced too, but do not make up for the samples if they get through.
 	extras []*trip
 	// owner is the container at one end, unless that is imagined.
-	owner *state.Record
+	owner *store.Record
 	// routed says that the samples come in by the link that real packets would, so that their routes count.
 	routed bool
 	// forth and back are rules that would accept its two directions.
@@ -103,7 +103,7 @@ func addressed(field, flag string, prefix netip.Prefix) passage {
 }
 
 // linkOf returns the link by which the host reaches a container on n.
-func (e *exam) linkOf(n *state.Network, addr netip.Addr) trace.Link {
+func (e *exam) linkOf(n *store.Network, addr netip.Addr) trace.Link {
 	if n.Bridge == "" {
 		return traceLink(e.host.Links().LinkTo(addr))
 	}
@@ -112,7 +112,7 @@ func (e *exam) linkOf(n *state.Network, addr netip.Addr) trace.Link {
 
 // egressFlows returns n's traffic to the world, and from its cluster and ingressCIDRs. For a
 // network with no container it imagines one, which may be why it has none.
-func (e *exam) egressFlows(n *state.Network, live []attach.Attachment) []flow {
+func (e *exam) egressFlows(n *store.Network, live []attach.Attachment) []flow {
 	if routed := n.Link.Gateway || !n.Parts.Has(config.PartLink) && n.Parts.Has(config.PartFirewall); !routed || n.LAN {
 		return nil
 	}
@@ -173,9 +173,9 @@ func (d door) suffix(lead string) string {
 }
 
 // clusterFlows returns a remote pod's traffic to pod, and a NodePort's to both.
-func (e *exam) clusterFlows(n *state.Network, pod netip.Addr, own trace.Link, d door) []flow {
+func (e *exam) clusterFlows(n *store.Network, pod netip.Addr, own trace.Link, d door) []flow {
 	var flows []flow
-	for _, cluster := range state.OfFamily(n.Firewall.ClusterCIDRs, pod.Is6()) {
+	for _, cluster := range store.OfFamily(n.Firewall.ClusterCIDRs, pod.Is6()) {
 		remote, ok := remotePod(cluster, n)
 		if !ok {
 			continue
@@ -196,7 +196,7 @@ func (e *exam) clusterFlows(n *state.Network, pod netip.Addr, own trace.Link, d 
 }
 
 // admittedFlows returns the traffic from each of ingressCIDRs to a container's own address.
-func (e *exam) admittedFlows(n *state.Network, container netip.Addr, own trace.Link, d door) []flow {
+func (e *exam) admittedFlows(n *store.Network, container netip.Addr, own trace.Link, d door) []flow {
 	var flows []flow
 	add := func(name string, peer netip.Addr, sources netip.Prefix, guessed bool) {
 		by := traceLink(e.host.Links().LinkToward(peer))
@@ -210,7 +210,7 @@ func (e *exam) admittedFlows(n *state.Network, container netip.Addr, own trace.L
 			forth: entering(own).and(from.nft, from.iptables...), back: leaving(own),
 		})
 	}
-	for _, admitted := range state.OfFamily(n.Firewall.IngressCIDRs, container.Is6()) {
+	for _, admitted := range store.OfFamily(n.Firewall.IngressCIDRs, container.Is6()) {
 		name := "ingressCIDRs " + admitted.String()
 		switch {
 		case admitted.Bits() > 0:
@@ -232,7 +232,7 @@ func (e *exam) admittedFlows(n *state.Network, container netip.Addr, own trace.L
 
 // nodes returns, for each of the host's subnets, one machine there to which a
 // part of n's cluster is routed.
-func (e *exam) nodes(n *state.Network, ipv6 bool) []netip.Prefix {
+func (e *exam) nodes(n *store.Network, ipv6 bool) []netip.Prefix {
 	var nodes []netip.Prefix
 	routes := e.clusterRoutes(n)
 	for _, d := range e.doors {
@@ -247,14 +247,14 @@ func (e *exam) nodes(n *state.Network, ipv6 bool) []netip.Prefix {
 }
 
 // remotePod returns an address in one half of cluster that is not on n.
-func remotePod(cluster netip.Prefix, n *state.Network) (netip.Addr, bool) {
+func remotePod(cluster netip.Prefix, n *store.Network) (netip.Addr, bool) {
 	upper := cluster.Addr().AsSlice()
 	if !cluster.IsSingleIP() {
 		upper[cluster.Bits()/8] |= 0x80 >> (cluster.Bits() % 8)
 	}
 	half, _ := netip.AddrFromSlice(upper)
 	for _, addr := range []netip.Addr{cluster.Addr().Next().Next(), half.Next().Next()} {
-		if cluster.Contains(addr) && !slices.ContainsFunc(n.Subnets, func(s state.Subnet) bool { return s.Prefix.Contains(addr) }) {
+		if cluster.Contains(addr) && !slices.ContainsFunc(n.Subnets, func(s store.Subnet) bool { return s.Prefix.Contains(addr) }) {
 			return addr, true
 		}
 	}
@@ -262,7 +262,7 @@ func remotePod(cluster netip.Prefix, n *state.Network) (netip.Addr, bool) {
 }
 
 // portFlows returns the traffic from other machines to each port, at each of the host's addresses.
-func (e *exam) portFlows(n *state.Network, ports []published) []flow {
+func (e *exam) portFlows(n *store.Network, ports []published) []flow {
 	var flows []flow
 	links := map[netip.Addr]trace.Link{}
 	for _, p := range ports {
@@ -289,7 +289,7 @@ func (e *exam) portFlows(n *state.Network, ports []published) []flow {
 
 // portTrips leaves out the clients that the conflist's conditions turn away. Any
 // other reason for the DNAT to miss has a check of its own.
-func (e *exam) portTrips(n *state.Network, p published, d door, own trace.Link) []*trip {
+func (e *exam) portTrips(n *store.Network, p published, d door, own trace.Link) []*trip {
 	var trips []*trip
 	aim := netip.AddrPortFrom(d.prefix.Addr(), p.Host.Port())
 	for _, peer := range d.peers {

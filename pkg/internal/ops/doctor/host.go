@@ -11,12 +11,12 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/config"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/link"
 	"github.com/gangway-cni/gangway/pkg/internal/ops/trace"
-	"github.com/gangway-cni/gangway/pkg/internal/state"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // unrouted finds a network with published ports whose bridge the host has no
 // route by. Where gangway is the gateway, that is drift or an overlap.
-func (e *exam) unrouted(n *state.Network, flows []flow) []Finding {
+func (e *exam) unrouted(n *store.Network, flows []flow) []Finding {
 	astray := func(f flow) bool {
 		first := f.samples[0].forth
 		return f.kind == toPort && e.lookup(towards(first.Dst.Addr())).Index != first.Out.Index
@@ -32,7 +32,7 @@ func (e *exam) unrouted(n *state.Network, flows []flow) []Finding {
 
 // unforwarded finds the host's own links that flows cross, and that have their
 // own switch for IPv4 forwarding off. gangway sets only the host's and the bridge's.
-func unforwarded(n *state.Network, flows []flow) []Finding {
+func unforwarded(n *store.Network, flows []flow) []Finding {
 	if link.Forwarding4.Get() != "1" {
 		return nil
 	}
@@ -64,7 +64,7 @@ func familyFlag(addr netip.Addr) string {
 }
 
 // bridgeNetfilter checks that a Kubernetes node translates replies between pods on one bridge.
-func (e *exam) bridgeNetfilter(n *state.Network, live []attach.Attachment) []Finding {
+func (e *exam) bridgeNetfilter(n *store.Network, live []attach.Attachment) []Finding {
 	pods := slices.ContainsFunc(live, func(a attach.Attachment) bool { return a.Workload.Kind == "pod" })
 	if n.Bridge == "" || !pods && len(n.Firewall.ClusterCIDRs) == 0 {
 		return nil
@@ -89,7 +89,7 @@ func (e *exam) bridgeNetfilter(n *state.Network, live []attach.Attachment) []Fin
 }
 
 // mtu finds containers that send larger packets than the uplink takes.
-func (e *exam) mtu(n *state.Network, live []attach.Attachment) []Finding {
+func (e *exam) mtu(n *store.Network, live []attach.Attachment) []Finding {
 	if !n.Link.Gateway || n.LAN || len(e.doors) == 0 || !e.doors[0].uplink {
 		return nil
 	}
@@ -124,7 +124,7 @@ func (e *exam) transit() []Finding {
 		if ipv6 {
 			forwarding = link.Forwarding6
 		}
-		needed := slices.ContainsFunc(e.view.Networks, func(n *state.Network) bool { return n.Link.Gateway && len(n.Prefixes(ipv6)) > 0 })
+		needed := slices.ContainsFunc(e.view.Networks, func(n *store.Network) bool { return n.Link.Gateway && len(n.Prefixes(ipv6)) > 0 })
 		if !needed || from.isTunnel() || forwarding.Get() != "1" {
 			continue
 		}

@@ -11,7 +11,7 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/attach"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/link"
 	"github.com/gangway-cni/gangway/pkg/internal/ops/trace"
-	"github.com/gangway-cni/gangway/pkg/internal/state"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // layout is how the host is joined to the world.
@@ -96,7 +96,7 @@ func (e *exam) floatingDoor(on netlink.Link, addr netip.Addr) (door, bool) {
 	return d, d.link.Index != 0
 }
 
-func publishesOn(r *state.Record, addr netip.Addr) bool {
+func publishesOn(r *store.Record, addr netip.Addr) bool {
 	for _, run := range r.Ports {
 		if run.HostIP == addr {
 			return true
@@ -158,13 +158,13 @@ func firstIn(subnet netip.Prefix) netip.Addr {
 
 // isGateway reports whether addr is the host's end of a link to containers alone.
 func (e *exam) isGateway(addr netip.Addr) bool {
-	return slices.ContainsFunc(e.view.Networks, func(n *state.Network) bool {
-		return !n.LAN && slices.ContainsFunc(n.Subnets, func(s state.Subnet) bool { return s.Gateway == addr || s.Prefix.Contains(addr) && n.Bridge == "" })
+	return slices.ContainsFunc(e.view.Networks, func(n *store.Network) bool {
+		return !n.LAN && slices.ContainsFunc(n.Subnets, func(s store.Subnet) bool { return s.Gateway == addr || s.Prefix.Contains(addr) && n.Bridge == "" })
 	})
 }
 
 // holder returns the live attachment that has addr, or nil.
-func (e *exam) holder(addr netip.Addr) *state.Record {
+func (e *exam) holder(addr netip.Addr) *store.Record {
 	for _, a := range e.view.Attachments {
 		if a.Life == attach.Alive && a.Holds(addr) {
 			return a.Record

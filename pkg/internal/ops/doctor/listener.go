@@ -11,12 +11,12 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/ruleset"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/sockets"
 	"github.com/gangway-cni/gangway/pkg/internal/ops/trace"
-	"github.com/gangway-cni/gangway/pkg/internal/state"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // followInside adds the steps within the container, where known is what is already
 // known to be wrong. arrivals are first packets for one port, as they leave the host.
-func (e *exam) followInside(path *Path, r *state.Record, arrivals []trace.Packet, known []Finding) {
+func (e *exam) followInside(path *Path, r *store.Record, arrivals []trace.Packet, known []Finding) {
 	if len(arrivals) == 0 {
 		return
 	}
@@ -55,7 +55,7 @@ func (e *exam) followInside(path *Path, r *state.Record, arrivals []trace.Packet
 	path.step("listener", holds, found...)
 }
 
-func outOfReach(r *state.Record) Finding {
+func outOfReach(r *store.Record) Finding {
 	f := unjudged("unread", fmt.Sprintf("the network namespace of %s is not to be found", r),
 		"its link, routes and listeners were not examined", "run doctor as root on the host, outside any container")
 	f.Network = r.Network.Name
@@ -63,7 +63,7 @@ func outOfReach(r *state.Record) Finding {
 }
 
 // within calls visit in r's namespace, with the rules that it has, and reports whether that could be done.
-func (e *exam) within(r *state.Record, visit func(*link.Sandbox, *trace.Tracer) error) bool {
+func (e *exam) within(r *store.Record, visit func(*link.Sandbox, *trace.Tracer) error) bool {
 	return e.enter(r, func(sandbox *link.Sandbox) error {
 		return sandbox.Do(func() error {
 			reader, err := ruleset.Open()
@@ -83,7 +83,7 @@ func (e *exam) within(r *state.Record, visit func(*link.Sandbox, *trace.Tracer) 
 }
 
 // ownFirewall traces a connection that ends or begins in r, both ways, through r's own rules.
-func ownFirewall(r *state.Record, tracer *trace.Tracer, first trace.Packet) []Finding {
+func ownFirewall(r *store.Record, tracer *trace.Tracer, first trace.Packet) []Finding {
 	var verdicts []trace.Verdict
 	pass := func(p *trace.Packet) {
 		hooks := []trace.Hook{trace.Prerouting, trace.Input}

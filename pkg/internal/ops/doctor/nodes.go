@@ -7,7 +7,7 @@ import (
 
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/link"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/overlay"
-	"github.com/gangway-cni/gangway/pkg/internal/state"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // nodeRoutes finds the routes to a cluster's other nodes that the host lacks.
@@ -47,7 +47,7 @@ func (e *exam) nodeRoutes() []Finding {
 }
 
 // leadsNowhere reports whether cluster has room for other nodes beside n, and no route to any.
-func (e *exam) leadsNowhere(n *state.Network, cluster netip.Prefix) bool {
+func (e *exam) leadsNowhere(n *store.Network, cluster netip.Prefix) bool {
 	own := n.Prefixes(cluster.Addr().Is6())
 	roomy := slices.ContainsFunc(own, func(p netip.Prefix) bool { return cluster.Overlaps(p) && cluster.Bits() < p.Bits() })
 	bridge := traceLink(e.linkCalled(n.Bridge)).Index
@@ -56,7 +56,7 @@ func (e *exam) leadsNowhere(n *state.Network, cluster netip.Prefix) bool {
 
 // clusterRoutes returns routes to other nodes' parts of n's cluster. It asks for the
 // first subnets of n's own size, for those after n's, and for some throughout.
-func (e *exam) clusterRoutes(n *state.Network) []link.Route {
+func (e *exam) clusterRoutes(n *store.Network) []link.Route {
 	if routes, asked := e.nodeSubnets[n.Name]; asked {
 		return routes
 	}

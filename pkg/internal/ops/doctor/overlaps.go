@@ -9,7 +9,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/link"
-	"github.com/gangway-cni/gangway/pkg/internal/state"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // spreadBits makes spread return 256 addresses at most.
@@ -34,7 +34,7 @@ func spread(subnet netip.Prefix) []netip.Addr {
 
 // competing returns the main table's routes that overlap a subnet: those that win
 // for some of its addresses, and those that each other link has for it.
-func (e *exam) competing(subnet netip.Prefix, live []*state.Record) []link.Route {
+func (e *exam) competing(subnet netip.Prefix, live []*store.Record) []link.Route {
 	var queries []link.Query
 	for _, addr := range spread(subnet) {
 		// No container has the subnet's first address, which flannel puts on its own link.
@@ -74,7 +74,7 @@ func (e *exam) competing(subnet netip.Prefix, live []*state.Record) []link.Route
 
 // overlaps finds the host's routes that lead part of n's subnets elsewhere, or
 // that those subnets hide part of.
-func (e *exam) overlaps(n *state.Network, live []*state.Record) []Finding {
+func (e *exam) overlaps(n *store.Network, live []*store.Record) []Finding {
 	if !n.Link.Gateway || n.LAN {
 		return nil
 	}
@@ -106,13 +106,13 @@ func (e *exam) overlaps(n *state.Network, live []*state.Record) []Finding {
 	return found
 }
 
-func isCluster(n *state.Network, dst netip.Prefix) bool {
+func isCluster(n *store.Network, dst netip.Prefix) bool {
 	return slices.ContainsFunc(n.Firewall.ClusterCIDRs, func(c netip.Prefix) bool { return c.Bits() <= dst.Bits() && c.Overlaps(dst) })
 }
 
 // detours finds containers that policy routing takes away from their bridge. Its
 // caller has found the main table right.
-func (e *exam) detours(n *state.Network, live []*state.Record) []Finding {
+func (e *exam) detours(n *store.Network, live []*store.Record) []Finding {
 	bridge := traceLink(e.linkCalled(n.HostLink()))
 	if !n.Link.Gateway || n.LAN || bridge.Index == 0 {
 		return nil

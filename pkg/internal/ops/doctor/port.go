@@ -10,7 +10,7 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/config"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/link"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/sockets"
-	"github.com/gangway-cni/gangway/pkg/internal/state"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // Step is one stretch of the way to a port.
@@ -128,7 +128,7 @@ func (s *Step) noteIdle(p config.Port) {
 
 func (e *exam) follow(a attach.Attachment, port config.Port) Path {
 	r, path := new(*a.Record), Path{Port: port.String(), ContainerID: a.ContainerID}
-	r.Ports = state.FoldPorts([]config.Port{port})
+	r.Ports = store.FoldPorts([]config.Port{port})
 	ports := publishedBy(r)
 	var targets []string
 	for _, p := range ports {
@@ -152,7 +152,7 @@ func (e *exam) follow(a attach.Attachment, port config.Port) Path {
 	if closed := e.closedFlows(n, flows); closed != nil && len(path.Steps) == policySteps {
 		path.step("policy", "", closed...)
 	}
-	routing, judged := e.routing(n, []*state.Record{r}, flows)
+	routing, judged := e.routing(n, []*store.Record{r}, flows)
 	if !judged {
 		path.Steps = append(path.Steps, Step{"route", Note, "doctor cannot judge the routes until the faults above are mended", []Finding{}})
 	} else if flows != nil || routing != nil {
@@ -164,7 +164,7 @@ func (e *exam) follow(a attach.Attachment, port config.Port) Path {
 	return path
 }
 
-func noClient(r *state.Record, ports ...string) Finding {
+func noClient(r *store.Record, ports ...string) Finding {
 	f := unjudged("no-client", fmt.Sprintf("doctor knows of no other machine that may connect to %s, so it judged no firewall and no route", some(ports)),
 		"a fault there would go unseen", "name a client, as in `gangway doctor --from ADDRESS --to ADDRESS:PORT`")
 	f.Network = r.Network.Name
@@ -172,10 +172,10 @@ func noClient(r *state.Record, ports ...string) Finding {
 }
 
 // hostAddress checks that a port published on one address can be reached there.
-func (e *exam) hostAddress(r *state.Record, port config.Port) []Finding {
+func (e *exam) hostAddress(r *store.Record, port config.Port) []Finding {
 	f := Finding{Check: "host-address", Network: r.Network.Name, Remedy: "publish it on another address (hostIP; in Nomad, host_network)"}
 	switch ip := port.HostIP; {
-	case !slices.ContainsFunc(r.Addresses, func(a state.Address) bool { return !ip.IsValid() || a.Prefix.Addr().Is6() == ip.Is6() }):
+	case !slices.ContainsFunc(r.Addresses, func(a store.Address) bool { return !ip.IsValid() || a.Prefix.Addr().Is6() == ip.Is6() }):
 		f.Severity, f.Message, f.Effect = Fault, fmt.Sprintf("%s has no address in the family of %s", r, ip), "the port leads nowhere"
 	case ip.IsLoopback():
 		f.Severity, f.Message, f.Effect = Note, fmt.Sprintf("the port is published on %s only", ip), "only the host itself can connect"

@@ -13,7 +13,7 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/link"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/procs"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/sockets"
-	"github.com/gangway-cni/gangway/pkg/internal/state"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // resolvers reports the containers that have no name server within reach.
@@ -43,7 +43,7 @@ func (e *exam) resolvers() (found []Finding) {
 
 // lacksResolver says why one of tasks has no name server, or returns "". Nomad,
 // Docker and the job each have a say, so only the task's own file tells.
-func (e *exam) lacksResolver(r *state.Record, tasks []procs.Process) string {
+func (e *exam) lacksResolver(r *store.Record, tasks []procs.Process) string {
 	for _, task := range tasks {
 		dns, err := ipam.ReadResolvConfIn(task.Path("root"))
 		usable := func(server string) bool {
@@ -63,7 +63,7 @@ func (e *exam) lacksResolver(r *state.Record, tasks []procs.Process) string {
 }
 
 // servesNames reports whether r has a name server of its own, which it can ask on its loopback.
-func (e *exam) servesNames(r *state.Record) bool {
+func (e *exam) servesNames(r *store.Record) bool {
 	var listeners []sockets.Listener
 	e.enter(r, func(sandbox *link.Sandbox) error {
 		return sandbox.Do(func() (err error) {

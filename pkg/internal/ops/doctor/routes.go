@@ -11,14 +11,14 @@ import (
 
 	"github.com/gangway-cni/gangway/pkg/internal/drift"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/link"
-	"github.com/gangway-cni/gangway/pkg/internal/state"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 const routeCheck = "route"
 
 // routing finds what keeps the host from routing n's flows, each way. It names the
 // nearest cause alone, and judged is false if that is among the faults that repair mends.
-func (e *exam) routing(n *state.Network, live []*state.Record, flows []flow) (found []Finding, judged bool) {
+func (e *exam) routing(n *store.Network, live []*store.Record, flows []flow) (found []Finding, judged bool) {
 	found = slices.Concat(unforwarded(n, flows), e.unrouted(n, flows), e.overlaps(n, live))
 	if Worst(found) == Fault {
 		return found, true
@@ -57,11 +57,11 @@ func (e *exam) routing(n *state.Network, live []*state.Record, flows []flow) (fo
 
 // noDefaultRoute notes a host that is on a network, and has no way to the internet for
 // containers that are set up for one. No imagined connection goes there then.
-func (e *exam) noDefaultRoute(n *state.Network, live []*state.Record) []Finding {
+func (e *exam) noDefaultRoute(n *store.Network, live []*store.Record) []Finding {
 	var found []Finding
 	for _, a := range e.addresses {
 		addr := a.Prefix.Addr()
-		wanted := n.Link.Masquerade && len(n.Prefixes(addr.Is6())) > 0 && slices.ContainsFunc(live, (*state.Record).HasDefaultRoute)
+		wanted := n.Link.Masquerade && len(n.Prefixes(addr.Is6())) > 0 && slices.ContainsFunc(live, (*store.Record).HasDefaultRoute)
 		if wanted && addr.IsGlobalUnicast() && !e.isGateway(addr) && e.lookup(towards(faraway(addr.Is6()))).Discards {
 			found = append(found, Finding{
 				Check: routeCheck, Severity: Note, Network: n.Name, Message: fmt.Sprintf("the host has no default route in IPv%s", familyFlag(addr)[1:]),
@@ -73,8 +73,8 @@ func (e *exam) noDefaultRoute(n *state.Network, live []*state.Record) []Finding 
 }
 
 // ofAnyBut reports whether a fault is that of an attachment that is not among records.
-func ofAnyBut(f drift.Fault, records []*state.Record) bool {
-	return len(records) > 0 && !slices.ContainsFunc(records, func(r *state.Record) bool {
+func ofAnyBut(f drift.Fault, records []*store.Record) bool {
+	return len(records) > 0 && !slices.ContainsFunc(records, func(r *store.Record) bool {
 		return (f.Attachment == "" || f.Attachment == r.Name) && (!f.Address.IsValid() || r.Holds(f.Address))
 	})
 }
@@ -113,7 +113,7 @@ func (e *exam) routeFault(l *leg) (f Finding, wrong bool) {
 	case l.ToHost || l.route.Index != l.Out.Index:
 		f.Message = fmt.Sprintf("the host routes %s by %s, which does not lead there", l, traceLink(out).Name)
 		f.Remedy = "correct the route or the routing rule; " + showRoute(l)
-	case slices.ContainsFunc(e.view.Networks, func(n *state.Network) bool { return n.HostLink() == l.Out.Name }):
+	case slices.ContainsFunc(e.view.Networks, func(n *store.Network) bool { return n.HostLink() == l.Out.Name }):
 		return f, false // a bridge with no container has no carrier, and repair checks the rest
 	case out != nil && (out.Type() == "dummy" || out.Attrs().RawFlags&unix.IFF_LOWER_UP == 0):
 		f.Message = fmt.Sprintf("the host routes %s by %s, which has no carrier or leads nowhere", l, out.Attrs().Name)

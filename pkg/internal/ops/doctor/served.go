@@ -11,12 +11,12 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/link"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/sockets"
 	"github.com/gangway-cni/gangway/pkg/internal/ops/trace"
-	"github.com/gangway-cni/gangway/pkg/internal/state"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // deadPorts is what following each of r's ports would add to the checks of the whole host.
 // flows are those of r's network.
-func (e *exam) deadPorts(r *state.Record, flows []flow) []Finding {
+func (e *exam) deadPorts(r *store.Record, flows []flow) []Finding {
 	arrivals := map[netip.AddrPort][]trace.Packet{}
 	for _, f := range flows {
 		if f.kind == toPort && f.owner == r {
@@ -54,7 +54,7 @@ func (e *exam) deadPorts(r *state.Record, flows []flow) []Finding {
 
 // unanswered notes the ports that r itself answers in no protocol and no family.
 // That is the workload's own affair, and may be only for now, so it is no fault of the host's.
-func (e *exam) unanswered(r *state.Record, arrivals map[netip.AddrPort][]trace.Packet) []Finding {
+func (e *exam) unanswered(r *store.Record, arrivals map[netip.AddrPort][]trace.Packet) []Finding {
 	var dead []string
 	e.within(r, func(sandbox *link.Sandbox, tracer *trace.Tracer) error {
 		inner, err := sandbox.Link(r.IfName)

@@ -8,11 +8,11 @@ import (
 
 	"github.com/gangway-cni/gangway/pkg/internal/config"
 	"github.com/gangway-cni/gangway/pkg/internal/ops/validate"
-	"github.com/gangway-cni/gangway/pkg/internal/state"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // broadcastPorts notes DHCP servers, whose clients have no address to aim at.
-func broadcastPorts(n *state.Network, ports []published) []Finding {
+func broadcastPorts(n *store.Network, ports []published) []Finding {
 	const dhcp4, dhcp6 = 67, 547
 	var found []Finding
 	for _, p := range ports {
@@ -28,7 +28,7 @@ func broadcastPorts(n *state.Network, ports []published) []Finding {
 }
 
 // outsideCluster finds subnets that the other nodes, given the same clusterCIDRs, do not take for the cluster's.
-func outsideCluster(n *state.Network) []Finding {
+func outsideCluster(n *store.Network) []Finding {
 	var found []Finding
 	for _, s := range n.Subnets {
 		if len(n.Firewall.ClusterCIDRs) == 0 || s.Retired || isCluster(n, s.Prefix) {
@@ -40,7 +40,7 @@ func outsideCluster(n *state.Network) []Finding {
 			Effect:  "other nodes do not take its containers for the cluster's: they masquerade what they send there, and may drop what comes from there",
 			Remedy:  "put the range that holds every node's subnet in clusterCIDRs, or give this node a subnet within it",
 		}
-		if len(state.OfFamily(n.Firewall.ClusterCIDRs, s.Prefix.Addr().Is6())) == 0 {
+		if len(store.OfFamily(n.Firewall.ClusterCIDRs, s.Prefix.Addr().Is6())) == 0 {
 			f.Severity = Note // the cluster may use one family on purpose
 		}
 		found = append(found, f)
@@ -51,7 +51,7 @@ func outsideCluster(n *state.Network) []Finding {
 // conflist is the network that a file on disk describes.
 type conflist struct {
 	path string
-	state.Network
+	store.Network
 }
 
 // readConflists leaves out what is not valid, which is for `gangway validate`.
@@ -74,7 +74,7 @@ func readConflists(dirs []string) []conflist {
 				}
 				c.Network.Network = c.Merge(entry.Request.Network)
 				for _, r := range slices.Concat(entry.Request.IPAM.Ranges...) {
-					c.Subnets = append(c.Subnets, state.Subnet{Prefix: r.Subnet})
+					c.Subnets = append(c.Subnets, store.Subnet{Prefix: r.Subnet})
 				}
 			}
 			all = append(all, c)
@@ -84,7 +84,7 @@ func readConflists(dirs []string) []conflist {
 }
 
 // unapplied finds a network that runs as none of the files of its name describes it.
-func (e *exam) unapplied(n *state.Network) []Finding {
+func (e *exam) unapplied(n *store.Network) []Finding {
 	var found []Finding
 	for _, c := range e.conflists {
 		if c.Name != n.Name {
@@ -104,8 +104,8 @@ func (e *exam) unapplied(n *state.Network) []Finding {
 }
 
 // differences compares the settings that decide where traffic goes, in the sections that both networks have.
-func differences(file, running *state.Network) []string {
-	subnets := func(n *state.Network) any {
+func differences(file, running *store.Network) []string {
+	subnets := func(n *store.Network) any {
 		var current []netip.Prefix
 		for _, s := range n.Subnets {
 			if !s.Retired {
@@ -115,7 +115,7 @@ func differences(file, running *state.Network) []string {
 		return listOf(current)
 	}
 	var changed []string
-	compare := func(part config.Parts, key string, value func(*state.Network) any) {
+	compare := func(part config.Parts, key string, value func(*store.Network) any) {
 		want, have := fmt.Sprint(value(file)), fmt.Sprint(value(running))
 		if want != have && file.Parts.Has(part) && running.Parts.Has(part) {
 			changed = append(changed, fmt.Sprintf("%s: the file has %q, and the host %q", key, want, have))
@@ -124,23 +124,23 @@ func differences(file, running *state.Network) []string {
 	if file.Subnets != nil && running.Ranges != nil {
 		compare(config.PartLink, "subnets", subnets)
 	}
-	compare(config.PartLink, "bridge", func(n *state.Network) any { return n.Bridge })
-	compare(config.PartLink, "isGateway", func(n *state.Network) any { return n.Link.Gateway })
-	compare(config.PartLink, "ipMasq", func(n *state.Network) any { return n.Link.Masquerade })
-	compare(config.PartLink, "hairpinMode", func(n *state.Network) any { return n.Link.Hairpin })
-	compare(config.PartLink, "portIsolation", func(n *state.Network) any { return n.Link.PortIsolation })
-	compare(config.PartLink, "nonMasqueradeCIDRs", func(n *state.Network) any { return listOf(n.Egress.NonMasqueradeCIDRs) })
-	compare(config.PartLink, "snatAddresses", func(n *state.Network) any { return listOf(n.Egress.SNATAddresses) })
-	compare(config.PartFirewall, "backend", func(n *state.Network) any { return n.Firewall.Backend })
-	compare(config.PartFirewall, "iptablesAdminChainName", func(n *state.Network) any { return n.Firewall.AdminChain })
-	compare(config.PartFirewall, "firewalldZone", func(n *state.Network) any { return n.Firewall.Zone })
-	compare(config.PartFirewall, "ingressPolicy", func(n *state.Network) any { return n.Firewall.Policy })
-	compare(config.PartFirewall, "clusterCIDRs", func(n *state.Network) any { return listOf(n.Firewall.ClusterCIDRs) })
-	compare(config.PartFirewall, "ingressCIDRs", func(n *state.Network) any { return listOf(n.Firewall.IngressCIDRs) })
-	compare(config.PartPorts, "snat", func(n *state.Network) any { return n.Publish.SNAT })
-	compare(config.PartPorts, "masqAll", func(n *state.Network) any { return n.Publish.MasqAll })
-	compare(config.PartPorts, "conditionsV4", func(n *state.Network) any { return n.Publish.ConditionsV4 })
-	compare(config.PartPorts, "conditionsV6", func(n *state.Network) any { return n.Publish.ConditionsV6 })
+	compare(config.PartLink, "bridge", func(n *store.Network) any { return n.Bridge })
+	compare(config.PartLink, "isGateway", func(n *store.Network) any { return n.Link.Gateway })
+	compare(config.PartLink, "ipMasq", func(n *store.Network) any { return n.Link.Masquerade })
+	compare(config.PartLink, "hairpinMode", func(n *store.Network) any { return n.Link.Hairpin })
+	compare(config.PartLink, "portIsolation", func(n *store.Network) any { return n.Link.PortIsolation })
+	compare(config.PartLink, "nonMasqueradeCIDRs", func(n *store.Network) any { return listOf(n.Egress.NonMasqueradeCIDRs) })
+	compare(config.PartLink, "snatAddresses", func(n *store.Network) any { return listOf(n.Egress.SNATAddresses) })
+	compare(config.PartFirewall, "backend", func(n *store.Network) any { return n.Firewall.Backend })
+	compare(config.PartFirewall, "iptablesAdminChainName", func(n *store.Network) any { return n.Firewall.AdminChain })
+	compare(config.PartFirewall, "firewalldZone", func(n *store.Network) any { return n.Firewall.Zone })
+	compare(config.PartFirewall, "ingressPolicy", func(n *store.Network) any { return n.Firewall.Policy })
+	compare(config.PartFirewall, "clusterCIDRs", func(n *store.Network) any { return listOf(n.Firewall.ClusterCIDRs) })
+	compare(config.PartFirewall, "ingressCIDRs", func(n *store.Network) any { return listOf(n.Firewall.IngressCIDRs) })
+	compare(config.PartPorts, "snat", func(n *store.Network) any { return n.Publish.SNAT })
+	compare(config.PartPorts, "masqAll", func(n *store.Network) any { return n.Publish.MasqAll })
+	compare(config.PartPorts, "conditionsV4", func(n *store.Network) any { return n.Publish.ConditionsV4 })
+	compare(config.PartPorts, "conditionsV6", func(n *store.Network) any { return n.Publish.ConditionsV6 })
 	return changed
 }
 

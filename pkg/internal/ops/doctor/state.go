@@ -9,7 +9,7 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/config"
 	"github.com/gangway-cni/gangway/pkg/internal/drift"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/link"
-	"github.com/gangway-cni/gangway/pkg/internal/state"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 const repairCommand = "gangway repair"
@@ -91,7 +91,7 @@ func absence(a attach.Attachment) []Finding {
 }
 
 // enter calls visit with r's namespace, and reports whether that could be found.
-func (e *exam) enter(r *state.Record, visit func(*link.Sandbox) error) bool {
+func (e *exam) enter(r *store.Record, visit func(*link.Sandbox) error) bool {
 	noted := r.Sandbox.Inode != 0
 	if noted && (!link.Mounted(r.Sandbox) || link.IsHost(r.Sandbox)) {
 		return false
@@ -115,7 +115,7 @@ func (e *exam) enter(r *state.Record, visit func(*link.Sandbox) error) bool {
 }
 
 // inside checks the container's own end of the link.
-func (e *exam) inside(r *state.Record) []Finding {
+func (e *exam) inside(r *store.Record) []Finding {
 	if !r.Parts.Has(config.PartLink) {
 		return nil
 	}
@@ -142,7 +142,7 @@ func (e *exam) inside(r *state.Record) []Finding {
 }
 
 // fullness reports ranges with a tenth or less to spare.
-func (e *exam) fullness(n *state.Network, live []attach.Attachment) []Finding {
+func (e *exam) fullness(n *store.Network, live []attach.Attachment) []Finding {
 	usages, err := e.view.Usage(n)
 	if e.failed(err) {
 		return nil
@@ -184,5 +184,5 @@ func (e *exam) fullness(n *state.Network, live []attach.Attachment) []Finding {
 }
 
 func holdsIn(a attach.Attachment, u attach.Usage) bool {
-	return slices.ContainsFunc(a.Addresses, func(held state.Address) bool { return u.Prefix.Contains(held.Prefix.Addr()) })
+	return slices.ContainsFunc(a.Addresses, func(held store.Address) bool { return u.Prefix.Contains(held.Prefix.Addr()) })
 }

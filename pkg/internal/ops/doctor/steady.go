@@ -8,7 +8,7 @@ import (
 
 	"github.com/gangway-cni/gangway/pkg/internal/attach"
 	"github.com/gangway-cni/gangway/pkg/internal/drift"
-	"github.com/gangway-cni/gangway/pkg/internal/state"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // An exam takes no lock, so that it holds up no runtime. An attachment that is being
@@ -68,7 +68,7 @@ func leftOut(running ...attach.Attachment) []Finding {
 // It writes the host's firewalls and turns forwarding on only after its record shows.
 func (e *exam) spareNewNetworks() {
 	spared := map[string]bool{}
-	e.view.Networks = slices.DeleteFunc(slices.Clone(e.view.Networks), func(n *state.Network) bool {
+	e.view.Networks = slices.DeleteFunc(slices.Clone(e.view.Networks), func(n *store.Network) bool {
 		isNew := len(e.view.On(n)) == 0 && slices.ContainsFunc(e.running, func(a attach.Attachment) bool { return a.Busy && a.On(n) })
 		spared[n.Name] = spared[n.Name] || isNew
 		return isNew
@@ -84,7 +84,7 @@ func awaitCalls(view attach.View) (waited bool) {
 	deadline := time.Now().Add(callWait)
 	for _, a := range view.Attachments {
 		waited = waited || a.Busy
-		for a.Busy && state.Busy(a.Name) && time.Now().Before(deadline) {
+		for a.Busy && store.Busy(a.Name) && time.Now().Before(deadline) {
 			time.Sleep(5 * time.Millisecond)
 		}
 	}
@@ -105,7 +105,7 @@ func resting(now, earlier attach.View) []attach.Attachment {
 }
 
 func sameNetworks(x, y attach.View) bool {
-	return slices.EqualFunc(x.Networks, y.Networks, func(m, n *state.Network) bool {
-		return reflect.DeepEqual(m.Network, n.Network) && slices.EqualFunc(m.Subnets, n.Subnets, state.Subnet.Is)
+	return slices.EqualFunc(x.Networks, y.Networks, func(m, n *store.Network) bool {
+		return reflect.DeepEqual(m.Network, n.Network) && slices.EqualFunc(m.Subnets, n.Subnets, store.Subnet.Is)
 	})
 }

@@ -7,7 +7,7 @@ import (
 
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/link"
 	"github.com/gangway-cni/gangway/pkg/internal/ops/trace"
-	"github.com/gangway-cni/gangway/pkg/internal/state"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // waysBack checks the routes that each container has for its flows.
@@ -16,8 +16,8 @@ func (e *exam) waysBack(flows []flow) []Finding {
 		own, peer netip.Addr
 		client    bool
 	}
-	seen, pending := map[pair]bool{}, map[*state.Record][]func(*link.Sandbox) []Finding{}
-	var owners []*state.Record
+	seen, pending := map[pair]bool{}, map[*store.Record][]func(*link.Sandbox) []Finding{}
+	var owners []*store.Record
 	for _, f := range flows {
 		for _, t := range f.samples {
 			p, key := &t.forth.Packet, pair{t.forth.Dst.Addr(), t.forth.Client().Addr(), false}
@@ -54,7 +54,7 @@ func (e *exam) waysBack(flows []flow) []Finding {
 const addRoute = `set "isDefaultGateway": true in the conflist, or add those addresses to ipam.routes, and restart the container`
 
 // wayOut checks that r has a route for the first packet p, by any of its links.
-func (e *exam) wayOut(sandbox *link.Sandbox, r *state.Record, p *trace.Packet) []Finding {
+func (e *exam) wayOut(sandbox *link.Sandbox, r *store.Record, p *trace.Packet) []Finding {
 	route, err := sandbox.Lookup(link.Query{Protocol: p.Protocol, Dst: p.Dst})
 	if e.failed(err) || !route.Discards {
 		return nil
@@ -63,7 +63,7 @@ func (e *exam) wayOut(sandbox *link.Sandbox, r *state.Record, p *trace.Packet) [
 }
 
 // noWayOut is a note for a container that was given no default route.
-func noWayOut(r *state.Record, to netip.Addr) Finding {
+func noWayOut(r *store.Record, to netip.Addr) Finding {
 	f := Finding{
 		Check: "container-route", Severity: Fault, Network: r.Network.Name, Message: fmt.Sprintf("%s has no route to other machines, such as %s", r, to),
 		Effect: "it cannot connect to them", Remedy: "see `ip route` and `ip rule` in the container, or restart it",
@@ -75,7 +75,7 @@ func noWayOut(r *state.Record, to netip.Addr) Finding {
 }
 
 // wayBack checks that r's reply to the first packet p returns the way that p came.
-func (e *exam) wayBack(sandbox *link.Sandbox, r *state.Record, p *trace.Packet) []Finding {
+func (e *exam) wayBack(sandbox *link.Sandbox, r *store.Record, p *trace.Packet) []Finding {
 	client := p.Client()
 	route, err := sandbox.Lookup(link.Query{Protocol: p.Protocol, Src: p.Dst, Dst: client})
 	if e.failed(err) {

@@ -11,7 +11,7 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/config"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/iptables"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/ruleset"
-	"github.com/gangway-cni/gangway/pkg/internal/state"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // On iptables, a container has these rules in each family:
@@ -26,7 +26,7 @@ const (
 	chainNameLength  = 28
 )
 
-func chainName(prefix, network string, key state.Key) string {
+func chainName(prefix, network string, key store.Key) string {
 	return prefix + digest(network+key.ContainerID, chainNameLength-len(prefix))
 }
 

@@ -1,9 +1,9 @@
-// Package state keeps what gangway knows between calls: a record for each
+// Package store keeps what gangway knows between calls: a record for each
 // attachment, the plan of this boot's networks, and the locks that guard both.
 //
 // Nothing is synced to disk. A power cut ends every container, so a torn file
 // costs at most a Docker job that had just started, which doctor reports.
-package state
+package store
 
 import (
 	"encoding/json"

@@ -14,7 +14,7 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nat"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/overlay"
 	"github.com/gangway-cni/gangway/pkg/internal/policy"
-	"github.com/gangway-cni/gangway/pkg/internal/state"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // enforcer keeps the kernel in step with a resolver.
@@ -81,10 +81,10 @@ func (e *enforcer) readAttachments() error {
 	var all []attachment
 	for _, l := range links {
 		name := l.Attrs().Name
-		if !state.IsName(name) {
+		if !store.IsName(name) {
 			continue
 		}
-		record, err := state.Load(name)
+		record, err := store.Load(name)
 		if err == nil {
 			all = append(all, attachmentOf(record))
 			continue
@@ -98,7 +98,7 @@ func (e *enforcer) readAttachments() error {
 	return nil
 }
 
-func attachmentOf(r *state.Record) attachment {
+func attachmentOf(r *store.Record) attachment {
 	a := attachment{veth: r.Name, otherNetwork: r.Network.Bridge != bridgeName}
 	if a.otherNetwork {
 		return a

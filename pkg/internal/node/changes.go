@@ -1,4 +1,4 @@
-package watch
+package node
 
 import (
 	"cmp"
@@ -14,7 +14,7 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nat"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nlquery"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/ruleset"
-	"github.com/gangway-cni/gangway/pkg/internal/state"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // From linux/netconf.h.
@@ -51,7 +51,7 @@ func (c *changes) noteNftables(kind uint16, body []byte) {
 	case kind == ruleset.Message(unix.NFT_MSG_NEWGEN):
 	case elements && table == nat.Inet.Name && !nat.AboutConditions(body):
 		for _, owner := range nat.Owners(body) {
-			if state.IsName(owner) {
+			if store.IsName(owner) {
 				c.noteAttachment(owner)
 			} else {
 				c.everything = true
@@ -67,7 +67,7 @@ func (c *changes) noteRouting(kind uint16, body []byte) {
 	case (kind == unix.RTM_NEWLINK || kind == unix.RTM_DELLINK) && len(body) >= unix.SizeofIfInfomsg:
 		header, attrs := nl.DeserializeIfInfomsg(body), nlquery.Attrs(body[unix.SizeofIfInfomsg:])
 		name, linkKind := attrs.Get(unix.IFLA_IFNAME).Text(), attrs.Get(unix.IFLA_LINKINFO, unix.IFLA_INFO_KIND).Text()
-		if veth := cmp.Or(link.IFBOwner(name), name); state.IsName(veth) {
+		if veth := cmp.Or(link.IFBOwner(name), name); store.IsName(veth) {
 			c.noteAttachment(veth)
 		} else if linkKind == "bridge" || linkKind == "vlan" {
 			c.newLink = c.newLink || kind == unix.RTM_NEWLINK && header.Change == math.MaxUint32

@@ -25,7 +25,7 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nat"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/overlay"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/ruleset"
-	"github.com/gangway-cni/gangway/pkg/internal/ops/watch"
+	watch "github.com/gangway-cni/gangway/pkg/internal/node"
 )
 
 // Options are the agent's settings. Paths are the node's.

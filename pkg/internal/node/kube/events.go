@@ -14,7 +14,7 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nlquery"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/overlay"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/ruleset"
-	"github.com/gangway-cni/gangway/pkg/internal/state"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // listen has the agent redo whatever the kernel's events may concern, until ctx ends.
@@ -89,7 +89,7 @@ func routingConcern(kind uint16, body []byte) tasks {
 	case (kind == unix.RTM_NEWLINK || kind == unix.RTM_DELLINK) && len(body) >= unix.SizeofIfInfomsg:
 		attrs := nlquery.Attrs(body[unix.SizeofIfInfomsg:])
 		switch name := attrs.Get(unix.IFLA_IFNAME).Text(); {
-		case state.IsName(name):
+		case store.IsName(name):
 			// The runtime may have made that ADD with the conflist before the latest.
 			return taskPolicy | rereadVeths | taskNetwork
 		case name == bridgeName:

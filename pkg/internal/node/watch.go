@@ -1,8 +1,8 @@
-// Package watch repairs the host as soon as the kernel reports damage.
+// Package node repairs the host as soon as the kernel reports damage.
 //
 // An event is only a reason to look at the thing that it names. A repair follows
 // if that thing is wrong, so an ordinary ADD costs one look at one attachment.
-package watch
+package node
 
 import (
 	"context"

@@ -1,4 +1,4 @@
-package watch
+package node
 
 import (
 	"testing"
@@ -7,7 +7,7 @@ import (
 
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nlquery"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/ruleset"
-	"github.com/gangway-cni/gangway/pkg/internal/state"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // Any program may cause an event, with names and user data of its own choice.
@@ -23,7 +23,7 @@ func FuzzEvent(f *testing.F) {
 		c.noteNftables(kind, body)
 		c.noteRouting(kind, body)
 		for name := range c.Attachments {
-			if !state.IsName(name) { // it becomes part of a path
+			if !store.IsName(name) { // it becomes part of a path
 				t.Errorf("the event names the attachment %q", name)
 			}
 		}
