@@ -125,7 +125,9 @@ func (t *builder) limitedRules() []nft.Rule {
 
 // closedRules leave a veth only what it takes to have an address on a link.
 func closedRules() []nft.Rule {
-	ip4, ip6 := only(nft.IP4), only(nft.IP6)
+	// nft 0.9.8 lists a rule about UDP without its family, unless it reads the IP header.
+	version := nft.Payload(expr.PayloadBaseNetworkHeader, 0, 1)
+	ip4, ip6 := slices.Concat(only(nft.IP4), version.Masked([]byte{0xf0}, nft.Is, 4<<4)), only(nft.IP6)
 	fromWorkload, toWorkload := nft.In(vethsSet.Name, nft.IIFName), nft.In(vethsSet.Name, nft.OIFName)
 	noWorkload := slices.Concat(nft.NotIn(vethsSet.Name, nft.IIFName), nft.NotIn(vethsSet.Name, nft.OIFName))
 	return []nft.Rule{

@@ -230,9 +230,16 @@ func (v *comparison) compareRules(c Chain, have []ruleset.Rule) {
 			got, present[r.Comment] = append(got, r.Comment), true
 		}
 	}
+	described := map[string]Rule{}
 	for _, r := range c.Rules {
 		comment := r.Comment()
-		want, wanted[comment] = append(want, comment), true
+		want, wanted[comment], described[comment] = append(want, comment), true, r
+	}
+	for _, r := range have {
+		if rule, ok := described[r.Comment]; ok && !rule.Equal(r) {
+			label, _ := Label(r.Comment)
+			fault(drift.Fault{Network: rule.Network}, "has the rule %q, but it was edited", label)
+		}
 	}
 	for i, comment := range want {
 		if !present[comment] {
