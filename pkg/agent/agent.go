@@ -8,12 +8,10 @@ import (
 	"fmt"
 	"log/slog"
 	"net"
-	"net/netip"
 	"os"
 	"os/signal"
 	"path/filepath"
 	"runtime/debug"
-	"slices"
 	"syscall"
 
 	"github.com/spf13/pflag"
@@ -21,7 +19,6 @@ import (
 	"k8s.io/client-go/tools/clientcmd"
 	"k8s.io/klog/v2"
 
-	"github.com/gangway-cni/gangway/pkg/internal/kernel/overlay"
 	"github.com/gangway-cni/gangway/pkg/internal/node/kube"
 	"github.com/gangway-cni/gangway/pkg/internal/version"
 )
@@ -71,9 +68,7 @@ func Main(name string, args []string) int {
 func parse(args []string) (s settings, flags *pflag.FlagSet, err error) {
 	flags = pflag.NewFlagSet("gangway-agent", pflag.ContinueOnError)
 	flags.StringVar(&s.Node, "node", os.Getenv("NODE_NAME"), "`name` of this node's Node object (default $NODE_NAME)")
-	tunnel := flags.String("tunnel", "auto", "`when` to use VXLAN: auto (to nodes on other links), always or never")
-	flags.Uint16Var(&s.TunnelPort, "tunnel-port", 4789, "UDP `port` of the tunnel, the same on every node")
-	ingress := flags.StringSlice("ingress-cidr", nil, "`range` that may reach pod addresses, beside nodes and pods; may be repeated")
+	finishMesh := s.Mesh.AddFlags(flags)
 	flags.BoolVar(&s.NetworkPolicy, "network-policy", true, "enforce NetworkPolicy; write --network-policy=false to leave it to another controller")
 	flags.StringVar(&s.BinDir, "cni-bin-dir", "/opt/cni/bin", "the runtime's `folder` of CNI plugins")
 	flags.StringVar(&s.ConfDir, "cni-conf-dir", "/etc/cni/net.d", "the runtime's `folder` of conflists")
@@ -85,25 +80,13 @@ func parse(args []string) (s settings, flags *pflag.FlagSet, err error) {
 	if err := flags.Parse(args); err != nil {
 		return s, flags, fmt.Errorf("%w; see gangway-agent --help", err)
 	}
-	s.Tunnel = overlay.Mode(*tunnel)
-	for _, text := range *ingress {
-		prefix, err := netip.ParsePrefix(text)
-		if err != nil || prefix.Addr().Is4In6() {
-			return s, flags, fmt.Errorf("--ingress-cidr %q is no range; write one such as 192.0.2.0/24", text)
-		}
-		if prefix != prefix.Masked() {
-			return s, flags, fmt.Errorf("--ingress-cidr %q has host bits set; write %s", text, prefix.Masked())
-		}
-		s.IngressCIDRs = append(s.IngressCIDRs, prefix)
+	if err := finishMesh(); err != nil {
+		return s, flags, err
 	}
 	switch {
 	case s.help || s.version:
 	case flags.NArg() > 0:
 		err = fmt.Errorf("%q is no flag; write values as in --network-policy=false", flags.Arg(0))
-	case !slices.Contains([]overlay.Mode{overlay.Auto, overlay.Always, overlay.Never}, s.Tunnel):
-		err = fmt.Errorf("--tunnel %q is unknown; write auto, always or never", *tunnel)
-	case s.TunnelPort == 0:
-		err = errors.New("--tunnel-port is 0; write a port from 1 to 65535")
 	case s.Node == "":
 		err = errors.New("the node has no name; give --node, or set NODE_NAME")
 	case !filepath.IsAbs(s.BinDir) || !filepath.IsAbs(s.ConfDir) || !filepath.IsAbs(cmp.Or(s.kubeconfig, "/")):

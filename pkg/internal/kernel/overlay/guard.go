@@ -51,8 +51,9 @@ func (c Cluster) PodSubnets() []netip.Prefix {
 }
 
 // Guard describes the table that lets only nodes use the tunnel, and only nodes,
-// pods and others reach the pods on bridge.
-func (c Cluster) Guard(bridge string, others []netip.Prefix) nft.Table {
+// pods and c.Admitted reach the pods.
+func (c Config) Guard() nft.Table {
+	bridge, others := c.Bridges[0], slices.Concat(c.Admitted, c.Strays)
 	const vniOffset = 8 + 4 // after the UDP header and VXLAN's flags
 	tunnel := slices.Concat(nft.Protocol(unix.IPPROTO_UDP), nft.Dport.Compare(nft.Is, nft.Port(c.Port)...),
 		nft.Payload(expr.PayloadBaseTransportHeader, vniOffset, 3).Compare(nft.Is, 0, VNI>>8, VNI&0xff))

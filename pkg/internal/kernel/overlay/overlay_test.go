@@ -33,8 +33,8 @@ func newMember(host *rig.Host, number int) *member {
 	return m
 }
 
-func (m *member) view(mode Mode, all ...*member) Cluster {
-	c := Cluster{Self: m.Node, Mode: mode, Port: testPort}
+func (m *member) view(mode Mode, all ...*member) Config {
+	c := Config{Cluster: Cluster{Self: m.Node, Bridges: []string{"gw-k"}}, Mode: mode, Port: testPort}
 	for _, other := range all {
 		if other != m {
 			c.Peers = append(c.Peers, other.Node)
@@ -66,7 +66,9 @@ func (m *member) guard(others []netip.Prefix, all ...*member) {
 	m.withRuleset(func(reader ruleset.Reader) error {
 		conn := nft.New(reader)
 		defer conn.Close()
-		return conn.Apply(m.view(Auto, all...).Guard("gw-k", others))
+		c := m.view(Auto, all...)
+		c.Admitted = others
+		return conn.Apply(c.Guard())
 	})
 }
 

@@ -37,11 +37,27 @@ func (n Node) addr(ipv6 bool) (netip.Addr, bool) {
 
 // Cluster is the nodes as one of them sees them.
 type Cluster struct {
-	Self  Node
+	Self Node
+	// Peers has the older first, of two that claim one subnet.
 	Peers []Node
-	Mode  Mode
+	// Bridges hold this node's pods.
+	Bridges []string
+	// Strays are the addresses of this node's pods that lie outside its subnets.
+	Strays []netip.Prefix
+	// MasqueradeMark is the bit by which a service proxy asks for a masquerade, or 0.
+	MasqueradeMark uint32
+}
+
+// Config is all that the routes, the tunnel and the guard follow from.
+type Config struct {
+	Cluster
+	Mode Mode
 	// Port is the tunnel's UDP port.
 	Port uint16
+	// MTU is the pods', or 0 for what fits.
+	MTU int
+	// Admitted may reach the pods, beside nodes and pods.
+	Admitted []netip.Prefix
 }
 
 // Route leads one subnet to its node.
@@ -88,9 +104,11 @@ const (
 
 // mtu leaves room for the tunnel before any node needs it, since a running
 // pod's MTU cannot follow when one joins.
-func (c Cluster) mtu(u uplinks) int {
+func (c Config) mtu(u uplinks) int {
 	link := c.underlay(u)
 	switch {
+	case c.MTU != 0:
+		return c.MTU
 	case c.Mode == Never:
 		return link.mtu
 	case link.prefix.Addr().Is6():
@@ -101,7 +119,7 @@ func (c Cluster) mtu(u uplinks) int {
 }
 
 // plan chooses the way to each subnet. It returns apart the routes that have an obstacle.
-func (c Cluster) plan(u uplinks, taken landmarks) (routes, obstructed []Route) {
+func (c Config) plan(u uplinks, taken landmarks) (routes, obstructed []Route) {
 	local := c.underlay(u).prefix.Addr()
 	for _, peer := range c.Peers {
 		for _, subnet := range peer.Subnets {

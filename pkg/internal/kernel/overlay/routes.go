@@ -49,7 +49,7 @@ type Result struct {
 
 // Sync gives the host the routes and the tunnel that c needs, and leaves alone
 // what is right. One node that cannot be reached does not hold up the others.
-func Sync(c Cluster) (Result, error) {
+func Sync(c Config) (Result, error) {
 	h, err := open()
 	if err != nil {
 		return Result{}, err
@@ -59,11 +59,11 @@ func Sync(c Cluster) (Result, error) {
 	if err != nil {
 		return Result{}, fmt.Errorf("list addresses: %w", err)
 	}
-	links, err := h.uplinks(c, own)
+	links, err := h.uplinks(c.Cluster, own)
 	if err != nil {
 		return Result{}, err
 	}
-	taken, err := h.landmarks(c, own)
+	taken, err := h.landmarks(c.Cluster, own)
 	if err != nil {
 		return Result{}, err
 	}

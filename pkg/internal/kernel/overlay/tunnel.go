@@ -41,7 +41,7 @@ func (r Route) nextHop() netip.Addr {
 }
 
 // syncTunnel returns the device's index, or 0 if there is none.
-func (h *host) syncTunnel(c Cluster, links uplinks, routes []Route, gateways []netip.Addr) (int, error) {
+func (h *host) syncTunnel(c Config, links uplinks, routes []Route, gateways []netip.Addr) (int, error) {
 	neighbours, forwarding := map[entry]bool{}, map[entry]bool{}
 	for _, r := range routes {
 		if r.Tunnel {

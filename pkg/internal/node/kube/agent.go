@@ -11,7 +11,6 @@ import (
 	"fmt"
 	"log/slog"
 	"maps"
-	"net/netip"
 	"runtime/debug"
 	"slices"
 	"strings"
@@ -23,9 +22,9 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/drift"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/link"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nat"
-	"github.com/gangway-cni/gangway/pkg/internal/kernel/overlay"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/ruleset"
 	watch "github.com/gangway-cni/gangway/pkg/internal/node"
+	"github.com/gangway-cni/gangway/pkg/internal/node/mesh"
 )
 
 // Options are the agent's settings. Paths are the node's.
@@ -34,9 +33,7 @@ type Options struct {
 	Node string
 	// Plugin is the gangway program to install in BinDir.
 	Plugin, BinDir, ConfDir string
-	Tunnel                  overlay.Mode
-	TunnelPort              uint16
-	IngressCIDRs            []netip.Prefix
+	Mesh                    mesh.Options
 	NetworkPolicy           bool
 	// Listen is the address of the readiness and metrics endpoints, or empty.
 	Listen string
@@ -70,12 +67,9 @@ type agent struct {
 	links    *link.Host
 	tables   *nat.Tables
 	enforcer *enforcer
-	// topology and entry are the latest in which this node had a place.
-	topology topology
-	entry    entry
-	// mtu and obstructed are as the routes last left them.
-	obstructed []overlay.Route
-	mtu        int
+	mesh     *mesh.Mesh
+	// topology is the latest in which this node had a place.
+	topology mesh.Cluster
 }
 
 // Run is the agent's life, which lasts until ctx ends.
@@ -86,6 +80,8 @@ func Run(ctx context.Context, options Options) error {
 		Options: options, changes: make(chan func(), 1024), wake: make(chan struct{}, 1),
 		cluster: newCluster(options.Node), unlisted: map[string]bool{}, due: allTasks,
 	}
+	a.mesh = mesh.New(options.Mesh)
+	a.status.mesh = a.mesh
 	a.status.wait("starting")
 	if err := a.status.serve(ctx, a.Listen); err != nil {
 		return err
@@ -111,6 +107,7 @@ func Run(ctx context.Context, options Options) error {
 	if err := errors.Join(a.follow(ctx), a.listen(ctx)); err != nil {
 		return err
 	}
+	go a.mesh.Probe(ctx, func() { a.request(taskRoutes) })
 	// The first repair brings back lost records, which say whose each veth is.
 	repaired := make(chan struct{})
 	go func() { stop(watch.Run(ctx, a.reportRepair, func() { close(repaired) })) }()

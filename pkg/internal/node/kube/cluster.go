@@ -2,13 +2,9 @@ package kube
 
 import (
 	"cmp"
-	"fmt"
-	"maps"
 	"net/netip"
 	"reflect"
 	"slices"
-
-	"github.com/gangway-cni/gangway/pkg/internal/kernel/overlay"
 )
 
 // cluster is what the API server has said, and what of that is news.
@@ -139,64 +135,4 @@ func (c *cluster) setPolicy(k key, p *networkPolicy) {
 	if len(in) == 0 {
 		delete(c.policiesIn, k.Namespace)
 	}
-}
-
-// topology is the nodes and their subnets.
-type topology struct {
-	overlay.Cluster
-	// ownStrays are the addresses of this node's pods from an earlier pod CIDR.
-	ownStrays []netip.Prefix
-}
-
-// topology gives each node its pod CIDRs, and the addresses of those of its pods
-// that lie outside them. So pods outlive a change of their node's CIDR.
-func (c *cluster) topology() (topology, error) {
-	self := c.node(c.self)
-	switch {
-	case self == nil:
-		return topology{}, fmt.Errorf("the cluster has no node %s; check that kubelet has registered it under that name", c.self)
-	case len(self.subnets) == 0:
-		return topology{}, fmt.Errorf("node %s has no spec.podCIDR; give kube-controller-manager --allocate-node-cidrs and --cluster-cidr, or kubeadm --pod-network-cidr", c.self)
-	case len(self.addrs) == 0:
-		return topology{}, fmt.Errorf("node %s has no InternalIP or ExternalIP; give its kubelet --node-ip", c.self)
-	}
-	strays := c.strays(self)
-	maps.DeleteFunc(c.departed, func(name string, _ *node) bool { return strays[name] == nil })
-	t := topology{ownStrays: strays[c.self]}
-	t.Self = overlay.Node{Name: c.self, Addrs: self.addrs, Subnets: self.subnets}
-	peers := maps.Clone(c.departed)
-	for k, n := range c.nodes {
-		if len(n.addrs) > 0 && peers[k.Name] == nil {
-			peers[k.Name] = n
-		}
-	}
-	for _, name := range slices.Sorted(maps.Keys(peers)) {
-		// This node may have been registered before under another name.
-		if n := peers[name]; name != c.self && n.addrs[0] != self.addrs[0] {
-			subnets := slices.DeleteFunc(slices.Concat(n.subnets, strays[name]), func(p netip.Prefix) bool { return slices.ContainsFunc(self.subnets, p.Overlaps) })
-			t.Peers = append(t.Peers, overlay.Node{Name: name, Addrs: n.addrs, Subnets: subnets})
-		}
-	}
-	return t, nil
-}
-
-// strays returns, by node, the pod addresses that lie outside the node's CIDRs.
-func (c *cluster) strays(self *node) map[string][]netip.Prefix {
-	nodeAddrs := map[netip.Addr]bool{}
-	for _, n := range c.nodes {
-		for _, addr := range n.addrs {
-			nodeAddrs[addr] = true
-		}
-	}
-	strays := map[string][]netip.Prefix{}
-	for addr := range c.claims {
-		name := c.pods[c.owner(addr)].node
-		if c.isStray(addr, name) && !self.holds(addr) && !nodeAddrs[addr] && addr.IsGlobalUnicast() {
-			strays[name] = append(strays[name], netip.PrefixFrom(addr, addr.BitLen()))
-		}
-	}
-	for _, addrs := range strays {
-		slices.SortFunc(addrs, netip.Prefix.Compare)
-	}
-	return strays
 }

@@ -10,12 +10,22 @@ import (
 	"time"
 
 	"k8s.io/apimachinery/pkg/labels"
+
+	"github.com/gangway-cni/gangway/pkg/internal/node/mesh"
 )
 
 func addrs(text string) []netip.Addr {
 	var all []netip.Addr
 	for word := range strings.FieldsSeq(text) {
 		all = append(all, netip.MustParseAddr(word))
+	}
+	return all
+}
+
+func prefixes(text string) []netip.Prefix {
+	var all []netip.Prefix
+	for word := range strings.FieldsSeq(text) {
+		all = append(all, netip.MustParsePrefix(word))
 	}
 	return all
 }
@@ -40,7 +50,7 @@ func TestTopology(t *testing.T) {
 		}
 		c.topologyChanged = false
 		topology, err := c.topology()
-		got := fmt.Sprint(topology.Peers, topology.ownStrays)
+		got := fmt.Sprint(topology.Peers, topology.Strays)
 		if err != nil && !strings.Contains(err.Error(), text) || err == nil && got != text {
 			t.Errorf("got %s, %v; want %s", got, err, text)
 		}
@@ -91,7 +101,10 @@ func TestConflistOfALargeClusterIsValid(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	file, err := newEntry(topology, nil).conflist()
+	m := mesh.New(mesh.Options{})
+	m.Set(topology)
+	network, _ := m.Network() // which lacks only the MTU
+	file, err := newEntry(topology.Self.Subnets, network).conflist()
 	if err != nil || len(file.Data) > 4096 {
 		t.Errorf("got %v for\n%s", err, file.Data)
 	}

@@ -10,9 +10,9 @@ import (
 	"net/netip"
 	"os"
 	"path/filepath"
-	"slices"
 
 	"github.com/gangway-cni/gangway/pkg/internal/attach"
+	"github.com/gangway-cni/gangway/pkg/internal/node/mesh"
 	"github.com/gangway-cni/gangway/pkg/internal/ops/install"
 	"github.com/gangway-cni/gangway/pkg/internal/ops/validate"
 )
@@ -22,21 +22,16 @@ const (
 	// networkName is that of the example for nodes set up by hand, whose pods and leases then carry over.
 	networkName = "kubernetes"
 	bridgeName  = "gw-" + networkName
-	// maxRanges bounds the conflist's lists in each family, since each range costs
-	// iptables rules. The agent's own table has the exact ones.
-	maxRanges = 16
 )
 
 // entry is gangway's entry in the conflist.
 type entry struct {
 	Type         string          `json:"type"`
 	Capabilities map[string]bool `json:"capabilities"`
-	MTU          int             `json:"mtu"`
 	SpoofCheck   bool            `json:"ipspoofchk,omitzero"`
 	NeedsAgent   bool            `json:"needsAgent,omitzero"`
-	ClusterCIDRs []netip.Prefix  `json:"clusterCIDRs"`
-	IngressCIDRs []netip.Prefix  `json:"ingressCIDRs"`
-	IPAM         struct {
+	mesh.Network
+	IPAM struct {
 		Ranges [][]ipamRange `json:"ranges"`
 	} `json:"ipam"`
 }
@@ -46,13 +41,9 @@ type ipamRange struct {
 }
 
 // newEntry returns what of the entry follows from the nodes.
-func newEntry(t topology, ingress []netip.Prefix) entry {
-	e := entry{
-		Type: "gangway", Capabilities: map[string]bool{"portMappings": true, "bandwidth": true},
-		ClusterCIDRs: cover(slices.Concat(t.PodSubnets(), t.ownStrays), maxRanges),
-		IngressCIDRs: cover(slices.Concat(t.NodeAddrs(), ingress), maxRanges),
-	}
-	for _, subnet := range t.Self.Subnets {
+func newEntry(subnets []netip.Prefix, network mesh.Network) entry {
+	e := entry{Type: "gangway", Capabilities: map[string]bool{"portMappings": true, "bandwidth": true}, Network: network}
+	for _, subnet := range subnets {
 		e.IPAM.Ranges = append(e.IPAM.Ranges, []ipamRange{{subnet}})
 	}
 	return e

@@ -15,12 +15,15 @@ import (
 
 	"github.com/gangway-cni/gangway/pkg/internal/attach"
 	"github.com/gangway-cni/gangway/pkg/internal/journal"
+	"github.com/gangway-cni/gangway/pkg/internal/node/mesh"
 	"github.com/gangway-cni/gangway/pkg/internal/ops/metrics"
 	"github.com/gangway-cni/gangway/pkg/internal/version"
 )
 
 // status is what the agent says of itself, in its log and over HTTP.
 type status struct {
+	mesh *mesh.Mesh
+
 	mu sync.Mutex
 	// waiting is why the agent has not begun its tasks, or empty.
 	waiting string
@@ -35,7 +38,7 @@ type taskStatus struct {
 	problem string
 }
 
-type figures struct{ nodes, pods, policies, directRoutes, tunnelRoutes, unreachable, repairs int }
+type figures struct{ nodes, pods, policies, repairs int }
 
 func (s *status) update(change func(*figures)) {
 	s.mu.Lock()
@@ -139,10 +142,7 @@ func (s *status) collect(page *metrics.Page) {
 	objects.Add(float64(f.nodes), "kind", "node")
 	objects.Add(float64(f.pods), "kind", "pod")
 	objects.Add(float64(f.policies), "kind", "networkpolicy")
-	routes := page.Metric("agent_routes", metrics.Gauge, "Routes to other nodes.")
-	routes.Add(float64(f.directRoutes), "via", "link")
-	routes.Add(float64(f.tunnelRoutes), "via", "tunnel")
-	page.Metric("agent_unreachable_nodes", metrics.Gauge, "Nodes whose pods this node cannot route to.").Add(float64(f.unreachable))
+	s.mesh.Collect(page)
 	page.Metric("agent_repairs_total", metrics.Counter, "Faults mended in the plugin's rules and links.").Add(float64(f.repairs))
 	runs := page.Metric("agent_task_runs_total", metrics.Counter, "Runs of each task.")
 	failures := page.Metric("agent_task_failures_total", metrics.Counter, "Runs that failed.")

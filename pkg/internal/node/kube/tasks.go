@@ -3,10 +3,6 @@ package kube
 import (
 	"errors"
 	"fmt"
-	"log/slog"
-	"slices"
-
-	"github.com/gangway-cni/gangway/pkg/internal/kernel/overlay"
 )
 
 // tasks is a set of things for the agent to do.
@@ -117,55 +113,29 @@ func (a *agent) syncTopology() error {
 	if err != nil {
 		return err
 	}
-	t.Mode, t.Port = a.Tunnel, a.TunnelPort
-	a.topology, a.entry = t, newEntry(t, a.IngressCIDRs)
+	a.topology = t
+	a.mesh.Set(t)
 	a.due |= taskGuard | taskRoutes | taskNetwork
 	return nil
 }
 
-func (a *agent) syncGuard() error {
-	return a.tables.Apply(a.topology.Guard(bridgeName, slices.Concat(a.IngressCIDRs, a.topology.ownStrays)))
-}
+func (a *agent) syncGuard() error { return a.mesh.SyncGuard(a.tables.Conn) }
 
 func (a *agent) syncRoutes() error {
-	result, err := overlay.Sync(a.topology.Cluster)
-	if result.MTU == 0 {
-		return err
-	}
-	if result.MTU != a.mtu {
-		a.mtu = result.MTU
+	networkChanged, err := a.mesh.SyncRoutes(a.tables.Conn)
+	if networkChanged {
 		a.due |= taskNetwork
 	}
-	if result.Changes > 0 {
-		slog.Info("changed routes", "changed", result.Changes, "total", len(result.Routes))
-	}
-	// That is the other node's fault, and must not make every agent unready.
-	unreachable := map[string]bool{}
-	for _, r := range result.Obstructed {
-		unreachable[r.Node] = true
-		if !slices.Contains(a.obstructed, r) {
-			slog.Error("cannot route to a node's pods", "node", r.Node, "subnet", r.Subnet, "reason", r.Obstacle)
-		}
-	}
-	a.obstructed = result.Obstructed
-	tunnelled := 0
-	for _, r := range result.Routes {
-		if r.Tunnel {
-			tunnelled++
-		}
-	}
-	a.status.update(func(f *figures) {
-		f.directRoutes, f.tunnelRoutes, f.unreachable = len(result.Routes)-tunnelled, tunnelled, len(unreachable)
-	})
 	return err
 }
 
 func (a *agent) syncNetwork() error {
-	if a.mtu == 0 {
-		return errors.New("the pods' MTU is not known until the node's uplink is found")
+	network, err := a.mesh.Network()
+	if err != nil {
+		return err
 	}
-	e := a.entry
-	e.MTU, e.SpoofCheck, e.NeedsAgent = a.mtu, a.NetworkPolicy, a.enforcer.enforcing
+	e := newEntry(a.topology.Self.Subnets, network)
+	e.SpoofCheck, e.NeedsAgent = a.NetworkPolicy, a.enforcer.enforcing
 	file, err := e.conflist()
 	if err != nil {
 		return err

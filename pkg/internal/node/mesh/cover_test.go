@@ -1,4 +1,4 @@
-package kube
+package mesh
 
 import (
 	"fmt"

@@ -1,0 +1,66 @@
+package kube
+
+import (
+	"fmt"
+	"maps"
+	"net/netip"
+	"slices"
+
+	"github.com/gangway-cni/gangway/pkg/internal/node/mesh"
+)
+
+// masqueradeMark is kube-proxy's, in both of its modes.
+const masqueradeMark = 1 << 14
+
+// topology gives each node its pod CIDRs, and the addresses of those of its pods
+// that lie outside them. So pods outlive a change of their node's CIDR.
+func (c *cluster) topology() (mesh.Cluster, error) {
+	self := c.node(c.self)
+	switch {
+	case self == nil:
+		return mesh.Cluster{}, fmt.Errorf("the cluster has no node %s; check that kubelet has registered it under that name", c.self)
+	case len(self.subnets) == 0:
+		return mesh.Cluster{}, fmt.Errorf("node %s has no spec.podCIDR; give kube-controller-manager --allocate-node-cidrs and --cluster-cidr, or kubeadm --pod-network-cidr", c.self)
+	case len(self.addrs) == 0:
+		return mesh.Cluster{}, fmt.Errorf("node %s has no InternalIP or ExternalIP; give its kubelet --node-ip", c.self)
+	}
+	strays := c.strays(self)
+	maps.DeleteFunc(c.departed, func(name string, _ *node) bool { return strays[name] == nil })
+	t := mesh.Cluster{Bridges: []string{bridgeName}, Strays: strays[c.self], MasqueradeMark: masqueradeMark}
+	t.Self = mesh.Node{Name: c.self, Addrs: self.addrs, Subnets: self.subnets}
+	peers := maps.Clone(c.departed)
+	for k, n := range c.nodes {
+		if len(n.addrs) > 0 && peers[k.Name] == nil {
+			peers[k.Name] = n
+		}
+	}
+	for _, name := range slices.Sorted(maps.Keys(peers)) {
+		// This node may have been registered before under another name.
+		if n := peers[name]; name != c.self && n.addrs[0] != self.addrs[0] {
+			subnets := slices.DeleteFunc(slices.Concat(n.subnets, strays[name]), func(p netip.Prefix) bool { return slices.ContainsFunc(self.subnets, p.Overlaps) })
+			t.Peers = append(t.Peers, mesh.Node{Name: name, Addrs: n.addrs, Subnets: subnets})
+		}
+	}
+	return t, nil
+}
+
+// strays returns, by node, the pod addresses that lie outside the node's CIDRs.
+func (c *cluster) strays(self *node) map[string][]netip.Prefix {
+	nodeAddrs := map[netip.Addr]bool{}
+	for _, n := range c.nodes {
+		for _, addr := range n.addrs {
+			nodeAddrs[addr] = true
+		}
+	}
+	strays := map[string][]netip.Prefix{}
+	for addr := range c.claims {
+		name := c.pods[c.owner(addr)].node
+		if c.isStray(addr, name) && !self.holds(addr) && !nodeAddrs[addr] && addr.IsGlobalUnicast() {
+			strays[name] = append(strays[name], netip.PrefixFrom(addr, addr.BitLen()))
+		}
+	}
+	for _, addrs := range strays {
+		slices.SortFunc(addrs, netip.Prefix.Compare)
+	}
+	return strays
+}
