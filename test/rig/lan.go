@@ -1,6 +1,7 @@
 package rig
 
 import (
+	"errors"
 	"fmt"
 	"net"
 	"net/netip"
@@ -9,6 +10,7 @@ import (
 	"time"
 
 	"github.com/vishvananda/netlink"
+	"golang.org/x/sys/unix"
 )
 
 // Uplink names the interface by which a node is on the LAN.
@@ -47,15 +49,16 @@ func NewLAN(t testing.TB) *LAN {
 	router.SetSysctl("ipv6/conf/default/accept_dad", "0")
 	router.SetSysctl("ipv4/ip_forward", "1")
 	router.SetSysctl("ipv6/conf/all/forwarding", "1")
-	router.Sh(`ip link add lan address 02:00:00:00:00:01 up type bridge mcast_snooping 0
-		ip addr add %s/24 dev lan
-		ip addr add %s/64 dev lan nodad`, router.IPv4, router.IPv6)
+	router.MustDo(func() error {
+		attrs := netlink.NewLinkAttrs()
+		attrs.Name, attrs.HardwareAddr = "lan", net.HardwareAddr{2, 0, 0, 0, 0, 1}
+		return netlink.LinkAdd(&netlink.Bridge{LinkAttrs: attrs, MulticastSnooping: new(false)})
+	})
+	router.bringUp("lan", router.IPv4, router.IPv6)
 
 	l := &LAN{Router: router, Internet: router.newPeer("internet")}
 	l.cable(l.Internet, "wan", internet4, internet6, 2)
-	router.Sh(`ip addr add %s/24 dev wan
-		ip addr add %s/64 dev wan nodad
-		ip link set wan up`, nth(internet4, 1), nth(internet6, 1))
+	router.bringUp("wan", nth(internet4, 1), nth(internet6, 1))
 	l.awaitLink(l.Internet, "wan")
 	return l
 }
@@ -83,7 +86,8 @@ func (l *LAN) plug(n *Node, seat int) {
 	n.t.Helper()
 	port := fmt.Sprint("port", seat)
 	l.cable(n, port, LAN4, LAN6, seat)
-	l.Router.Run("ip", "link", "set", port, "master", "lan", "up")
+	l.Router.MustDo(func() error { return netlink.LinkSetMaster(linkNamed(port), linkNamed("lan")) })
+	l.Router.bringUp(port)
 	l.awaitLink(n, port)
 }
 
@@ -102,11 +106,36 @@ func (l *LAN) cable(n *Node, port string, net4, net6 netip.Prefix, seat int) {
 	})
 	// Only here: on the links that a plugin makes, DAD is the plugin's business.
 	n.SetSysctl("ipv6/conf/"+Uplink+"/accept_dad", "0")
-	n.Sh(`ip link set %[1]s up
-		ip addr add %[2]s/24 dev %[1]s
-		ip addr add %[3]s/64 dev %[1]s nodad
-		ip route add default via %[4]s
-		ip route add default via %[5]s`, Uplink, n.IPv4, n.IPv6, nth(net4, 1), nth(net6, 1))
+	n.bringUp(Uplink, n.IPv4, n.IPv6)
+	for _, router := range []netip.Addr{nth(net4, 1), nth(net6, 1)} {
+		n.MustDo(func() error { return netlink.RouteAdd(&netlink.Route{Gw: router.AsSlice()}) })
+	}
+}
+
+// bringUp sets a link up, and gives it addresses in a /24 or a /64, with no DAD.
+// Every test makes a LAN, so this starts no ip process.
+func (n *Node) bringUp(name string, addrs ...netip.Addr) {
+	n.t.Helper()
+	n.MustDo(func() error {
+		link, err := netlink.LinkByName(name)
+		if err != nil {
+			return err
+		}
+		err = netlink.LinkSetUp(link)
+		for _, addr := range addrs {
+			a := netlink.Addr{IPNet: &net.IPNet{IP: addr.AsSlice(), Mask: net.CIDRMask(24, 32)}}
+			if addr.Is6() {
+				a.Mask, a.Flags = net.CIDRMask(64, 128), unix.IFA_F_NODAD
+			}
+			err = errors.Join(err, netlink.AddrAdd(link, &a))
+		}
+		return err
+	})
+}
+
+// linkNamed returns a link whose index netlink looks up when it is used.
+func linkNamed(name string) netlink.Link {
+	return &netlink.Device{LinkAttrs: netlink.LinkAttrs{Name: name}}
 }
 
 // awaitLink waits for the kernel to act on the carrier, which it may put off
@@ -156,7 +185,7 @@ func (n *Node) resetNetwork() {
 	for _, key := range []string{"all/rp_filter", "default/rp_filter", "all/route_localnet", "default/route_localnet"} {
 		n.SetSysctl("ipv4/conf/"+key, "0")
 	}
-	n.Run("ip", "link", "set", "lo", "up")
+	n.bringUp("lo")
 }
 
 func nth(prefix netip.Prefix, n int) netip.Addr {
