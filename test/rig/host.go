@@ -42,6 +42,7 @@ func StateIn(dir string) HostOption {
 // NewHost makes a host that is on no LAN; see LAN.Host for one that is.
 func NewHost(t testing.TB, name string, options ...HostOption) *Host {
 	t.Helper()
+	NeedPrivilege(t)
 	h := &Host{Node: &Node{Name: name, t: t}}
 	for _, option := range options {
 		option(h)

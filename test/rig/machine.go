@@ -57,9 +57,7 @@ func startMachine(hostname, stateDir string) (*machine, error) {
 	if err != nil {
 		return nil, err
 	}
-	if err := cmd.Start(); errors.Is(err, unix.EPERM) {
-		return nil, fmt.Errorf("no privilege to make namespaces (%w); use \"make test\", or \"go test -exec $PWD/scripts/as-root.sh\"", err)
-	} else if err != nil {
+	if err := cmd.Start(); err != nil {
 		return nil, fmt.Errorf("start %s: %w", hostname, err)
 	}
 	m := &machine{holder: cmd, lifeline: stdin}

@@ -12,15 +12,17 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/ruleset"
+	"github.com/gangway-cni/gangway/test/rig"
 )
 
 // enterNewNamespace gives the test's thread, which ends with it, a network of its own.
 func enterNewNamespace(t *testing.T) ruleset.Reader {
 	t.Helper()
+	rig.NeedPrivilege(t)
 	t.Setenv("XTABLES_LOCKFILE", filepath.Join(t.TempDir(), "lock"))
 	runtime.LockOSThread()
 	if err := unix.Unshare(unix.CLONE_NEWNET); err != nil {
-		t.Fatalf(`make a network namespace: %v; use "make test"`, err)
+		t.Fatalf("make a network namespace: %v", err)
 	}
 	reader, err := ruleset.Open()
 	if err != nil {
