@@ -1,7 +1,7 @@
 version: "2"
 
 run:
-  build-tags: [e2e, bench, conformance]
+  build-tags: [e2e, bench, conformance, upgrade]
   allow-parallel-runners: true
 
 linters:

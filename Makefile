@@ -59,15 +59,16 @@ REFERENCE_VERSION = -X github.com/containernetworking/plugins/pkg/utils/buildver
 reference:
 	$(GOBUILD) -ldflags '-s -w $(REFERENCE_VERSION)' -o .tools/reference/ $$($(GO) list tool | grep /containernetworking/)
 
-# Release 0.1.0, whose state and rules the upgrade tests start from.
-RELEASED_COMMIT := 05d9dea97caf466793e47ece60a87fa8f4b3a0e5
+# The earlier releases, built from the repository's history.
+RELEASE_0.1.0 := 05d9dea97caf466793e47ece60a87fa8f4b3a0e5
+RELEASE_0.2.0 := ee9a95ff82a2c08d254f0a7b397aab9b169a69f4
 .PHONY: released
-released: .tools/released/gangway
-.tools/released/gangway:
-	@git cat-file -e $(RELEASED_COMMIT) 2>/dev/null || { \
-		echo "The upgrade tests build gangway 0.1.0 from commit $(RELEASED_COMMIT), which this checkout lacks." >&2; \
+released: .tools/released/0.1.0/gangway .tools/released/0.2.0/gangway
+.tools/released/%/gangway:
+	@git cat-file -e $(RELEASE_$*) 2>/dev/null || { \
+		echo "gangway $* is built from commit $(RELEASE_$*), which this checkout lacks." >&2; \
 		echo "Use a full clone, or run: git fetch --unshallow" >&2; exit 1; }
-	source=$$(mktemp -d) && trap 'rm -rf "$$source"' EXIT && git archive $(RELEASED_COMMIT) | tar -x -C "$$source" && \
+	source=$$(mktemp -d) && trap 'rm -rf "$$source"' EXIT && git archive $(RELEASE_$*) | tar -x -C "$$source" && \
 		cd "$$source" && $(GOBUILD) -ldflags '-s -w' -o '$(CURDIR)/$@' ./plugins/gangway
 
 # In a user namespace a netlink message cannot outgrow net.core.wmem_max, and the
@@ -77,17 +78,24 @@ AS_ROOT_ENV = GANGWAY_PRIVILEGE=$(GANGWAY_PRIVILEGE)
 
 # Tests build as the user and only run as root, so root owns nothing afterwards.
 # For example: make test TESTFLAGS='-run UDP -v'
-GOTEST = $(AS_ROOT_ENV) GANGWAY_TEST_PREBUILT=1 $(GO) test -count=1 -exec "'$(CURDIR)/scripts/as-root.sh'"
+# They are compiled as the programs are, which saves compiling everything twice. make lint runs vet.
+GOTEST = $(AS_ROOT_ENV) GANGWAY_TEST_PREBUILT=1 CGO_ENABLED=$(if $(filter -race,$(TESTFLAGS)),1,0) \
+	$(GO) test -trimpath -vet=off -count=1 -exec "'$(CURDIR)/scripts/as-root.sh'"
 
 .PHONY: test-setup
-test-setup: build reference released
+test-setup: build reference
 	@scripts/need.sh unshare nsenter setpriv sysctl ip tc nft iptables iptables-legacy conntrack socat strace dnsmasq
 	@$(AS_ROOT_ENV) scripts/as-root.sh true
 
 # The tests mostly wait for the kernel, so more of them run at once than there are cores.
 .PHONY: test
 test: test-setup
-	$(GOTEST) -timeout 30m -parallel 4 ./... $(TESTFLAGS)
+	$(GOTEST) -timeout 30m -parallel 8 ./... $(TESTFLAGS)
+
+# Upgrades from each earlier release, with containers running. It needs a full clone.
+.PHONY: test-upgrade
+test-upgrade: test-setup released
+	$(GOTEST) -tags upgrade -parallel 8 ./test -run '^TestUpgrade' $(TESTFLAGS)
 
 # Real Nomad, Kubernetes, firewalls and packages. For example: make e2e TESTFLAGS='-run Nomad'
 .PHONY: e2e
@@ -120,7 +128,7 @@ test-kernels: test-setup
 
 # gangway beside its peers, for docs/performance.md. For example: make bench TESTFLAGS='-run OnePort -rounds 20'
 .PHONY: bench
-bench: test-setup agent test-images
+bench: test-setup released agent test-images
 	@scripts/need.sh time prlimit
 	$(GOBUILD) -tags bench -ldflags '-s -w' -o .tools/floor ./test/bench/floor
 	programs=$$(scripts/e2e-setup.sh --bench) && cd test/bench && \
@@ -148,7 +156,7 @@ $(GOLANGCI):
 lint: $(GOLANGCI)
 	@scripts/need.sh shellcheck
 	$(GOLANGCI) run ./...
-	$(GO) vet -tags e2e,bench,kernels,conformance ./...
+	$(GO) vet -tags e2e,bench,kernels,conformance,upgrade ./...
 	shellcheck .ci/run $$(find scripts test -name '*.sh')
 
 .PHONY: clean

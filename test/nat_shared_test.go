@@ -162,18 +162,3 @@ func TestPolicySparesOtherLinksThatStartLikeGangways(t *testing.T) {
 	s.host.Sh("ip link set vethg3Xk9A group 26487")
 	s.host.Blocked(vm.Port(80)...)
 }
-
-func TestASharedBridgeOfTheFirstReleaseNarrows(t *testing.T) {
-	s := newOpenSite(t)
-	vm := s.hypervisor()
-	s.useReleased()
-	web := s.attach("web", mynet, rig.Publish(8080, 80))
-	wantSeenAs(t, vm.Reaches(rig.TCP(s.client.IPv4, 80), "client"), s.host.Node)
-
-	s.host.CNIPath = nil
-	web.MustCheck(mynet)
-	s.host.MustGangway("repair")
-	s.wantLeftAlone(vm)
-	s.wantWorking(web, 8080)
-	web.MustCheck(mynet)
-}

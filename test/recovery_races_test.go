@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"os"
 	"os/exec"
-	"path/filepath"
 	"strings"
 	"testing"
 
@@ -243,29 +242,4 @@ func TestInterfaceNameMustBeUTF8(t *testing.T) {
 
 	web.MustAdd(mynet, rig.IfName("ethé"))
 	s.wantEgress(web)
-}
-
-// 0.1.0 took such a name. Its lease has the bytes, and its record U+FFFD in their place.
-func TestLeaseOfAnInterfaceNameThatIsNotUTF8IsFreed(t *testing.T) {
-	t.Parallel()
-	for name, end := range map[string]func(*site, *rig.Container){
-		"DEL":    func(s *site, c *rig.Container) { s.mustInvoke(c.Call("DEL", mynet, rig.IfName(notUTF8))) },
-		"detach": func(s *site, c *rig.Container) { s.host.MustGangway("detach", c.ID) },
-		"gc": func(s *site, c *rig.Container) {
-			c.Run("ip", "link", "del", notUTF8)
-			s.host.MustGangway("gc")
-		},
-	} {
-		t.Run(name, func(t *testing.T) {
-			s := newSite(t)
-			s.host.CNIPath = []string{filepath.Dir(rig.Released(t))}
-			web := s.attach("web", mynet, rig.IfName(notUTF8), rig.Publish(8080, 80))
-			s.wantWorking(web, 8080)
-			s.host.CNIPath = nil
-			end(s, web)
-			if left := s.host.Snapshot().Matching("vethg", "file "); len(left) > 0 {
-				t.Errorf("left:\n%s", left)
-			}
-		})
-	}
 }

@@ -89,7 +89,14 @@ func (h *Host) StartPaused(cmd *exec.Cmd, call Syscall, n int) *Paused {
 // Finish lets the process run to its end.
 func (p *Paused) Finish() Output {
 	p.host.t.Helper()
+	return p.FinishInSteps(func() {})
+}
+
+// FinishInSteps is Finish that calls between each time the process waits.
+func (p *Paused) FinishInSteps(between func()) Output {
+	p.host.t.Helper()
 	for running := p.Stopped; running; running = p.receive() {
+		between()
 		p.allow()
 	}
 	return p.process.Wait()

@@ -16,6 +16,7 @@
 // several goroutines.
 //
 // The rig needs root, if only in a user namespace; "make test" arranges that.
+// A plain "go test" that lacks it skips the tests that make a host.
 package rig
 
 import (
@@ -74,11 +75,12 @@ func ReferenceDir(t testing.TB) string {
 	return Path(t, ".tools", "reference")
 }
 
-// Released builds gangway 0.1.0, once, and returns its path.
-func Released(t testing.TB) string {
+// Released builds the earlier releases, once, and returns the path of one. They
+// come from the repository's history, so no test of "make test" may need them.
+func Released(t testing.TB, version string) string {
 	t.Helper()
 	must(t, buildReleased())
-	return Path(t, ".tools", "released", "gangway")
+	return Path(t, ".tools", "released", version, "gangway")
 }
 
 func build(target string) error {
