@@ -99,6 +99,26 @@ func TestBandwidthInEachDirection(t *testing.T) {
 	s.wantLimited(tiny, true, true)
 }
 
+func TestTheLeastBandwidthPassesAWholePacket(t *testing.T) {
+	s := newSite(t)
+	slow := s.attach("slow", strings.Replace(mynetWith(ipamV4), `"mac": true`, `"bandwidth": true`, 1), limits(1000, 1000))
+	for _, way := range []struct{ from, to *rig.Node }{{s.host.Node, slow.Node}, {slow.Node, s.host.Node}} {
+		at := net.UDPAddrFromAddrPort(netip.AddrPortFrom(way.to.IPv4, 9000))
+		var server *net.UDPConn
+		way.to.MustDo(func() (err error) {
+			server, err = net.ListenUDP("udp4", at)
+			return err
+		})
+		defer server.Close()
+		datagram := make([]byte, 1400)
+		_, err := way.from.Dial(rig.UDP(way.to.IPv4, at.Port)).Write(datagram)
+		err = errors.Join(err, server.SetDeadline(time.Now().Add(kernelPatience)))
+		if size, readErr := server.Read(datagram); size != len(datagram) {
+			t.Errorf("%d bytes came to %s: %v", size, way.to.Name, errors.Join(err, readErr))
+		}
+	}
+}
+
 func TestBandwidthIsMendedAndRemoved(t *testing.T) {
 	s := newSite(t)
 	idle := s.idleWith(limited)

@@ -9,6 +9,7 @@ import (
 
 	"github.com/containernetworking/cni/pkg/types"
 	"github.com/vishvananda/netlink"
+	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
 	"github.com/gangway-cni/gangway/pkg/internal/cnierr"
@@ -50,16 +51,20 @@ func IFBOwner(name string) string {
 	return vethPrefix + hash
 }
 
-// bucket returns the queue that keeps what l sends within limit.
-func bucket(l netlink.Link, limit config.Limit) *netlink.Tbf {
+// bucket returns the request for a queue that keeps what l sends within limit. The
+// library can give a bucket's size only as a time, which the kernel cuts to four
+// seconds: at a low rate, less than one packet.
+func bucket(l netlink.Link, limit config.Limit) []byte {
 	// A packet larger than the bucket would never leave.
-	rate, burst := float64(limit.Rate), float64(max(int(limit.Burst), 2*(l.Attrs().MTU+frameHeader)))
-	return &netlink.Tbf{
-		QdiscAttrs: netlink.QdiscAttrs{LinkIndex: l.Attrs().Index, Handle: bucketHandle, Parent: netlink.HANDLE_ROOT},
-		Rate:       limit.Rate,
-		Buffer:     uint32(min(math.Ceil(burst/rate/tick.Seconds()), math.MaxUint32)),
-		Limit:      uint32(min(burst+max(rate*longestWait.Seconds(), 2*largestSend), math.MaxUint32)),
+	burst := max(limit.Burst, 2*uint32(l.Attrs().MTU+frameHeader))
+	params := nl.TcTbfQopt{
+		Rate:  nl.TcRateSpec{Rate: uint32(min(limit.Rate, math.MaxUint32)), Linklayer: nl.LINKLAYER_ETHERNET},
+		Limit: uint32(min(float64(burst)+max(float64(limit.Rate)*longestWait.Seconds(), 2*largestSend), math.MaxUint32)),
 	}
+	options := nlquery.Attrs{}.Put(nl.TCA_TBF_PARMS, params.Serialize()...).
+		Put(nl.TCA_TBF_RATE64, nl.Uint64Attr(limit.Rate)...).PutNative(nl.TCA_TBF_BURST, burst)
+	header := nl.TcMsg{Ifindex: int32(l.Attrs().Index), Handle: bucketHandle, Parent: netlink.HANDLE_ROOT}
+	return nlquery.Attrs(header.Serialize()).PutText(nl.TCA_KIND, "tbf").Nest(nl.TCA_OPTIONS, options)
 }
 
 // limitOf reads back what bucket made of l's queue.
@@ -88,7 +93,8 @@ func explainShaping(err error, modules string) error {
 }
 
 func (h *Host) limit(l netlink.Link, limit config.Limit) error {
-	if err := h.nl.QdiscReplace(bucket(l, limit)); err != nil {
+	refusals, err := h.raw.Try(nlquery.Request{Kind: unix.RTM_NEWQDISC, Flags: unix.NLM_F_ACK | unix.NLM_F_CREATE | unix.NLM_F_REPLACE, Body: bucket(l, limit)})
+	if err = errors.Join(append(refusals, err)...); err != nil {
 		return explainShaping(fmt.Errorf("limit %s: %w", l.Attrs().Name, err), "sch_tbf")
 	}
 	return nil
