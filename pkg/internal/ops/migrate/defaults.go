@@ -49,10 +49,15 @@ func (m *migration) keepDefaults() {
 	if routed && m.request(config.RolePortmap) != nil {
 		m.keep("takeOverHostPorts", "true", "remove it to refuse a port that a host process listens on, unless the runtime holds its ports open, as podman does")
 	}
+	// For --ip and "network reload", podman replaces the capabilities of a first entry that lacks ips.
+	// With none declared there is none to lose, and a runtimeConfig in the file must not be replaced.
+	if routed && (len(m.capabilities) > 0 || len(m.runtimeConfig) == 0) {
+		m.capabilities.set("ips", "true")
+	}
 	if !routed {
 		m.keep("ipam", "{}", "that is layer 2 only: give it a subnet if containers should get addresses")
 	} else if !m.capabilities.has("portMappings") {
-		m.kept = append(m.kept, `no port is published, as before; add "capabilities": {"portMappings": true} to publish ports`)
+		m.kept = append(m.kept, `no port is published, as before; add "portMappings": true to the capabilities to publish ports`)
 	}
 }
 

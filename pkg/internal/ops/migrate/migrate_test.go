@@ -32,14 +32,14 @@ var folds = []struct{ name, file, in, want, notes string }{
 	{
 		"order is kept", "a.conflist",
 		list(`{"type":"loopback"},{"type":"x","n":1e3},` + bridge + `,{"type":"tuning"},{"type":"portmap","capabilities":{"portMappings":true}},{"type":"bandwidth"}`),
-		list(`{"type":"x","n":1e3},{"type":"gangway","capabilities":{"portMappings":true},` + oldDefaults + `,"takeOverHostPorts":true,` + leases +
+		list(`{"type":"x","n":1e3},{"type":"gangway","capabilities":{"portMappings":true,"ips":true},` + oldDefaults + `,"takeOverHostPorts":true,` + leases +
 			`},{"type":"tuning"},{"type":"bandwidth"}`),
 		`kept "bridge": "cni0"|kept "ipMasq": false|kept "takeOverHostPorts": true|"backend": "none"|another container holds`,
 	},
 	{
 		"a single plugin", "a.conf",
 		`{"type":"bridge","name":"net",` + leases + `,"cniVersion":"0.4.0"}`,
-		`{"cniVersion":"0.4.0","name":"net","type":"gangway",` + oldDefaults + `,` + leases + `}`,
+		`{"cniVersion":"0.4.0","name":"net","type":"gangway","capabilities":{"ips":true},` + oldDefaults + `,` + leases + `}`,
 		"no port is published",
 	},
 	{
@@ -60,7 +60,7 @@ var folds = []struct{ name, file, in, want, notes string }{
 	{
 		"a delegate's keys", "a.conflist",
 		list(`{"type":"bridge","ipam":{"type":"static","subent":1}}`),
-		list(`{"type":"gangway",` + oldDefaults + `,"ipam":{"type":"static","subent":1}}`),
+		list(`{"type":"gangway","capabilities":{"ips":true},` + oldDefaults + `,"ipam":{"type":"static","subent":1}}`),
 		"",
 	},
 	{
@@ -72,8 +72,14 @@ var folds = []struct{ name, file, in, want, notes string }{
 	{
 		"VLANs and the runtime's limits", "a.conflist",
 		list(`{"type":"bridge","vlan":7,"vlanTrunk":[{"id":8}],"ipam":{"type":"static"}},{"type":"bandwidth","capabilities":{"bandwidth":true}}`),
-		list(`{"type":"gangway","capabilities":{"bandwidth":true},"vlan":7,"vlanTrunk":[{"id":8}],` + oldDefaults + `,"ipam":{"type":"static"}}`),
+		list(`{"type":"gangway","capabilities":{"bandwidth":true,"ips":true},"vlan":7,"vlanTrunk":[{"id":8}],` + oldDefaults + `,"ipam":{"type":"static"}}`),
 		"plugins[1]: gangway applies",
+	},
+	{
+		"podman needs ips even where the file turns it off", "a.conflist",
+		list(`{"type":"bridge","capabilities":{"ips":false},` + leases + `}`),
+		list(`{"type":"gangway","capabilities":{"ips":true},` + oldDefaults + `,` + leases + `}`),
+		"",
 	},
 	{"nothing to do", "a.conflist", list(`{"type":"gangway","ipam":{}}`), list(`{"type":"gangway","ipam":{}}`), "already"},
 }
