@@ -1,57 +1,21 @@
 package test
 
 import (
-	"flag"
 	"fmt"
-	"os"
-	"path/filepath"
 	"slices"
 	"strings"
 	"testing"
 
-	"github.com/containernetworking/cni/libcni"
 	"github.com/google/go-cmp/cmp"
 
 	"github.com/gangway-cni/gangway/test/rig"
 )
 
-// asConflist returns the text of a file as a list, which a .conf is not.
-func asConflist(t *testing.T, name, text string) string {
-	t.Helper()
-	if filepath.Ext(name) != ".conf" {
-		return text
-	}
-	conf, err := libcni.NetworkPluginConfFromBytes([]byte(text))
-	if err != nil {
-		t.Fatal(err)
-	}
-	return rig.Chain(conf.Network.CNIVersion, conf.Network.Name, text)
-}
-
-var samples = flag.String("conflists", "testdata/conflists", "a folder of conflists to give to both gangway and the reference plugins")
-
-// eachSample calls visit with conflists of the shapes that people use.
-func eachSample(t *testing.T, visit func(name, text string)) {
-	t.Helper()
-	paths, _ := filepath.Glob(filepath.Join(*samples, "*.conf*"))
-	if len(paths) == 0 {
-		t.Fatalf("%s has no conflists", *samples)
-	}
-	for _, path := range paths {
-		text, err := os.ReadFile(path)
-		if err != nil {
-			t.Fatal(err)
-		}
-		visit(filepath.Base(path), string(text))
-	}
-}
-
-// attachedBy attaches a container on a new host by the file that name and text
-// describe, and lists its addresses, routes, DNS and MTU: both those that the
+// attachedBy attaches a container on a new host by a conflist,
+// and lists its addresses, routes, DNS and MTU: both those that the
 // runtime is told and those that the kernel has.
-func attachedBy(t *testing.T, host *rig.Host, name, text string) []string {
+func attachedBy(t *testing.T, host *rig.Host, text string) []string {
 	t.Helper()
-	text = asConflist(t, name, text)
 	host.WriteFile("/run/resolv.conf", "nameserver 192.0.2.53\nsearch lan\n")
 	web := host.Container("web")
 	result := web.MustAdd(text, rig.Publish(8080, 80))
@@ -89,7 +53,7 @@ func checkMigration(t *testing.T, name, original string) {
 		if !strings.Contains(migrated, `"type": "gangway"`) || strings.Contains(migrated, `"type": "bridge"`) {
 			t.Fatalf("the file is not migrated:\n%s", migrated)
 		}
-		if diff := cmp.Diff(attachedBy(t, before, name, original), attachedBy(t, after, name, migrated)); diff != "" {
+		if diff := cmp.Diff(attachedBy(t, before, original), attachedBy(t, after, migrated)); diff != "" {
 			t.Errorf("-reference +migrated:\n%s\nfrom %s", diff, migrated)
 		}
 	})
@@ -122,9 +86,4 @@ func TestValidateKnowsOfADropIn(t *testing.T) {
 	// An upgrade of the reference's package takes the name back.
 	host.Sh("cp '%s/portmap' /run/bin", rig.ReferenceDir(t))
 	wantText(t, host.MustGangway("validate", "/run/net.d"), "--drop-in")
-}
-
-func TestMigratedConflistsInUseGiveTheSameNetwork(t *testing.T) {
-	t.Parallel()
-	eachSample(t, func(name, text string) { checkMigration(t, name, text) })
 }

@@ -19,30 +19,45 @@ import (
 	"github.com/gangway-cni/gangway/test/rig"
 )
 
-// A difference is one way in which the names may depart from the reference.
+// A difference is one way in which gangway may depart from the reference.
 type difference struct {
-	// listed is text that docs/differences.md must have.
+	// listed is text that docs/differences.md must have, or for a migrated file migrate's notes.
 	listed string
 	// fact, reference and names are patterns for the fact, and its two values.
-	fact, reference, names string
+	fact, reference, gangway string
 }
 
 var listedDifferences = []difference{
 	{"Published ports answer under FORWARD DROP", `^DROP: (client|neighbour|self) to (host|gateway).:8080/`, `^nobody$`, `^web `},
 	{"only on 127.0.0.1", `host to 127.0.0.2:8080/`, `^web `, `^nobody$`},
 	{"`lo` is brought up", `^container: lo$`, `up false`, `up true`},
-	{"`ndisc_notify`", `^container: ipv6/conf/eth0/ndisc_notify$`, `0`, `1`},
+	{"`arp_notify` and `ndisc_notify`", `^container: .*/(arp|ndisc)_notify$`, `0`, `1`},
 }
 
-func (d difference) explains(fact, reference, names string) bool {
+var migratedDifferences = []difference{
+	{"published ports answer from other machines", `^DROP: (client|neighbour|self) to (host|gateway).:8080/`, `^nobody$`, `^web `},
+	{"had no firewall entry", `^DROP: (web to (client|internet)|neighbour to web)`, `^nobody$`, ` sees `},
+	{"127.0.0.1 alone", `host to 127.0.0.2:8080/`, `^web `, `^nobody$`},
+	{"lo is brought up", `^container: lo$`, `up false`, `up true`},
+	{"router advertisements", `^container: ipv6/conf/eth0/accept_ra$`, `1`, `0`},
+	{"the result lists IPv4 addresses before", `^result$`, ``, ``},
+	{"", `^container: .*/(arp|ndisc)_notify$`, `0`, `1`},
+}
+
+func (d difference) explains(fact, reference, gangway string) bool {
 	matches := func(pattern, text string) bool { return regexp.MustCompile(pattern).MatchString(text) }
-	return matches(d.fact, fact) && matches(d.reference, reference) && matches(d.names, names)
+	return matches(d.fact, fact) && matches(d.reference, reference) && matches(d.gangway, gangway)
 }
 
 // A trial is one conflist in use on one site.
 type trial struct {
 	*site
+	conflist       string
 	web, neighbour *rig.Container
+	// routed says that the bridge has the gateways' addresses.
+	routed   bool
+	gateways []netip.Prefix
+	bridge   string
 	// facts are what was read, and probes say who answers, given so long.
 	facts  map[string]string
 	probes map[string]func(time.Duration) string
@@ -50,18 +65,25 @@ type trial struct {
 
 var chosenAtRandom = regexp.MustCompile(`veth\w+|([0-9a-f]{2}:){5}[0-9a-f]{2}`)
 
-func newTrial(t *testing.T, conflist string, use func(*testing.T, *rig.Host)) *trial {
+func newTrial(t *testing.T, conflist string, prepare ...func(*testing.T, *rig.Host)) (*trial, error) {
 	lan := rig.NewLAN(t)
-	r := &trial{site: &site{t: t, lan: lan, host: lan.Host("host"), client: lan.Client("client"), internet: lan.Internet}}
+	r := &trial{site: &site{t: t, lan: lan, host: lan.Host("host"), client: lan.Client("client"), internet: lan.Internet}, conflist: conflist}
 	r.facts, r.probes = map[string]string{}, map[string]func(time.Duration) string{}
-	use(t, r.host)
 	r.host.SetSysctl("ipv6/conf/default/accept_dad", "0")
+	for _, step := range prepare {
+		step(t, r.host)
+	}
 	r.internet.Serve(443)
+	r.client.Serve(22)
 	r.host.Serve(22)
-	r.web = r.host.Container("web")
+	r.web, r.neighbour = r.host.Container("web"), r.host.Container("neighbour")
 	r.web.Serve(80, 81)
-	result := r.web.MustAdd(conflist, rig.Publish(8080, 80))
-	r.neighbour = r.attach("neighbour", conflist)
+	result, err := r.web.Add(conflist, rig.Publish(8080, 80))
+	if err != nil {
+		return nil, err
+	}
+	_, err = r.neighbour.Add(conflist)
+	r.facts["the neighbour is attached"] = fmt.Sprint(err == nil)
 	for _, addr := range r.web.Addrs() {
 		r.client.Sh("ip route add %s via %s", addr, inFamiliesOf(&rig.Node{IPv4: addr}, r.host.Port(0))[0].Addr())
 	}
@@ -70,7 +92,8 @@ func newTrial(t *testing.T, conflist string, use func(*testing.T, *rig.Host)) *t
 	if err != nil {
 		t.Fatal(err)
 	}
-	bridge, veth := result.Interfaces[0].Name, result.Interfaces[1].Name
+	// The oldest formats of a result name no link.
+	r.bridge = strings.Fields(r.host.Sh("ip -brief link show type bridge; echo none"))[0]
 	note := func(fact string, value any) { r.facts[fact] = chosenAtRandom.ReplaceAllString(fmt.Sprint(value), "*") }
 	note("result", string(text))
 	note("container: lo", r.web.Snapshot().Matching("link lo "))
@@ -78,16 +101,19 @@ func newTrial(t *testing.T, conflist string, use func(*testing.T, *rig.Host)) *t
 	for _, key := range []string{"ipv4/conf/eth0/arp_notify", "ipv6/conf/eth0/accept_ra", "ipv6/conf/eth0/accept_dad", "ipv6/conf/eth0/ndisc_notify"} {
 		note("container: "+key, r.web.Sysctl(key))
 	}
-	note("host: bridge", r.host.Snapshot().Matching("link "+bridge+" ", "dev "+bridge))
-	note("host: bridge flags and hairpin", r.host.Sh("cat /sys/class/net/%s/flags /sys/class/net/%s/brport/hairpin_mode", bridge, veth))
+	note("host: bridge", r.host.Snapshot().Matching("link "+r.bridge+" ", "dev "+r.bridge))
+	note("host: bridge flags and hairpin", r.host.Sh("cd /sys/class/net; grep -hs . %s/flags */brport/hairpin_mode | uniq", r.bridge))
 	note("host: forwarding", r.host.Sysctl("ipv4/ip_forward")+r.host.Sysctl("ipv6/conf/all/forwarding"))
 	note("host: leases", r.leases())
 
 	for _, ip := range result.IPs {
 		gateway, _ := netip.AddrFromSlice(ip.Gateway)
+		bits, _ := ip.Address.Mask.Size()
+		r.gateways = append(r.gateways, netip.PrefixFrom(gateway.Unmap(), bits))
+		r.routed = strings.Contains(r.facts["host: bridge"], gateway.Unmap().String()+"/")
 		r.addProbes(gateway.Unmap())
 	}
-	return r
+	return r, nil
 }
 
 func (r *trial) leases() string {
@@ -122,24 +148,23 @@ func (r *trial) addProbes(gateway netip.Addr) {
 	probe("web", r.web.Node, "client"+family, of(r.client), 22)
 	probe("web", r.web.Node, "internet"+family, of(r.internet), 443)
 	if gateway.Is4() {
-		r.client.Serve(22)
 		probe("host", r.host.Node, "127.0.0.1", rig.Localhost4, 8080)
 		probe("host", r.host.Node, "127.0.0.2", rig.Localhost4.Next(), 8080)
 	}
 }
 
 // unexplained returns a line for each of facts whose values differ in a way that is not listed.
-func unexplained(prefix string, facts []string, values func(fact string) (reference, names string)) map[string]string {
+func unexplained(listed []difference, prefix string, facts []string, values func(fact string) (reference, gangway string)) map[string]string {
 	var mu sync.Mutex
 	var all sync.WaitGroup
 	lines := map[string]string{}
 	for _, fact := range facts {
 		all.Go(func() {
-			reference, names := values(fact)
-			if reference != names && !slices.ContainsFunc(listedDifferences, func(d difference) bool { return d.explains(prefix+fact, reference, names) }) {
+			reference, gangway := values(fact)
+			if reference != gangway && !slices.ContainsFunc(listed, func(d difference) bool { return d.explains(prefix+fact, reference, gangway) }) {
 				mu.Lock()
 				defer mu.Unlock()
-				lines[fact] = fmt.Sprintf("%s%s\n\treference: %s\n\tnames:     %s", prefix, fact, reference, names)
+				lines[fact] = fmt.Sprintf("%s%s\n\treference: %s\n\tgangway:   %s", prefix, fact, reference, gangway)
 			}
 		})
 	}
@@ -147,51 +172,113 @@ func unexplained(prefix string, facts []string, values func(fact string) (refere
 	return lines
 }
 
-func compareWithReference(t *testing.T, conflist string) {
-	reference, names := newTrial(t, conflist, useReference), newTrial(t, conflist, func(t *testing.T, h *rig.Host) { useNames(t, h) })
-	report := func(lines map[string]string) {
-		for _, fact := range slices.Sorted(maps.Keys(lines)) {
-			t.Error(lines[fact])
-		}
+// A rival is a trial of gangway, with the ways in which it may differ from the reference's.
+type rival struct {
+	*trial
+	name   string
+	listed []difference
+}
+
+// compareWithReference runs a conflist on the reference plugins, on gangway under
+// their names, and migrated. It returns the reference's trial.
+func compareWithReference(t *testing.T, conflist string, prepare func(*testing.T, *rig.Host)) *trial {
+	reference, err := newTrial(t, conflist, prepare, useReference)
+	if err != nil {
+		unusable(t, "the reference plugins refuse it here: %v", err)
 	}
-	report(unexplained("", slices.Collect(maps.Keys(reference.facts)), func(fact string) (string, string) {
-		return reference.facts[fact], names.facts[fact]
-	}))
-	for _, policy := range []string{"ACCEPT", "DROP"} {
-		for _, r := range []*trial{reference, names} {
-			r.host.Sh("iptables -P FORWARD %[1]s; ip6tables -P FORWARD %[1]s", policy)
-			r.host.ReachesAll(r.web.Port(80), "web")
+	start := func(name, conflist string, listed []difference, use func(*testing.T, *rig.Host)) rival {
+		r, err := newTrial(t, conflist, prepare, use)
+		if err != nil {
+			t.Fatalf("%s: %v", name, err)
 		}
-		// An answer may be late on a loaded machine, so a difference must hold at leisure.
-		facts, lines := slices.Collect(maps.Keys(reference.probes)), map[string]string{}
-		for _, wait := range []time.Duration{500 * time.Millisecond, 3 * time.Second} {
-			lines = unexplained(policy+": ", facts, func(fact string) (string, string) {
-				return reference.probes[fact](wait), names.probes[fact](wait)
-			})
-			facts = slices.Collect(maps.Keys(lines))
-		}
-		report(lines)
+		return rival{r, name, listed}
+	}
+	rivals := []rival{start("names", conflist, listedDifferences, func(t *testing.T, h *rig.Host) { useNames(t, h) })}
+	reference.host.WriteFile("/run/old.conflist", conflist)
+	if out := reference.host.Gangway("migrate", "/run/old.conflist"); out.ExitCode == 0 {
+		noted := slices.DeleteFunc(slices.Clone(migratedDifferences), func(d difference) bool { return !strings.Contains(out.Stderr, d.listed) })
+		rivals = append(rivals, start("migrated", out.Stdout, noted, asItComes))
+	} else if !strings.Contains(out.Stderr, "has no bridge entry") {
+		t.Errorf("migrate: %v", out)
 	}
 
-	for _, r := range []*trial{reference, names} {
-		if err := r.web.Check(conflist, rig.Publish(8080, 80)); err != nil && !errors.Is(err, libcni.ErrorCheckNotSupp) {
-			t.Fatalf("CHECK: %v", err)
+	trials := []*trial{reference}
+	for _, r := range rivals {
+		trials = append(trials, r.trial)
+		r.report(unexplained(r.listed, "", slices.Collect(maps.Keys(reference.facts)), func(fact string) (string, string) {
+			return reference.facts[fact], r.facts[fact]
+		}))
+	}
+	for _, policy := range []string{"ACCEPT", "DROP"} {
+		for _, r := range trials {
+			r.host.Sh("iptables -P FORWARD %[1]s; ip6tables -P FORWARD %[1]s", policy)
+			if reference.routed {
+				r.host.ReachesAll(r.web.Port(80), "web")
+			}
 		}
-		r.web.MustDel(conflist, rig.Publish(8080, 80))
+		var all sync.WaitGroup
+		for _, r := range rivals {
+			all.Go(func() { r.comparePackets(reference, policy) })
+		}
+		all.Wait()
+	}
+
+	for _, r := range trials {
+		if err := r.web.Check(r.conflist, rig.Publish(8080, 80)); err != nil && !errors.Is(err, libcni.ErrorCheckNotSupp) && r != reference {
+			t.Errorf("CHECK: %v", err)
+		}
+		r.web.MustDel(r.conflist, rig.Publish(8080, 80))
 		r.wantNoTraces(r.web)
 		wantNoText(t, r.web.Snapshot().String(), "eth0")
+		if want, got := reference.leases(), r.leases(); got != want {
+			t.Errorf("after DEL the leases are\n%s\nand the reference's are\n%s", got, want)
+		}
 	}
-	if want, got := reference.leases(), names.leases(); got != want {
-		t.Errorf("after DEL the leases are\n%s\nand the reference's are\n%s", got, want)
+	return reference
+}
+
+func (r rival) report(lines map[string]string) {
+	for _, fact := range slices.Sorted(maps.Keys(lines)) {
+		r.t.Errorf("%s: %s", r.name, lines[fact])
 	}
 }
 
-func TestNamesDifferOnlyAsListed(t *testing.T) {
+// comparePackets has a difference hold at leisure, since an answer may be late on a loaded machine.
+func (r rival) comparePackets(reference *trial, policy string) {
+	facts, lines := slices.Collect(maps.Keys(reference.probes)), map[string]string{}
+	for _, wait := range []time.Duration{500 * time.Millisecond, 3 * time.Second} {
+		lines = unexplained(r.listed, policy+": ", facts, func(fact string) (want, got string) {
+			var both sync.WaitGroup
+			both.Go(func() { want = reference.probes[fact](wait) })
+			got = r.probes[fact](wait)
+			both.Wait()
+			return want, got
+		})
+		facts = slices.Collect(maps.Keys(lines))
+	}
+	r.report(lines)
+}
+
+func asItComes(*testing.T, *rig.Host) {}
+
+// routeByHand makes r's bridge as an operator does for a chain with no isGateway.
+func (r *trial) routeByHand(_ *testing.T, h *rig.Host) {
+	h.Sh("ip link add %s address 02:00:00:00:01:01 up type bridge mcast_snooping 0; sysctl -w net.ipv4.ip_forward=1 net.ipv6.conf.all.forwarding=1", r.bridge)
+	for _, gateway := range r.gateways {
+		h.Sh("ip addr add %s dev %s", gateway, r.bridge)
+	}
+}
+
+func TestSamplesDifferOnlyAsListed(t *testing.T) {
 	t.Parallel()
 	eachSample(t, func(name, text string) {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			compareWithReference(t, asConflist(t, name, text))
+			conflist := runnable(t, name, text)
+			if first := compareWithReference(t, conflist, asItComes); !first.routed && first.gateways != nil && first.bridge != "none" {
+				t.Log("the operator gives the bridge its gateways")
+				compareWithReference(t, conflist, first.routeByHand)
+			}
 		})
 	})
 }
@@ -207,7 +294,7 @@ func TestNamesDifferOnlyAsListedOnTheirOtherKeys(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
 			compareWithReference(t, rig.Chain("1.1.0", "mynet", `{"type": "bridge", "isDefaultGateway": true, `+keys[0]+`, `+ipam+`}`,
-				`{"type": "firewall", `+keys[1]+`}`, `{"type": "portmap", "capabilities": {"portMappings": true}, `+keys[2]+`}`))
+				`{"type": "firewall", `+keys[1]+`}`, `{"type": "portmap", "capabilities": {"portMappings": true}, `+keys[2]+`}`), asItComes)
 		})
 	}
 }

@@ -116,7 +116,7 @@ func (s side) accepts(n *store.Network, ipv6 bool) (first, last []rule) {
 		return nil, []rule{accept(ctstate("DNAT", s.to...)...), accept(ctstate("DNAT", s.from...)...)}
 	case n.Firewall.AcceptFirst:
 		first = []rule{accept(s.from...), accept(ctstate("RELATED,ESTABLISHED", s.to...)...)}
-	case !n.Link.Gateway: // the host is not this bridge's router
+	case !hostRoutes(n):
 		last = []rule{accept(ctstate("DNAT", s.from...)...)}
 	case n.LAN && !n.ByAddress: // a plan of release 0.1.0, until its first repair
 		last = []rule{accept(ctstate("DNAT", s.from...)...)}
@@ -133,6 +133,12 @@ func (s side) accepts(n *store.Network, ipv6 bool) (first, last []rule) {
 		last = append(last, r)
 	}
 	return first, last
+}
+
+// hostRoutes reports whether the host is n's router: by isGateway, or because the
+// operator has put a gateway's address on the bridge.
+func hostRoutes(n *store.Network) bool {
+	return n.Link.Gateway || slices.ContainsFunc(n.Subnets, func(s store.Subnet) bool { return s.Borrowed })
 }
 
 // acceptListed accepts what fits match and has one of prefixes at flag, -s or -d.

@@ -47,7 +47,7 @@ type zoning struct {
 // subnet that is the LAN's must not become trusted.
 func zoningOf(n *store.Network) zoning {
 	z := zoning{network: n, zone: n.Firewall.Zone}
-	bridged := n.LAN && !n.ByAddress || n.OwnsLinks() && !n.Link.Gateway
+	bridged := n.LAN && !n.ByAddress || n.OwnsLinks() && !hostRoutes(n)
 	if !n.Parts.Has(config.PartFirewall) || !n.Firewall.Backend.Allows(config.BackendFirewalld) || bridged {
 		return z
 	}
