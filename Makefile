@@ -126,13 +126,21 @@ test-kernels: test-setup
 		scripts/test-kernels.sh $$kernel $(GUEST) './kernels.test -test.v -test.skip "Missing|Policy"; ./test.test -test.v -test.run "$(KERNEL_TESTS)"' || exit; \
 	done
 
-# gangway beside its peers, for docs/performance.md. For example: make bench TESTFLAGS='-run OnePort -rounds 20'
+# gangway beside its peers, for docs/performance.md.
 .PHONY: bench
-bench: test-setup released agent test-images
+bench: agent test-images bench-setup
+	$(BENCH) -chart '$(CURDIR)/docs/add-time.svg' $(TESTFLAGS)
+
+# Some of the plugin's rows, with no agent or image to build. For example: make bench-quick ROWS=OnePort TESTFLAGS='-rounds 100'
+ROWS ?= OnePort|LastRelease|Footprint
+.PHONY: bench-quick
+bench-quick: bench-setup
+	$(BENCH) -run '$(ROWS)' -rounds 15 $(TESTFLAGS)
+
+.PHONY: bench-setup
+bench-setup: test-setup .tools/released/0.2.0/gangway
 	@scripts/need.sh time prlimit
-	$(GOBUILD) -tags bench -ldflags '-s -w' -o .tools/floor ./test/bench/floor
-	programs=$$(scripts/e2e-setup.sh --bench) && cd test/bench && \
-		PATH="$$PATH:$$programs" $(GOTEST) -tags bench -timeout 60m $(TESTFLAGS) -chart '$(CURDIR)/docs/add-time.svg'
+BENCH = programs=$$(scripts/e2e-setup.sh --bench) && cd test/bench && PATH="$$PATH:$$programs" $(GOTEST) -tags bench -timeout 60m
 
 # The model test at length, and 1,000 kills each of ADD and DEL. For example: make soak SEED=7
 SEED ?= 100

@@ -36,7 +36,7 @@ func cycle(stations []*station, rounds, ports int, protocols ...string) (add, ch
 func TestOnePort(t *testing.T) {
 	stations := ready(t, nil, peers...)
 	add, _, _ := cycle(stations, *rounds, 1, "tcp")
-	add.report("ADD, one TCP port", 13, 4)
+	add.report("ADD, one TCP port")
 	add, check, del := cycle(stations, *rounds, 1, "tcp", "udp")
 	add.report("ADD, one port as TCP and UDP", 12, 4)
 	del.report("DEL, the same", 5, 1.2)

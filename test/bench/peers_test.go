@@ -26,6 +26,8 @@ type peer struct {
 	chain []string
 	// dropIn runs chain on gangway's copies.
 	dropIn bool
+	// release runs chain on an earlier release of gangway.
+	release string
 }
 
 const (
@@ -93,6 +95,9 @@ func newStation(t *testing.T, p peer) *station {
 			must(t, os.Link(rig.Gangway(t), filepath.Join(dir, name)))
 		}
 		s.host.CNIPath = []string{dir}
+	}
+	if p.release != "" {
+		s.host.CNIPath = []string{filepath.Dir(rig.Released(t, p.release))}
 	}
 	return s
 }
