@@ -150,6 +150,9 @@ func furnish(hostname, stateDir string) error {
 	}
 	write := func(path, text string) {
 		if err == nil {
+			err = os.MkdirAll(filepath.Dir(path), 0o755)
+		}
+		if err == nil {
 			err = os.WriteFile(path, []byte(text), 0o644)
 		}
 	}
@@ -176,7 +179,7 @@ func furnish(hostname, stateDir string) error {
 	mount("tmpfs", dev, "tmpfs", 0, "mode=755")
 	mount("tmpfs", dev+"/shm", "tmpfs", 0, "")
 	mount("devpts", dev+"/pts", "devpts", 0, "newinstance,ptmxmode=666")
-	for _, name := range []string{"null", "zero", "full", "random", "urandom", "tty", "kmsg"} {
+	for _, name := range []string{"null", "zero", "full", "random", "urandom", "tty", "kmsg", "net/tun"} {
 		if _, missing := os.Stat("/dev/" + name); missing == nil {
 			write(filepath.Join(dev, name), "")
 			bindFile("/dev/"+name, filepath.Join(dev, name))
