@@ -133,6 +133,7 @@ else
 	unpack runc runc
 	unpack prometheus promtool
 	unpack docker.io dockerd docker docker-proxy
+	unpack podman,conmon,libgpgme11,libassuan0,libsubid4,libdevmapper1.02.1,libglib2.0-0 podman conmon
 	conda kubernetes-node 1.34.3 kubelet kube-proxy
 	conda kubernetes-client 1.34.3 kubectl
 
