@@ -6,6 +6,7 @@ import (
 
 	"github.com/containernetworking/cni/pkg/types"
 	"github.com/tidwall/gjson"
+	"go4.org/netipx"
 )
 
 // rangeSets reads the capability's sets, ipam's own range, and ipam's sets.
@@ -118,11 +119,7 @@ func (p *parser) addressRange(v gjson.Result, f fields) (Range, bool) {
 
 // lastHost returns subnet's last address, less IPv4's broadcast address.
 func lastHost(subnet netip.Prefix) netip.Addr {
-	bytes := subnet.Addr().AsSlice()
-	for bit := max(subnet.Bits(), 0); bit < len(bytes)*8; bit++ {
-		bytes[bit/8] |= 0x80 >> (bit % 8)
-	}
-	last, _ := netip.AddrFromSlice(bytes)
+	last := netipx.PrefixLastIP(subnet)
 	if last.Is4() {
 		return last.Prev()
 	}

@@ -2,30 +2,32 @@ package ipconv
 
 import (
 	"net/netip"
-	"slices"
+
+	"go4.org/netipx"
 )
 
+// Set returns the addresses that are in one of prefixes and in none of except.
+// A zero prefix holds nothing.
+func Set(prefixes []netip.Prefix, except ...netip.Prefix) *netipx.IPSet {
+	var b netipx.IPSetBuilder
+	for _, p := range prefixes {
+		b.AddPrefix(p)
+	}
+	for _, p := range except {
+		b.RemovePrefix(p)
+	}
+	set, _ := b.IPSet() // it only reports the zero prefixes
+	return set
+}
+
 // Merge returns the fewest prefixes that hold the same addresses, in order.
-func Merge(prefixes []netip.Prefix) []netip.Prefix {
-	sorted := make([]netip.Prefix, len(prefixes))
-	for i, p := range prefixes {
-		sorted[i] = p.Masked()
+func Merge(prefixes []netip.Prefix) []netip.Prefix { return Set(prefixes).Prefixes() }
+
+// Common returns the longest prefix that holds a and b, which are of one family.
+func Common(a, b netip.Prefix) netip.Prefix {
+	both := netip.PrefixFrom(a.Addr(), min(a.Bits(), b.Bits()))
+	for !both.Contains(b.Addr()) {
+		both = netip.PrefixFrom(a.Addr(), both.Bits()-1)
 	}
-	slices.SortFunc(sorted, netip.Prefix.Compare)
-	var merged []netip.Prefix
-	for _, p := range sorted {
-		if len(merged) > 0 && merged[len(merged)-1].Contains(p.Addr()) {
-			continue
-		}
-		// Two halves make a whole, which may be a half again.
-		for len(merged) > 0 && p.Bits() > 0 {
-			last, whole := merged[len(merged)-1], netip.PrefixFrom(p.Addr(), p.Bits()-1).Masked()
-			if last.Bits() != p.Bits() || last.Addr() != whole.Addr() {
-				break
-			}
-			merged, p = merged[:len(merged)-1], whole
-		}
-		merged = append(merged, p)
-	}
-	return merged
+	return both.Masked()
 }

@@ -3,11 +3,11 @@ package policy
 import (
 	"crypto/sha256"
 	"fmt"
-	"net/netip"
 	"slices"
 	"strings"
 
 	"github.com/google/nftables/expr"
+	"go4.org/netipx"
 
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nft"
 )
@@ -138,13 +138,13 @@ func (t *builder) peers(peers []Peer, d Direction) []nft.Phrase {
 		notHost = toHost(nft.IsNot)
 	}
 	var phrases []nft.Phrase
-	var blocks, hostBlocks []netip.Prefix
+	var blocks, hostBlocks netipx.IPSetBuilder
 	for _, peer := range peers {
 		switch {
 		case peer.Kind == Block:
-			blocks = append(blocks, Subtract(peer.CIDR, peer.Except)...)
+			blocks.AddSet(peer.Addrs())
 		case peer.Kind == Host && d == Egress && peer.CIDR.IsValid():
-			hostBlocks = append(hostBlocks, Subtract(peer.CIDR, peer.Except)...)
+			hostBlocks.AddSet(peer.Addrs())
 		case peer.Kind == Host && d == Egress:
 			phrases = append(phrases, toHost(nft.Is))
 		case peer.Kind == Group:
@@ -158,14 +158,15 @@ func (t *builder) peers(peers []Peer, d Direction) []nft.Phrase {
 			}
 		}
 	}
-	return slices.Concat(phrases, t.blocks(notHost, blocks, d), t.blocks(toHost(nft.Is), hostBlocks, d))
+	return slices.Concat(phrases, t.blocks(notHost, &blocks, d), t.blocks(toHost(nft.Is), &hostBlocks, d))
 }
 
-// blocks returns a phrase for each family among prefixes.
-func (t *builder) blocks(condition nft.Phrase, prefixes []netip.Prefix, d Direction) []nft.Phrase {
+// blocks returns a phrase for each family among blocks.
+func (t *builder) blocks(condition nft.Phrase, blocks *netipx.IPSetBuilder, d Direction) []nft.Phrase {
+	addrs, _ := blocks.IPSet() // whole sets cannot be invalid
 	var phrases []nft.Phrase
 	for _, f := range nft.Families {
-		set := f.PrefixSet("", prefixes)
+		set := f.AddrSet("", addrs)
 		if len(set.Elements) == 0 {
 			continue
 		}
@@ -179,30 +180,6 @@ func (t *builder) blocks(condition nft.Phrase, prefixes []netip.Prefix, d Direct
 		phrases = append(phrases, slices.Concat(condition, f.Only(), nft.In(set.Name, peerAddress(f, d))))
 	}
 	return phrases
-}
-
-// Subtract returns prefixes that cover what is in whole and in none of holes.
-func Subtract(whole netip.Prefix, holes []netip.Prefix) []netip.Prefix {
-	if !whole.IsValid() {
-		return nil
-	}
-	whole = whole.Masked()
-	var inside []netip.Prefix
-	for _, hole := range holes {
-		if !hole.Overlaps(whole) {
-			continue
-		}
-		if hole.Bits() <= whole.Bits() {
-			return nil
-		}
-		inside = append(inside, hole)
-	}
-	if len(inside) == 0 {
-		return []netip.Prefix{whole}
-	}
-	last, _ := netip.AddrFromSlice([]byte(nft.Range(whole).End))
-	lower, upper := netip.PrefixFrom(whole.Addr(), whole.Bits()+1), netip.PrefixFrom(last, whole.Bits()+1)
-	return append(Subtract(lower, inside), Subtract(upper, inside)...)
 }
 
 // portsChain names the chain that accepts ports, or is empty if one rule can.

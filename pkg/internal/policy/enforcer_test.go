@@ -211,14 +211,14 @@ func TestListingLoads(t *testing.T) {
 	e.wantInStep(rs)
 }
 
-func TestSubtract(t *testing.T) {
+func TestPeerAddrs(t *testing.T) {
 	r := rand.New(rand.NewPCG(1, 1))
 	prefix := func() netip.Prefix {
 		return netip.PrefixFrom(netip.AddrFrom4([4]byte{10, 0, 0, byte(r.IntN(256))}), 24+r.IntN(9)).Masked()
 	}
 	for range 500 {
 		whole, holes := prefix(), []netip.Prefix{prefix(), prefix(), prefix(), rig.LAN6}
-		left := Subtract(whole, holes)
+		left := Peer{CIDR: whole, Except: holes}.Addrs().Prefixes()
 		for i := range 256 {
 			addr := netip.AddrFrom4([4]byte{10, 0, 0, byte(i)})
 			has := func(p netip.Prefix) bool { return p.Contains(addr) }

@@ -10,7 +10,13 @@
 // So the rules follow from the policies, and a workload adds only what names it.
 package policy
 
-import "net/netip"
+import (
+	"net/netip"
+
+	"go4.org/netipx"
+
+	"github.com/gangway-cni/gangway/pkg/internal/ipconv"
+)
 
 // Ruleset is everything that one front end wants enforced.
 type Ruleset struct {
@@ -83,6 +89,9 @@ type Peer struct {
 	CIDR   netip.Prefix
 	Except []netip.Prefix
 }
+
+// Addrs returns the addresses in CIDR and not in Except.
+func (p Peer) Addrs() *netipx.IPSet { return ipconv.Set([]netip.Prefix{p.CIDR}, p.Except...) }
 
 // Protocol is an IP protocol that has ports.
 type Protocol uint8

@@ -90,13 +90,7 @@ func divide(prefixes []netip.Prefix) [][]netip.Prefix {
 }
 
 // covering returns the smallest prefix that holds all of a sorted group.
-func covering(group []netip.Prefix) netip.Prefix {
-	whole := group[0]
-	for !whole.Contains(group[len(group)-1].Addr()) {
-		whole = netip.PrefixFrom(whole.Addr(), whole.Bits()-1).Masked()
-	}
-	return whole
-}
+func covering(group []netip.Prefix) netip.Prefix { return ipconv.Common(group[0], group[len(group)-1]) }
 
 // lines returns c's rules as iptables-restore reads them.
 func (c *listChain) lines() []string {

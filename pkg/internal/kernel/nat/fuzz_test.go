@@ -1,6 +1,7 @@
 package nat
 
 import (
+	"net/netip"
 	"testing"
 
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nft"
@@ -27,7 +28,7 @@ func FuzzElement(f *testing.F) {
 		}
 		e.Member()
 		for _, p := range nft.Prefixes([]nft.Element{{Key: key, End: value}}) {
-			if span := nft.Range(p); span.Key < key || span.End > value {
+			if span := nft.FamilyOf(p.Addr()).PrefixSet("", []netip.Prefix{p}).Elements[0]; span.Key < key || span.End > value {
 				t.Errorf("%s lies outside %x-%x", p, key, value)
 			}
 		}

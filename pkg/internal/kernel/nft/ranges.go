@@ -5,68 +5,38 @@ import (
 	"net/netip"
 	"slices"
 	"strings"
+
+	"go4.org/netipx"
+
+	"github.com/gangway-cni/gangway/pkg/internal/ipconv"
 )
 
 // PrefixSet returns the declared set of those prefixes that are of f's family.
 // They may overlap.
 func (f Family) PrefixSet(name string, prefixes []netip.Prefix) Set {
-	var ranges []Element
-	for _, p := range prefixes {
-		if p.Addr().Is6() == f.IPv6 {
-			ranges = append(ranges, Range(p))
-		}
-	}
-	return Set{Name: name, Key: Type{f.AddrType}, Interval: true, Declared: true, Elements: Merge(ranges)}
+	return f.AddrSet(name, ipconv.Set(prefixes))
 }
 
-// Range returns the element that covers p.
-func Range(p netip.Prefix) Element {
-	first := p.Masked().Addr().AsSlice()
-	last := slices.Clone(first)
-	for i := range last {
-		last[i] |= 0xff >> min(max(p.Bits()-8*i, 0), 8)
+// AddrSet returns the declared set of those addresses that are of f's family.
+func (f Family) AddrSet(name string, addrs *netipx.IPSet) Set {
+	set := Set{Name: name, Key: Type{f.AddrType}, Interval: true, Declared: true}
+	for _, r := range addrs.Ranges() {
+		if r.From().Is6() == f.IPv6 {
+			set.Elements = append(set.Elements, Element{Key: string(r.From().AsSlice()), End: string(r.To().AsSlice())})
+		}
 	}
-	return Element{Key: string(first), End: string(last)}
+	return set
 }
 
 // Prefixes returns the fewest prefixes that cover ranges of addresses.
 func Prefixes(ranges []Element) []netip.Prefix {
 	var prefixes []netip.Prefix
 	for _, r := range ranges {
-		for first, more := r.Key, true; more && first <= r.End; {
-			addr, ok := netip.AddrFromSlice([]byte(first))
-			if !ok || len(first) != len(r.End) {
-				break
-			}
-			widest := netip.PrefixFrom(addr, addr.BitLen())
-			for bits := addr.BitLen() - 1; bits >= 0; bits-- {
-				wider := netip.PrefixFrom(addr, bits)
-				if span := Range(wider); span.Key != first || span.End > r.End {
-					break
-				}
-				widest = wider
-			}
-			prefixes = append(prefixes, widest)
-			first, more = step(Range(widest).End, 1)
-		}
+		first, _ := netip.AddrFromSlice([]byte(r.Key))
+		last, _ := netip.AddrFromSlice([]byte(r.End))
+		prefixes = netipx.IPRangeFrom(first, last).AppendPrefixes(prefixes)
 	}
 	return prefixes
-}
-
-// Merge sorts ranges of one big-endian field, and joins those that overlap or touch.
-func Merge(ranges []Element) []Element {
-	var merged []Element
-	for _, r := range slices.SortedFunc(slices.Values(ranges), func(a, b Element) int { return strings.Compare(a.Key, b.Key) }) {
-		if len(merged) > 0 {
-			last := &merged[len(merged)-1]
-			if after, ok := step(last.End, 1); !ok || r.Key <= after {
-				last.End = max(last.End, r.End)
-				continue
-			}
-		}
-		merged = append(merged, r)
-	}
-	return merged
 }
 
 // step adds 1 or -1 to a big-endian key. It reports false if the key wraps round.

@@ -20,7 +20,7 @@ type Set struct {
 	// Network is empty for a set that all networks need.
 	Network   string
 	Key, Data Type
-	// Interval says that each element is a range. Ranges must not overlap: see Merge.
+	// Interval says that each element is a range. Ranges must not overlap.
 	Interval bool
 	// Dynamic says that rules add to the set, up to Size elements.
 	Dynamic bool

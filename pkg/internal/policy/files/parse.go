@@ -6,10 +6,13 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"sync"
 	"unicode"
 
 	"github.com/tidwall/gjson"
+	"go4.org/netipx"
 
+	"github.com/gangway-cni/gangway/pkg/internal/ipconv"
 	"github.com/gangway-cni/gangway/pkg/internal/policy"
 )
 
@@ -207,9 +210,11 @@ func (p *parser) peer(v gjson.Result) (peer policy.Peer) {
 }
 
 // notUnicast holds the addresses of multicast, broadcast and link-local IPv6.
-var notUnicast = []netip.Prefix{
-	netip.MustParsePrefix("224.0.0.0/4"), netip.MustParsePrefix("255.255.255.255/32"), netip.MustParsePrefix("fe80::/10"), netip.MustParsePrefix("ff00::/8"),
-}
+var notUnicast = sync.OnceValue(func() *netipx.IPSet {
+	return ipconv.Set([]netip.Prefix{
+		netip.MustParsePrefix("224.0.0.0/4"), netip.MustParsePrefix("255.255.255.255/32"), netip.MustParsePrefix("fe80::/10"), netip.MustParsePrefix("ff00::/8"),
+	})
+})
 
 func (p *parser) block(cidr, except gjson.Result) policy.Peer {
 	peer := policy.Peer{Kind: policy.Block, CIDR: p.subnet(cidr)}
@@ -228,9 +233,9 @@ func (p *parser) block(cidr, except gjson.Result) policy.Peer {
 		p.warn(cidr, `can never match, since a cidr does not cover the host; write {"host": true}`)
 	case addr.IsUnspecified() && peer.CIDR.IsSingleIP():
 		p.warn(cidr, "can never match; for every address, write %s/0", addr)
-	case len(policy.Subtract(peer.CIDR, notUnicast)) == 0:
+	case notUnicast().ContainsPrefix(peer.CIDR):
 		p.warn(cidr, "can never match, since a limited workload has no broadcast, multicast or link-local IPv6; remove it")
-	case len(policy.Subtract(peer.CIDR, peer.Except)) == 0:
+	case len(peer.Addrs().Ranges()) == 0:
 		p.warn(except, "covers all of %s, so the peer can never match; correct it", peer.CIDR)
 	}
 	return peer
