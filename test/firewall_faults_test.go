@@ -93,6 +93,19 @@ func TestNoIptablesInReachWhileForwardDrops(t *testing.T) {
 	}
 }
 
+// Some Kubernetes distributions bring an iptables-legacy of their own, and keep it off the PATH.
+func TestLegacyTableThatOnlyAnotherProgramCanRead(t *testing.T) {
+	s := newOpenSite(t)
+	viaLegacy.run(s.host, "-A FORWARD -p sctp -j DROP")
+	s.host.Sh("mkdir /run/own; cp $(command -v xtables-legacy-multi) /run/own/iptables")
+	s.removeFirewallPrograms()
+	s.wantThrough(s.attach("web", mynet, rig.Publish(8080, 80)), 8080)
+
+	s.host.Sh("/run/own/iptables -N CNI-ADMIN; /run/own/iptables -A CNI-ADMIN -j DROP")
+	_, err := s.host.Container("next").Add(mynet)
+	wantCNIError(t, err, "the admin chain CNI-ADMIN may have rules", "iptables-legacy is not in reach")
+}
+
 func TestNftablesHostThatOpensItsOwnForward(t *testing.T) {
 	s := newOpenSite(t)
 	s.host.Sh(`for ip in ip ip6; do nft "table $ip filter { chain FORWARD {

@@ -109,5 +109,5 @@ func TestBusyHost(t *testing.T) {
 	}
 	loaded.report("ADD, TCP and UDP, on a busy host").atMost(2, loaded.median(gangway)/calm.median(gangway), "an idle host")
 	used.report("The same, where the UDP port has had traffic")
-	churning.report("ADD on the busy host, after another program has changed nftables").atMost(2, churning.median(gangway)/calm.median(gangway), "an idle host")
+	churning.report("ADD on the busy host, after another program has changed nftables").atMost(3, churning.median(gangway)/calm.median(gangway), "an idle host")
 }

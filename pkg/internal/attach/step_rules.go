@@ -73,7 +73,7 @@ func closeAddresses(tx *inventory.Tx, m removal) error {
 }
 
 func verifyFirewalls(h *inventory.Host, plan *store.Plan, _ subject) ([]drift.Fault, error) {
-	return firewall.Verify(h.Ruleset, plan)
+	return firewall.Verify(h.Ruleset, plan, firewall.Thorough)
 }
 
 // finishRepair does what a repair, a changed network or a changed ruleset has left

@@ -3,7 +3,6 @@ package firewall
 import (
 	"fmt"
 	"slices"
-	"strings"
 
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/ruleset"
 )
@@ -127,13 +126,13 @@ func (f filter) deleteOldLists(want rules) error {
 			used[c.name] = true
 		}
 	}
-	names, err := f.table.ChainNames()
+	names, err := f.table.ChainNames(listPrefix)
 	if err != nil {
 		return err
 	}
 	var s script
 	for _, name := range names {
-		if strings.HasPrefix(name, listPrefix) && !used[name] {
+		if !used[name] {
 			s.chains, s.lines = append(s.chains, name), append(s.lines, "-X "+name)
 		}
 	}

@@ -21,6 +21,16 @@ type filter struct {
 	table *iptables.Table
 	// read is the table's Chain. Decisions go by it alone.
 	read chainReader
+	// readAhead reads the chains that packets pass before gangway's accepts. It is read, or skim.
+	readAhead chainReader
+}
+
+func newFilter(table *iptables.Table, depth Depth) filter {
+	f := filter{table, table.Chain, table.Chain}
+	if depth == Quick {
+		f.readAhead = f.skim
+	}
+	return f
 }
 
 type chainReader func(name string) (iptables.Chain, error)
@@ -36,20 +46,20 @@ type edit struct {
 
 func (f filter) verify(networks []*store.Network) ([]drift.Fault, error) {
 	want := wanted(networks, f.table.IPv6)
+	if f.table.Legacy && f.table.Program() == "" {
+		return f.unreadable(networks, want)
+	}
 	edits, err := f.edits(want)
 	if err != nil || len(edits) == 0 {
 		return nil, err
 	}
-	use, err := f.survey()
+	if lack := f.lack(want); lack != nil {
+		return f.unwritable(networks, edits, lack)
+	}
+	harmless, err := f.dispensable()
 	if err != nil {
 		return nil, err
 	}
-	if lack := f.lack(want); lack != nil {
-		return f.unwritable(networks, edits, use, lack)
-	}
-	// Containers do without a table that is not the host's own, that gangway has
-	// never written in, and that drops nothing by default.
-	harmless := !f.table.Primary() && !use.written && !use.closed
 
 	// The edits count on each other's order, so they are one mend.
 	mend := sync.OnceValue(func() failures { return f.mend(want, edits) })
@@ -63,6 +73,16 @@ func (f filter) verify(networks []*store.Network) ([]drift.Fault, error) {
 		}
 	}
 	return faults, nil
+}
+
+// dispensable reports whether containers do without the table: it is not the
+// host's own, gangway has never written in it, and it drops nothing by default.
+func (f filter) dispensable() (bool, error) {
+	if written, err := f.table.Has(ForwardChain); written || err != nil || f.table.Primary() {
+		return false, err
+	}
+	use, err := f.survey()
+	return !use.closed, err
 }
 
 func (f filter) edits(want rules) ([]edit, error) {

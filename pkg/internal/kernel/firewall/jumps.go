@@ -40,7 +40,8 @@ func (f filter) editJumps(want rules) ([]edit, error) {
 		}
 		belongs, where := 0, "first"
 		if name == ForwardChain {
-			belongs, err = f.read.closing(slices.DeleteFunc(slices.Clone(others), isAdminJump))
+			passed := standing[:max(slices.IndexFunc(standing, ours), 0)]
+			belongs, err = f.closing(withoutAdminJumps(others), len(withoutAdminJumps(passed)))
 			if err != nil {
 				return nil, err
 			}
@@ -64,6 +65,10 @@ func (f filter) editJumps(want rules) ([]edit, error) {
 }
 
 func isAdminJump(r ruleset.Rule) bool { return r.Target == AdminChain && !r.Selective }
+
+func withoutAdminJumps(rules []ruleset.Rule) []ruleset.Rule {
+	return slices.DeleteFunc(slices.Clone(rules), isAdminJump)
+}
 
 // positionOf returns how many of rules lead up to and include the count-th that is not ours.
 func positionOf(rules []ruleset.Rule, ours func(ruleset.Rule) bool, count int) int {

@@ -59,11 +59,39 @@ func (read chainReader) effect(rule ruleset.Rule, depth int) (Effect, error) {
 // leaves reports whether a packet that rule applies to skips the rest of its chain.
 func leaves(rule ruleset.Rule) bool { return rule.Target == "RETURN" || rule.Goto }
 
+// Depth says how much Verify reads of other programs' rules.
+type Depth int
+
+const (
+	// Thorough reads every chain that bears on the place of gangway's jumps. It is for repair and doctor.
+	Thorough Depth = iota
+	// Quick is for ADD and CHECK. It leaves unread the long chains that stand ahead of
+	// gangway's accepts, and so misses only that one of those has become a catch-all.
+	Quick
+)
+
+// longChain is the most rules that skim reads of a chain.
+const longChain = 256
+
+// skim is read, but takes a long chain for one that drops some packets. A jump
+// never goes ahead of such a chain, so the guess cannot override a drop.
+func (f filter) skim(name string) (iptables.Chain, error) {
+	if long, err := f.table.Longer(name, longChain); long || err != nil {
+		return iptables.Chain{Exists: true, Rules: []ruleset.Rule{{Target: "DROP", Selective: true}}}, err
+	}
+	return f.read(name)
+}
+
 // closing returns how many of rules, which are other people's in FORWARD, come
-// before the closing catch-all: all of them if there is none.
-func (read chainReader) closing(rules []ruleset.Rule) (int, error) {
+// before the closing catch-all: all of them if there is none. So many of them
+// stand ahead of gangway's accepts now. Those behind are always read in full.
+func (f filter) closing(rules []ruleset.Rule, ahead int) (int, error) {
 	var effects []Effect
-	for _, rule := range rules {
+	for i, rule := range rules {
+		read := f.read
+		if i < ahead {
+			read = f.readAhead
+		}
 		e, err := read.effect(rule, maxDepth)
 		if err != nil {
 			return 0, err

@@ -35,27 +35,23 @@ func filterWith(forward ...string) filter {
 }
 
 func filterOf(chains map[string]iptables.Chain) filter {
-	return filter{&iptables.Table{}, func(name string) (iptables.Chain, error) { return chains[name], nil }}
+	read := func(name string) (iptables.Chain, error) { return chains[name], nil }
+	return filter{&iptables.Table{}, read, read}
 }
 
 // listed returns the outline of a chain that holds the rules, as iptables -S prints them.
 func listed(lines ...string) iptables.Chain {
-	chain := iptables.Chain{Exists: true}
+	var text strings.Builder
 	for _, line := range lines {
-		r := iptables.Parse("-A C " + line).Chains["C"][0]
-		builtin := slices.Contains([]string{"ACCEPT", "DROP", "LOG", "NFLOG", "NFQUEUE", "REJECT", "RETURN"}, r.Target)
-		outline := ruleset.Rule{Target: r.Target, Jumps: !builtin, Goto: r.Goto, Counted: true}
-		for _, o := range r.Matches {
-			switch {
-			case o.Name == "-m":
-				outline.AddMatch(o.Value, []byte(r.Value("--comment")))
-			case !strings.HasPrefix(o.Name, "--"):
-				outline.Selective = true
-			}
-		}
-		chain.Rules = append(chain.Rules, outline)
+		text.WriteString("-A THIS " + line + "\n")
 	}
-	return chain
+	listing := iptables.Parse("-N THIS\n" + text.String())
+	for _, r := range listing.Chains["THIS"] {
+		if !slices.Contains([]string{"ACCEPT", "DROP", "LOG", "NFLOG", "NFQUEUE", "REJECT", "RETURN"}, r.Target) {
+			listing.Chains[r.Target] = nil
+		}
+	}
+	return listing.Outline("THIS")
 }
 
 func TestForwardJumpGoesAheadOfTheCatchAll(t *testing.T) {
@@ -93,7 +89,7 @@ func TestForwardJumpGoesAheadOfTheCatchAll(t *testing.T) {
 		rules := strings.Split(layout, "; ")
 		want := slices.Index(rules, "|")
 		rules = slices.Delete(rules, want, want+1)
-		if got, err := filterWith().read.closing(listed(rules...).Rules); got != want || err != nil {
+		if got, err := filterWith().closing(listed(rules...).Rules, 0); got != want || err != nil {
 			t.Errorf("%s: the jump goes after %d rules (%v)", layout, got, err)
 		}
 	}
@@ -154,7 +150,7 @@ func FuzzPosition(f *testing.F) {
 		for _, pick := range picks {
 			rules = append(rules, kinds[int(pick)%len(kinds)])
 		}
-		at, err := filterWith().read.closing(listed(rules...).Rules)
+		at, err := filterWith().closing(listed(rules...).Rules, 0)
 		end := slices.IndexFunc(append(rules, "-j DROP"), func(r string) bool { return slices.Contains(catchAlls, r) })
 		if err != nil || at > end {
 			t.Fatalf("%q: the jump goes after %d rules, and is never reached (%v)", rules, at, err)

@@ -47,9 +47,13 @@ func (f filter) survey() (usage, error) {
 // lack is what keeps gangway from writing in a table.
 type lack struct{ cause, remedy string }
 
+func (f filter) noProgram() *lack {
+	return &lack{f.table.String() + " is not in reach", "install it, or put it on the PATH of the runtime and of gangway"}
+}
+
 func (f filter) lack(want rules) *lack {
 	if f.table.Program() == "" {
-		return &lack{f.table.String() + " is not in reach", "install it, or put it on the PATH of the runtime and of gangway"}
+		return f.noProgram()
 	}
 	if len(want) == 0 {
 		return nil
@@ -60,15 +64,21 @@ func (f filter) lack(want rules) *lack {
 	return nil
 }
 
+// fault says that the table is in some state, which gangway cannot mend for a network.
+func (l *lack) fault(f filter, network string, minor bool, state string) drift.Fault {
+	failure := cnierr.New(types.ErrPluginNotAvailable, `%s; or accept the network's traffic in FORWARD yourself, and set "backend": "none"`, l.remedy)
+	return drift.Fault{
+		Piece: drift.Firewall, Place: f.table.String(), Network: network, Minor: minor, Mend: func() error { return failure },
+		Text: fmt.Sprintf("%s: %s, and gangway cannot write its rules there, as %s", f.table.Flavour, state, l.cause),
+	}
+}
+
 // unwritable returns a fault for each network that needs edits which cannot be
 // made. A table that drops nothing needs none.
-func (f filter) unwritable(networks []*store.Network, edits []edit, use usage, l *lack) ([]drift.Fault, error) {
-	failure := cnierr.New(types.ErrPluginNotAvailable, `%s; or accept the network's traffic in FORWARD yourself, and set "backend": "none"`, l.remedy)
-	fault := func(network string, minor bool, state string) drift.Fault {
-		return drift.Fault{
-			Piece: drift.Firewall, Place: f.table.String(), Network: network, Minor: minor, Mend: func() error { return failure },
-			Text: fmt.Sprintf("%s: %s, and gangway cannot write its rules there, as %s", f.table.Flavour, state, l.cause),
-		}
+func (f filter) unwritable(networks []*store.Network, edits []edit, l *lack) ([]drift.Fault, error) {
+	use, err := f.survey()
+	if err != nil {
+		return nil, err
 	}
 	var faults []drift.Fault
 	for _, n := range networks {
@@ -84,13 +94,40 @@ func (f filter) unwritable(networks []*store.Network, edits []edit, use usage, l
 		switch {
 		case len(own) == 0:
 		case use.closed && (use.written || !use.native || f.table.Program() != ""):
-			faults = append(faults, fault(n.Name, minor, "FORWARD drops by default"))
+			faults = append(faults, l.fault(f, n.Name, minor, "FORWARD drops by default"))
 		case slices.ContainsFunc(admin.Rules, func(r ruleset.Rule) bool { return r.Target != "ACCEPT" }):
-			faults = append(faults, fault(n.Name, minor, "the admin chain "+n.Firewall.AdminChain+" has rules"))
+			faults = append(faults, l.fault(f, n.Name, minor, "the admin chain "+n.Firewall.AdminChain+" has rules"))
 		}
 	}
 	if len(faults) == 0 && use.written {
-		faults = append(faults, fault("", true, "gangway's chains are out of date"))
+		faults = append(faults, l.fault(f, "", true, "gangway's chains are out of date"))
+	}
+	return faults, nil
+}
+
+// unreadable is unwritable for a legacy table with no program, which cannot be
+// listed either. It goes by FORWARD's policy, and by the names that the table holds.
+func (f filter) unreadable(networks []*store.Network, want rules) ([]drift.Fault, error) {
+	drops, err := f.table.ForwardDrops()
+	if err != nil {
+		return nil, err
+	}
+	// With the table in hand, the questions below cannot fail.
+	lacking := map[string]bool{}
+	for _, r := range slices.Concat(want[AdminChain], want[ForwardChain]) {
+		if stands, _ := f.table.Mentions(r.comment() + "\x00"); !stands {
+			lacking[r.network] = true
+		}
+	}
+	var faults []drift.Fault
+	for _, n := range networks {
+		switch hasAdmin, _ := f.table.Has(n.Firewall.AdminChain); {
+		case !lacking[n.Name]:
+		case drops:
+			faults = append(faults, f.noProgram().fault(f, n.Name, false, "FORWARD drops by default"))
+		case hasAdmin && n.Firewall.AdminChain != "":
+			faults = append(faults, f.noProgram().fault(f, n.Name, false, "the admin chain "+n.Firewall.AdminChain+" may have rules"))
+		}
 	}
 	return faults, nil
 }

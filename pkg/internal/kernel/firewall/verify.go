@@ -33,7 +33,7 @@ func Require(n *store.Network) error {
 //
 // What goes wrong for one network is a fault of that network, whose mend fails
 // alone. The error says only that the kernel's tables could not be read.
-func Verify(reader ruleset.Reader, plan *store.Plan) ([]drift.Fault, error) {
+func Verify(reader ruleset.Reader, plan *store.Plan, depth Depth) ([]drift.Fault, error) {
 	var faults []drift.Fault
 	for _, table := range iptables.Tables(reader, "filter") {
 		loaded, err := table.Loaded()
@@ -43,7 +43,7 @@ func Verify(reader ruleset.Reader, plan *store.Plan) ([]drift.Fault, error) {
 		if !loaded && !table.Primary() {
 			continue
 		}
-		found, err := filter{table, table.Chain}.verify(plan.Networks)
+		found, err := newFilter(table, depth).verify(plan.Networks)
 		if err != nil {
 			return nil, err
 		}

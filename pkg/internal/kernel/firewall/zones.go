@@ -93,8 +93,8 @@ func firewalldRules(reader ruleset.Reader) bool {
 		return true
 	}
 	return slices.ContainsFunc(iptables.Tables(reader, "filter"), func(t *iptables.Table) bool {
-		chain, _ := t.Chain("FORWARD_direct")
-		return chain.Exists
+		has, _ := t.Has("FORWARD_direct")
+		return has
 	})
 }
 

@@ -1,11 +1,11 @@
 // Package iptables reads and writes the tables of iptables, in both of its
 // flavours: nft and legacy.
 //
-// The outline of a chain comes straight from the kernel. That starts no process,
-// takes no lock, and is not put off by native nftables rules. What a rule matches
-// comes from the flavour's program, since each release has its own way to store
-// a match. Only that program adds rules: one native rule would make iptables
-// call the table incompatible.
+// The outline of an nft chain comes straight from the kernel. That starts no
+// process, and is not put off by native nftables rules. A legacy chain, and what
+// any rule matches, come from the flavour's program, since each release has its
+// own way to store a match. Only that program adds rules: one native rule would
+// make iptables call the table incompatible.
 package iptables
 
 import (

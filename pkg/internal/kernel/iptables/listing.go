@@ -1,12 +1,11 @@
 package iptables
 
 import (
-	"errors"
 	"fmt"
-	"os/exec"
 	"slices"
-	"strconv"
 	"strings"
+
+	"github.com/gangway-cni/gangway/pkg/internal/kernel/ruleset"
 )
 
 // Listing is a table as iptables -S prints it.
@@ -48,8 +47,7 @@ func (r Rule) Value(names ...string) string {
 	return ""
 }
 
-// List has t's program print it whole. go-iptables lists one chain a call, and a
-// Kubernetes node has thousands. Listing a legacy table loads it.
+// List has t's program print it whole. Listing a legacy table loads it.
 func (t *Table) List() (*Listing, error) {
 	if err := t.requireProgram(); err != nil {
 		return nil, err
@@ -58,16 +56,60 @@ func (t *Table) List() (*Listing, error) {
 	if findProgram(name) == "" {
 		name = t.Command()
 	}
-	out, err := exec.Command(t.Program(), "--wait", strconv.Itoa(lockSeconds), "-t", t.Name, "-S").Output()
-	if exit, ok := errors.AsType[*exec.ExitError](err); ok {
-		err = fmt.Errorf("%w: %s", err, oneLine(exit.Stderr))
-	}
+	out, err := execute(t.Program(), "", "-t", t.Name, "-S")
 	if err != nil {
 		return nil, fmt.Errorf("list table %s with %s: %w", t.Name, name, err)
 	}
-	listing := Parse(string(out))
+	listing := Parse(out)
 	listing.Program = name
 	return listing, nil
+}
+
+// ListChains is List for those of some chains that exist. iptables-nft starts over
+// after anyone's commit, so on a busy host it never gets through a large table.
+// go-iptables would start a process for each chain.
+func (t *Table) ListChains(names ...string) (*Listing, error) {
+	if t.Legacy {
+		return t.List()
+	}
+	lines := make([]string, len(names))
+	for i, name := range names {
+		lines[i] = "-S " + name
+	}
+	out, err := t.restore(lines)
+	if err != nil {
+		// A chain may have gone since the caller saw it.
+		if left := slices.DeleteFunc(slices.Clone(names), t.lacks); len(left) < len(names) {
+			return t.ListChains(left...)
+		}
+		return nil, fmt.Errorf("list table %s: %w", t.Name, err)
+	}
+	return Parse(out), nil
+}
+
+func (t *Table) lacks(chain string) bool {
+	has, err := t.Has(chain)
+	return !has && err == nil
+}
+
+// Outline returns a chain as Table.Chain does.
+func (l *Listing) Outline(name string) Chain {
+	rules, listed := l.Chains[name]
+	chain := Chain{Exists: listed || l.Policies[name] != "", Drops: l.Policies[name] == "DROP"}
+	for _, r := range rules {
+		_, jumps := l.Chains[r.Target]
+		outline := ruleset.Rule{Comment: r.Value("--comment"), Target: r.Target, Jumps: jumps, Goto: r.Goto, Counted: true}
+		for _, o := range r.Matches {
+			switch {
+			case o.Name == "-m":
+				outline.AddMatch(o.Value, []byte(outline.Comment))
+			case !strings.HasPrefix(o.Name, "--"): // the long options belong to a match
+				outline.Selective = true
+			}
+		}
+		chain.Rules = append(chain.Rules, outline)
+	}
+	return chain
 }
 
 // Parse reads the output of iptables -S.

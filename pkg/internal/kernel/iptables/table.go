@@ -2,9 +2,9 @@ package iptables
 
 import (
 	"errors"
-	"fmt"
 	"maps"
 	"slices"
+	"strings"
 
 	goiptables "github.com/coreos/go-iptables/iptables"
 	"golang.org/x/sys/unix"
@@ -27,9 +27,12 @@ type Table struct {
 	Name string
 
 	reader ruleset.Reader
-	// chains holds those read so far. A legacy table is read whole.
+	// chains holds those read so far.
 	chains map[string]Chain
-	tool   *goiptables.IPTables
+	// A legacy table is read whole: raw from the kernel, and listing from its program.
+	raw     *rawTable
+	listing *Listing
+	tool    *goiptables.IPTables
 	// These are set by the first call of Program.
 	looked, primary bool
 	path            string
@@ -72,58 +75,88 @@ func (t *Table) Loaded() (bool, error) {
 	return found.Exists, err
 }
 
-// Chain reads a chain. It loads no table.
+func (t *Table) forget() { t.chains, t.raw, t.listing = nil, nil, nil }
+
+// Chain reads a chain. It loads no table. A legacy chain that exists takes a process.
 func (t *Table) Chain(name string) (Chain, error) {
-	if t.Legacy {
-		err := t.readLegacy()
-		return t.chains[name], err
-	}
 	if chain, ok := t.chains[name]; ok {
 		return chain, nil
 	}
-	found, err := t.reader.Chain(t.native(), name)
-	if found == nil {
-		return Chain{}, err
+	read := t.readNative
+	if t.Legacy {
+		read = t.readLegacy
 	}
-	rules, err := t.reader.Rules(t.native(), name)
+	chain, err := read(name)
 	if err != nil {
 		return Chain{}, err
 	}
 	if t.chains == nil {
 		t.chains = map[string]Chain{}
 	}
-	t.chains[name] = Chain{Exists: true, Drops: found.Drops, Rules: rules}
-	return t.chains[name], nil
+	t.chains[name] = chain
+	return chain, nil
 }
 
-// ChainNames lists t's chains.
-func (t *Table) ChainNames() ([]string, error) {
-	if t.Legacy {
-		err := t.readLegacy()
-		return slices.Sorted(maps.Keys(t.chains)), err
+func (t *Table) readNative(name string) (Chain, error) {
+	found, err := t.reader.Chain(t.native(), name)
+	if found == nil {
+		return Chain{}, err
 	}
-	chains, err := t.reader.Chains()
-	var names []string
-	for _, c := range chains {
-		if c.Table == t.native() {
+	rules, err := t.reader.Rules(t.native(), name)
+	return Chain{Exists: true, Drops: found.Drops, Rules: rules}, err
+}
+
+func (t *Table) readLegacy(name string) (Chain, error) {
+	has, err := t.Has(name)
+	if has && t.listing == nil {
+		t.listing, err = t.List()
+	}
+	if !has || err != nil {
+		return Chain{}, err
+	}
+	return t.listing.Outline(name), nil
+}
+
+// Has reports whether t has a chain. It starts no process.
+func (t *Table) Has(name string) (bool, error) {
+	switch {
+	case !t.Legacy:
+		found, err := t.reader.Chain(t.native(), name)
+		return found != nil, err
+	case slices.Contains([]string{"PREROUTING", "INPUT", "FORWARD", "OUTPUT", "POSTROUTING"}, name):
+		return t.Loaded()
+	default:
+		return t.Mentions("\x00" + name + "\x00")
+	}
+}
+
+// Longer reports whether a chain may have more than so many rules that Chain has
+// yet to read. A legacy table is read whole, whatever is asked of it.
+func (t *Table) Longer(name string, rules int) (bool, error) {
+	if _, read := t.chains[name]; read || t.Legacy {
+		return false, nil
+	}
+	uses, err := t.reader.Uses(t.native(), name)
+	return uses > rules, err
+}
+
+// ChainNames lists those of t's chains whose names start with prefix.
+func (t *Table) ChainNames(prefix string) (names []string, err error) {
+	if !t.Legacy {
+		chains, err := t.reader.ChainsWhere(t.Family(), func(c ruleset.Chain) bool { return c.Table == t.native() && strings.HasPrefix(c.Name, prefix) })
+		for _, c := range chains {
 			names = append(names, c.Name)
 		}
+		return names, err
 	}
-	return names, err
-}
-
-func (t *Table) readLegacy() error {
-	if t.chains != nil {
-		return nil
+	if has, err := t.Mentions(prefix); !has {
+		return nil, err
 	}
-	image, err := readImage(t.IPv6, t.Name)
-	if err == nil {
-		t.chains, err = image.chains()
-	}
+	listing, err := t.List()
 	if err != nil {
-		return fmt.Errorf("read table %s of %s: %w", t.Name, t.Flavour, err)
+		return nil, err
 	}
-	return nil
+	return slices.DeleteFunc(slices.Sorted(maps.Keys(listing.Chains)), func(name string) bool { return !strings.HasPrefix(name, prefix) }), nil
 }
 
 // MissingModule returns the first kernel module that rules with these matches

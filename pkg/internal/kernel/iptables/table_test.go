@@ -1,10 +1,10 @@
 package iptables
 
 import (
-	"os"
 	"path/filepath"
 	"runtime"
 	"slices"
+	"strconv"
 	"testing"
 
 	"github.com/google/go-cmp/cmp"
@@ -79,7 +79,7 @@ func TestEveryFlavourIsReadAlike(t *testing.T) {
 				t.Errorf("%s %s: %v (-want +got):\n%s", table.Flavour, name, err, diff)
 			}
 		}
-		if names, err := table.ChainNames(); !slices.Contains(names, "EMPTY") || slices.Contains(names, "ERROR") {
+		if names, err := table.ChainNames("E"); !slices.Equal(names, []string{"EMPTY"}) {
 			t.Errorf("%s has the chains %q (%v)", table.Flavour, names, err)
 		}
 		if has, lacks := table.MissingModule("comment", "conntrack"), table.MissingModule("comment", "unknown"); has != "" || lacks != "xt_unknown" {
@@ -88,33 +88,64 @@ func TestEveryFlavourIsReadAlike(t *testing.T) {
 	}
 }
 
-// The figures are C's sizeof and offsetof.
-func TestLayout(t *testing.T) {
-	want4, want6 := [2]int{96, 112}, [2]int{152, 168}
-	if runtime.GOARCH == "386" {
-		want6 = [2]int{148, 164}
-	}
-	for ipv6, want := range map[bool][2]int{false: want4, true: want6} {
-		if l := layoutOf(ipv6, counterAlignment); [2]int{l.countersAt, l.matchesAt} != want {
-			t.Errorf("the layout is %+v, want counters and matches at %v", l, want)
+func TestLegacyDigestSeesRulesAndNotCounters(t *testing.T) {
+	reader := enterNewNamespace(t)
+	for _, f := range []Flavour{{Legacy: true}, {IPv6: true, Legacy: true}} {
+		table := Open(reader, f, "filter")
+		change := func(lines ...string) (noticed bool) {
+			before := LegacyDigest()
+			if err := table.Restore(lines); err != nil {
+				t.Fatal(err)
+			}
+			return LegacyDigest() != before
+		}
+		for _, c := range []struct {
+			line           string
+			noticed, drops bool
+		}{
+			{"-A FORWARD -p tcp --dport 80 -j DROP", true, false},
+			{"-R FORWARD 1 -p tcp --dport 81 -j DROP", true, false},
+			{"-R FORWARD 1 -p tcp --dport 81 -j ACCEPT", true, false},
+			{"-R FORWARD 1 -i a -p tcp --dport 81 -j ACCEPT", true, false},
+			{"-R FORWARD 1 -i a -p tcp --dport 81 -j ACCEPT -c 18446744073709551615 18446744073709551615", false, false},
+			{"-P INPUT DROP", true, false},
+			{"-P FORWARD DROP", true, true},
+			{"-N EMPTY", true, true},
+		} {
+			noticed := change(c.line)
+			if drops, err := table.ForwardDrops(); noticed != c.noticed || drops != c.drops || err != nil {
+				t.Errorf("%s %s: noticed %t, FORWARD drops %t (%v)", f, c.line, noticed, drops, err)
+			}
 		}
 	}
 }
 
-// The seed is a table as an x86-64 kernel holds it.
-func FuzzImage(f *testing.F) {
-	seed, err := os.ReadFile("testdata/filter.bin")
-	if err != nil {
-		f.Fatal(err)
+func TestListChainsPrintsOnlyThoseOfNft(t *testing.T) {
+	table := Open(enterNewNamespace(t), Flavour{}, "filter")
+	fill(t, table)
+	listing, err := table.ListChains("OWN", "ABSENT", "EMPTY")
+	if err != nil || len(listing.Chains) != 2 || len(listing.Chains["OWN"]) != len(outlines) {
+		t.Errorf("got %+v, %v", listing, err)
 	}
-	f.Add(seed[:infoSize], seed[infoSize:])
-	f.Add([]byte{}, seed[infoSize:len(seed)-1])
-	f.Fuzz(func(t *testing.T, info, entries []byte) {
-		m := image{layoutOf(false, 8), append(info, make([]byte, infoSize)...), slices.Clone(entries)}
-		before, _ := m.chains()
-		m.clearCounters()
-		if after, _ := m.chains(); !cmp.Equal(before, after) {
-			t.Errorf("without its counters %+v is read as %+v", before, after)
+}
+
+// The kernel sends such a chain in many parts.
+func TestLongChainIsMeasuredAndReadInOrder(t *testing.T) {
+	table := Open(enterNewNamespace(t), Flavour{}, "filter")
+	lines, want := []string{":LONG - [0:0]"}, []string{}
+	for i := range 500 {
+		lines, want = append(lines, "-I LONG -m comment --comment "+strconv.Itoa(i)), append(want, strconv.Itoa(499-i))
+	}
+	if err := table.Restore(lines); err != nil {
+		t.Fatal(err)
+	}
+	for rules, want := range map[int]bool{499: true, 500: false} {
+		if got, err := table.Longer("LONG", rules); got != want || err != nil {
+			t.Errorf("longer than %d rules: %t, %v", rules, got, err)
 		}
-	})
+	}
+	chain, err := table.Chain("LONG")
+	if !slices.EqualFunc(chain.Rules, want, func(r ruleset.Rule, comment string) bool { return r.Comment == comment }) {
+		t.Errorf("read %d rules, or in another order (%v)", len(chain.Rules), err)
+	}
 }

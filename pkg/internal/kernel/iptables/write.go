@@ -1,21 +1,29 @@
 package iptables
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"os/exec"
 	"strconv"
 	"strings"
+	"time"
 
+	"github.com/containernetworking/cni/pkg/types"
 	goiptables "github.com/coreos/go-iptables/iptables"
 	"github.com/google/nftables"
 	"golang.org/x/sys/unix"
 
+	"github.com/gangway-cni/gangway/pkg/internal/cnierr"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/ruleset"
 )
 
-// lockSeconds bounds the wait for the xtables lock.
-const lockSeconds = 8
+const (
+	// lockSeconds bounds the wait for the xtables lock.
+	lockSeconds = 8
+	// runLimit ends an iptables-nft that others' commits keep sending back to its start.
+	runLimit = 30 * time.Second
+)
 
 func (t *Table) requireProgram() error {
 	if t.Program() == "" {
@@ -27,21 +35,41 @@ func (t *Table) requireProgram() error {
 // Restore applies lines of iptables-restore's format in one transaction, and
 // leaves the rest of t alone. go-iptables would start a process for each.
 func (t *Table) Restore(lines []string) error {
+	t.forget()
+	_, err := t.restore(lines)
+	return err
+}
+
+func (t *Table) restore(lines []string) (string, error) {
 	if err := t.requireProgram(); err != nil {
-		return err
+		return "", err
 	}
-	t.chains = nil
 	name := t.String() + "-restore"
 	program := findProgram(name)
 	if program == "" { // a host with one flavour may have only the plain name
 		program = t.Program() + "-restore"
 	}
-	restore := exec.Command(program, "--noflush", "--wait", strconv.Itoa(lockSeconds))
-	restore.Stdin = strings.NewReader(fmt.Sprintf("*%s\n%s\nCOMMIT\n", t.Name, strings.Join(lines, "\n")))
-	if out, err := restore.CombinedOutput(); err != nil {
-		return fmt.Errorf("%s: %w: %s", name, err, oneLine(out))
+	out, err := execute(program, fmt.Sprintf("*%s\n%s\nCOMMIT\n", t.Name, strings.Join(lines, "\n")), "--noflush")
+	if err != nil {
+		return "", fmt.Errorf("%s: %w", name, err)
 	}
-	return nil
+	return out, nil
+}
+
+// execute runs one of iptables' programs, and returns what it prints.
+func execute(program, input string, args ...string) (string, error) {
+	ctx, cancel := context.WithTimeout(context.Background(), runLimit)
+	defer cancel()
+	cmd := exec.CommandContext(ctx, program, append(args, "--wait", strconv.Itoa(lockSeconds))...)
+	cmd.Stdin, cmd.WaitDelay = strings.NewReader(input), lockSeconds*time.Second
+	out, err := cmd.Output()
+	if err != nil && ctx.Err() != nil {
+		return "", cnierr.New(types.ErrTryAgainLater, "it did not end within %v, as when other programs keep changing nftables; try again", runLimit)
+	}
+	if exit, ok := errors.AsType[*exec.ExitError](err); ok {
+		err = fmt.Errorf("%w: %s", err, oneLine(exit.Stderr))
+	}
+	return string(out), err
 }
 
 // oneLine shortens a program's complaint, which may have a line for each of thousands of rules.
@@ -54,7 +82,7 @@ func (t *Table) run(change func(*goiptables.IPTables) error) error {
 	if err := t.requireProgram(); err != nil {
 		return err
 	}
-	t.chains = nil
+	t.forget()
 	if t.tool == nil {
 		protocol := goiptables.ProtocolIPv4
 		if t.IPv6 {
@@ -105,7 +133,7 @@ func (t *Table) DeleteJump(chain string, jump ruleset.Rule) error {
 	if t.Legacy {
 		err = t.run(func(tool *goiptables.IPTables) error { return tool.DeleteIfExists(t.Name, chain, jumpWords(jump)...) })
 	} else {
-		t.chains = nil
+		t.forget()
 		err = ruleset.Delete(func(conn *nftables.Conn) error {
 			table := &nftables.Table{Family: nftables.TableFamily(t.Family()), Name: t.Name}
 			return conn.DelRule(&nftables.Rule{Table: table, Chain: &nftables.Chain{Name: chain}, Handle: jump.Handle})

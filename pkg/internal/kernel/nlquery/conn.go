@@ -5,6 +5,7 @@ package nlquery
 
 import (
 	"bytes"
+	"cmp"
 	"encoding/binary"
 	"errors"
 	"fmt"
@@ -133,10 +134,10 @@ func (c *Conn) Stream(kind uint16, body []byte, each func(reply []byte)) error {
 
 // Dump returns all the messages of a dump, or an error.
 func (c *Conn) Dump(kind uint16, body []byte) ([][]byte, error) {
-	return Whole(func() (replies [][]byte, err error) {
+	return Stable(func() (replies [][]byte, err error) {
 		err = c.Stream(kind, body, func(r []byte) { replies = append(replies, bytes.Clone(r)) })
 		return replies, err
-	})
+	}, bytes.Equal)
 }
 
 // Head returns the first messages of a dump, as many as the kernel sends at once.
@@ -175,8 +176,7 @@ func (c *Conn) exchange(out []byte, requests int, handle func(i int, reply []byt
 	// A reply's own NLM_F_MULTI is no guide: nft_compat sets it on single replies.
 	dump := native.Uint16(out[6:])&unix.NLM_F_DUMP == unix.NLM_F_DUMP
 	first := c.sent - uint32(requests)
-	var failure error
-	interrupted := false
+	var failure, interruption error
 	for open := requests; open > 0; {
 		n, err := retry(func() (int, error) { return unix.Read(c.fd, c.buf) })
 		if errors.Is(err, unix.EAGAIN) {
@@ -194,7 +194,13 @@ func (c *Conn) exchange(out []byte, requests int, handle func(i int, reply []byt
 			if i >= uint32(requests) {
 				continue
 			}
-			interrupted = interrupted || flags&unix.NLM_F_DUMP_INTR != 0
+			// The kernel flags the first message after each change.
+			if flags&unix.NLM_F_DUMP_INTR != 0 {
+				interruption = nl.ErrDumpInterrupted
+				if kind == unix.NLMSG_DONE {
+					interruption = ErrEndInterrupted
+				}
+			}
 			if kind == unix.NLMSG_ERROR || kind == unix.NLMSG_DONE {
 				if len(reply) >= 4 && native.Uint32(reply) != 0 {
 					outcome = unix.Errno(-int32(native.Uint32(reply)))
@@ -209,10 +215,7 @@ func (c *Conn) exchange(out []byte, requests int, handle func(i int, reply []byt
 			}
 		}
 	}
-	if failure == nil && interrupted {
-		return nl.ErrDumpInterrupted
-	}
-	return failure
+	return cmp.Or(failure, interruption)
 }
 
 var native = binary.NativeEndian

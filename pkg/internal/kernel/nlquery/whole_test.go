@@ -2,6 +2,7 @@ package nlquery
 
 import (
 	"errors"
+	"fmt"
 	"slices"
 	"testing"
 	"testing/synctest"
@@ -37,7 +38,7 @@ func TestInterruptedDumpStartsOver(t *testing.T) {
 	conn, reply := scripted(t)
 	const interruptions = 8
 	for request := range uint32(interruptions) {
-		reply(request, unix.RTM_NEWLINK, unix.NLM_F_MULTI, "part")
+		reply(request, unix.RTM_NEWLINK, unix.NLM_F_MULTI, fmt.Sprint("part", request))
 		reply(request, unix.NLMSG_DONE, unix.NLM_F_MULTI|unix.NLM_F_DUMP_INTR, "")
 	}
 	reply(interruptions, unix.RTM_NEWLINK, unix.NLM_F_MULTI, "whole")
@@ -46,6 +47,17 @@ func TestInterruptedDumpStartsOver(t *testing.T) {
 		t.Errorf("an interrupted stream returns %v", err)
 	}
 	if all, err := conn.Dump(unix.RTM_GETLINK, nil); err != nil || len(all) != 1 || string(all[0]) != "whole" {
+		t.Errorf("got %q, %v", all, err)
+	}
+}
+
+func TestInterruptedDumpsThatAgreeAreTaken(t *testing.T) {
+	conn, reply := scripted(t)
+	for request, body := range []string{"part", "same", "same"} {
+		reply(uint32(request), unix.RTM_NEWLINK, unix.NLM_F_MULTI|unix.NLM_F_DUMP_INTR, body)
+		reply(uint32(request), unix.NLMSG_DONE, unix.NLM_F_MULTI, "")
+	}
+	if all, err := conn.Dump(unix.RTM_GETLINK, nil); err != nil || len(all) != 1 || string(all[0]) != "same" {
 		t.Errorf("got %q, %v", all, err)
 	}
 }

@@ -12,18 +12,8 @@ import (
 
 // ChainsOf returns the chains of t, without those that are part of a rule.
 func (r Reader) ChainsOf(t Table) ([]Chain, error) {
-	replies, err := r.Dump(Message(unix.NFT_MSG_GETCHAIN), t.Request())
-	if err != nil {
-		return nil, fmt.Errorf("list the chains of table %s: %w", t, err)
-	}
-	var chains []Chain
-	for _, reply := range replies {
-		// The kernel filters by family alone, and names the body of "jump { }" itself.
-		if c := parseChain(reply); c.Table == t && !strings.HasPrefix(c.Name, "__chain") {
-			chains = append(chains, c)
-		}
-	}
-	return chains, nil
+	// The kernel names the body of "jump { }" itself.
+	return r.ChainsWhere(t.Family, func(c Chain) bool { return c.Table == t && !strings.HasPrefix(c.Name, "__chain") })
 }
 
 // Set is a named set or map without its elements.

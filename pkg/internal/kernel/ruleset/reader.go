@@ -130,13 +130,22 @@ func (r Reader) Chain(t Table, name string) (*Chain, error) {
 
 // Chains returns every chain of every table.
 func (r Reader) Chains() ([]Chain, error) {
-	replies, err := r.Dump(Message(unix.NFT_MSG_GETCHAIN), nlquery.NetfilterHeader(unix.AF_UNSPEC))
+	return r.ChainsWhere(unix.AF_UNSPEC, func(Chain) bool { return true })
+}
+
+// ChainsWhere returns the chains of a family that keep picks. Changes to
+// the other chains do not hold it up.
+func (r Reader) ChainsWhere(family uint8, keep func(Chain) bool) ([]Chain, error) {
+	chains, err := nlquery.Stable(func() (kept []Chain, err error) {
+		err = r.Stream(Message(unix.NFT_MSG_GETCHAIN), nlquery.NetfilterHeader(family), func(reply []byte) {
+			if c := parseChain(reply); keep(c) {
+				kept = append(kept, c)
+			}
+		})
+		return kept, err
+	}, func(a, b Chain) bool { return a == b })
 	if err != nil {
 		return nil, fmt.Errorf("list nftables chains: %w", err)
-	}
-	chains := make([]Chain, len(replies))
-	for i, reply := range replies {
-		chains[i] = parseChain(reply)
 	}
 	return chains, nil
 }
@@ -161,17 +170,4 @@ func (r Reader) HasSet(t Table, name string) (bool, error) {
 		return false, fmt.Errorf("read set %s of table %s: %w", name, t, err)
 	}
 	return reply != nil, nil
-}
-
-// Rules returns a chain's rules in order, and none if there is no such chain.
-func (r Reader) Rules(t Table, chain string) ([]Rule, error) {
-	replies, err := r.Dump(Message(unix.NFT_MSG_GETRULE), t.Request().PutText(unix.NFTA_RULE_CHAIN, chain))
-	if err != nil {
-		return nil, fmt.Errorf("read chain %s of table %s: %w", chain, t, err)
-	}
-	rules := make([]Rule, len(replies))
-	for i, reply := range replies {
-		rules[i] = parseRule(nlquery.NetfilterAttrs(reply))
-	}
-	return rules, nil
 }

@@ -1,6 +1,7 @@
 package reference
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"net/netip"
@@ -55,30 +56,53 @@ func (e entry) has(target, comment string) bool {
 func IsolationChain(reader ruleset.Reader) (string, error) {
 	const name = "CNI-ISOLATION-STAGE-1"
 	for _, table := range iptables.Tables(reader, "filter") {
-		chain, err := table.Chain(name)
+		has, err := table.Has(name)
 		if err != nil {
 			return "", err
 		}
-		if chain.Exists && table.Program() != "" {
+		if has && table.Program() != "" {
 			return name, nil
 		}
 	}
 	return "", nil
 }
 
-// findIn starts iptables only if the outline of a table shows a container's rules.
+// chainsIn returns the chains of t that hold containers' rules of e. It starts no process.
+func (e entry) chainsIn(t *iptables.Table) ([]string, error) {
+	if t.Legacy { // which is listed whole, so any one chain stands for all
+		if found, err := t.Mentions("\x00" + cmp.Or(e.comment, e.chain)); !found {
+			return nil, err
+		}
+		return []string{e.chain}, nil
+	}
+	chain, err := t.Chain(e.chain)
+	var names []string
+	for _, r := range chain.Rules {
+		if e.has(r.Target, r.Comment) {
+			names = append(names, e.chain)
+			if r.Jumps {
+				names = append(names, r.Target)
+			}
+		}
+	}
+	slices.Sort(names)
+	return slices.Compact(names), err
+}
+
+// findIn starts iptables only if the table shows a container's rules.
 func findIn(t *iptables.Table, parts config.Parts) ([]Group, error) {
 	var present []entry
+	var chains []string
 	for _, e := range entries() {
 		if e.table != t.Name || !parts.Has(e.part) {
 			continue
 		}
-		chain, err := t.Chain(e.chain)
+		names, err := e.chainsIn(t)
 		if err != nil {
 			return nil, err
 		}
-		if slices.ContainsFunc(chain.Rules, func(r ruleset.Rule) bool { return e.has(r.Target, r.Comment) }) {
-			present = append(present, e)
+		if len(names) > 0 {
+			present, chains = append(present, e), append(chains, names...)
 		}
 	}
 	if len(present) == 0 {
@@ -87,7 +111,7 @@ func findIn(t *iptables.Table, parts config.Parts) ([]Group, error) {
 	if t.Program() == "" {
 		return nil, fmt.Errorf("table %s has rules of the reference plugins, and the iptables that wrote them is not installed", t.Name)
 	}
-	listing, err := t.List()
+	listing, err := t.ListChains(chains...)
 	if err != nil {
 		return nil, err
 	}
