@@ -58,7 +58,11 @@ func (w watcher) proc(pattern string, read func(string) (string, error)) string 
 	return all
 }
 
-var contextSwitches = regexp.MustCompile(`ctxt_switches:\s+\d+|State:\s+\S`)
+var (
+	contextSwitches = regexp.MustCompile(`ctxt_switches:\s+\d+|State:\s+\S`)
+	// heldLock leaves out the lock that says that the watcher runs.
+	heldLock = regexp.MustCompile(`(?m)^/run/gangway/[^/\n]+$`)
+)
 
 // awaitSleep waits until no thread of the watcher has run for longer than it gathers events.
 func (w watcher) awaitSleep() {
@@ -72,7 +76,7 @@ func (w watcher) awaitSleep() {
 	rig.Eventually(w.t, kernelPatience, func() error {
 		before := sample()
 		time.Sleep(500 * time.Millisecond)
-		if sample() != before || strings.ContainsAny(before, "RD") || strings.Contains(w.proc("fd/*", os.Readlink), "/run/gangway") {
+		if sample() != before || strings.ContainsAny(before, "RD") || heldLock.MatchString(w.proc("fd/*", os.Readlink)) {
 			return errors.New("the watcher keeps running, or holds a lock")
 		}
 		return nil

@@ -112,18 +112,7 @@ func keepRepairing(cmd *cobra.Command, asJSON bool) error {
 			notes.printf("gangway: %s\n", escapeLines(err.Error()))
 		}
 	}
-	var beside sync.WaitGroup
-	var dockerErr error
-	err := node.Run(ctx, report, func() {
-		notes.printf("watching for damage\n")
-		beside.Go(func() {
-			defer stop()
-			dockerErr = node.Docker(ctx, report)
-		})
-	})
-	stop()
-	beside.Wait()
-	return errors.Join(err, dockerErr)
+	return node.Watch(ctx, report, func() { notes.printf("watching for damage\n") })
 }
 
 func printRepair(p *printer, asJSON bool, mended []drift.Fault, failure error) {

@@ -2,12 +2,8 @@ package node
 
 import (
 	"cmp"
-	"context"
-	"errors"
 	"os"
 	"time"
-
-	"golang.org/x/sys/unix"
 
 	"github.com/gangway-cni/gangway/pkg/internal/attach"
 	"github.com/gangway-cni/gangway/pkg/internal/docker"
@@ -21,43 +17,27 @@ const askEvery = time.Second
 // removes one that is stopped before it makes the next.
 const spareFor = time.Minute
 
-// Docker attaches the namespaces that Docker makes again for Nomad, until ctx ends.
-// It runs beside Run, so that a dockerd that hangs holds up no repair.
-//
-// It sleeps until a mount changes. The veth is no guide: a closing socket can keep
-// the old namespace, and the veth with it, for minutes after Docker has unmounted it.
-func Docker(ctx context.Context, report Report) error {
-	// os.Open would give the file to Go's own poller, which would take its events.
-	mounts, err := unix.Open("/proc/self/mounts", unix.O_RDONLY|unix.O_CLOEXEC, 0)
-	if err != nil {
-		return os.NewSyscallError("watch the mounts", err)
-	}
-	defer func() { _ = unix.Close(mounts) }()
-	ended, end, err := os.Pipe()
-	if err != nil {
-		return err
-	}
-	defer ended.Close()
-	context.AfterFunc(ctx, func() { end.Close() })
+const dockerTask = "docker"
 
-	waits := []unix.PollFd{{Fd: int32(ended.Fd()), Events: unix.POLLIN}, {Fd: int32(mounts), Events: unix.POLLPRI}}
-	for r := (resumer{report: report, waiting: true}); ctx.Err() == nil; time.Sleep(gather) {
-		var limit *unix.Timespec
-		if r.resume(); r.waiting {
-			limit = new(unix.NsecToTimespec(askEvery.Nanoseconds()))
+// ResumeDockerJobs adds the task that attaches the namespaces that Docker makes
+// again for Nomad. Call it before Run.
+//
+// The task runs when a mount changes. The veth is no guide: a closing socket can keep
+// the old namespace, and the veth with it, for minutes after Docker has unmounted it.
+func (l *Loop) ResumeDockerJobs() {
+	r := &resumer{loop: l, reporter: reporter{report: l.options.Report}, waiting: true}
+	l.Add(Task{Name: dockerTask, Run: r.resume, Needs: []string{RepairTask}, Background: true})
+	l.Listen(func(event Event) {
+		if _, mounted := event.(Mount); mounted {
+			l.RequestAfter(settle, dockerTask)
 		}
-		if _, err := unix.Ppoll(waits, limit, nil); err != nil && !errors.Is(err, unix.EINTR) {
-			return os.NewSyscallError("wait for mounts", err)
-		}
-	}
-	return nil
+	})
 }
 
 type resumer struct {
-	report  Report
-	waiting bool
-	// failure is the last that was reported, which is not repeated every second.
-	failure string
+	loop     *Loop
+	reporter reporter
+	waiting  bool
 	// gone says since when each allocation has had no pause container.
 	gone map[string]time.Time
 }
@@ -73,21 +53,15 @@ func (r *resumer) round(now time.Time) (spare func(name string) bool) {
 	}
 }
 
-func (r *resumer) resume() {
-	if _, err := os.Stat(docker.Socket()); err != nil && !r.waiting {
-		return
+// resume reports its own failures, since a dockerd that is down makes no daemon unready.
+func (r *resumer) resume() error {
+	if _, err := os.Stat(docker.Socket()); err == nil || r.waiting {
+		resumed, err := attach.With(func(h *attach.Host) (attach.Resumed, error) { return h.Resume(r.round(time.Now())) })
+		r.reporter.tell(resumed.Mended, err)
+		r.waiting = resumed.Waiting > 0 || err != nil
 	}
-	resumed, err := attach.With(func(h *attach.Host) (attach.Resumed, error) { return h.Resume(r.round(time.Now())) })
-	r.waiting = resumed.Waiting > 0 || err != nil
-	switch {
-	case err == nil:
-		r.failure = ""
-	case err.Error() == r.failure:
-		err = nil
-	default:
-		r.failure = err.Error()
+	if r.waiting {
+		r.loop.RequestAfter(askEvery, dockerTask)
 	}
-	if len(resumed.Mended) > 0 || err != nil {
-		r.report(resumed.Mended, err)
-	}
+	return nil
 }

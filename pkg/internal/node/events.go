@@ -5,8 +5,8 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"strings"
 	"syscall"
-	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -15,62 +15,69 @@ import (
 
 const (
 	// queueSize holds the events of an ADD with thousands of ports. Losing some
-	// costs a full repair, and nothing else.
+	// costs a look at everything, and nothing else.
 	queueSize = 8 << 20
-	// lockDir is where iptables-legacy opens its lock on every run. The kernel
+	// xtablesLockDir is where iptables-legacy opens its lock on every run. The kernel
 	// reports nothing else of that flavour.
-	lockDir = "/run"
+	xtablesLockDir = "/run"
 )
 
-// events is the descriptors on which the kernel reports changes.
-type events struct {
-	sources []source
-	// ended becomes readable when the context ends.
-	ended *os.File
-	// legacy is the shape of the legacy tables when they were last looked at.
-	legacy string
-	buf    []byte
+// subscription is the loop's readers of events. They end with ctx, and one that
+// fails ends the loop.
+type subscription struct {
+	*Loop
+	ctx  context.Context
+	fail context.CancelCauseFunc
 }
 
-type source struct {
-	fd     int
-	decode func(*changes, []byte)
-}
-
-func subscribe(ctx context.Context) (*events, error) {
-	ended, end, err := os.Pipe()
+func (l *Loop) subscribe(ctx context.Context, fail context.CancelCauseFunc) error {
+	program, err := os.ReadFile("/proc/self/comm")
 	if err != nil {
-		return nil, err
+		return err
 	}
-	context.AfterFunc(ctx, func() { end.Close() })
-	e := &events{ended: ended, buf: make([]byte, 64<<10)}
-	err = errors.Join(
-		e.listen(unix.NETLINK_NETFILTER, (*changes).noteNftables, unix.NFNLGRP_NFTABLES),
-		e.listen(unix.NETLINK_ROUTE, (*changes).noteRouting, unix.RTNLGRP_LINK,
+	s, commits := subscription{l, ctx, fail}, &commitDecoder{program: strings.TrimSpace(string(program))}
+	if err := s.paths(); err != nil { // which adds a listener, and so comes first
+		return err
+	}
+	return errors.Join(
+		s.netlink(unix.NETLINK_NETFILTER, commits.decode, unix.NFNLGRP_NFTABLES),
+		s.netlink(unix.NETLINK_ROUTE, decodeRouting, unix.RTNLGRP_LINK,
 			unix.RTNLGRP_IPV4_IFADDR, unix.RTNLGRP_IPV6_IFADDR, unix.RTNLGRP_IPV4_ROUTE, unix.RTNLGRP_IPV6_ROUTE,
 			unix.RTNLGRP_IPV4_NETCONF, unix.RTNLGRP_IPV6_NETCONF),
-		e.listenForLegacy(),
-		e.listenForPolicy(),
+		s.legacy(),
+		s.mounts(),
 	)
-	if err != nil {
-		e.close()
-		return nil, fmt.Errorf("subscribe to the kernel's events: %w; run gangway as root", err)
-	}
-	return e, nil
 }
 
-func (e *events) listen(protocol int, note func(*changes, uint16, []byte), groups ...int) error {
+func (s subscription) emit(event Event) {
+	for _, listener := range s.listeners {
+		listener(event)
+	}
+}
+
+// read takes over a descriptor that does not block, and hands on all that comes from it.
+func (s subscription) read(fd int, handle func([]byte)) {
+	file := os.NewFile(uintptr(fd), "the kernel's events")
+	context.AfterFunc(s.ctx, func() { file.Close() })
+	s.background.Go(func() {
+		for buf := make([]byte, 64<<10); s.ctx.Err() == nil; {
+			switch size, err := file.Read(buf); {
+			case err == nil:
+				handle(buf[:size])
+			case errors.Is(err, unix.ENOBUFS):
+				s.emit(Lost{})
+			default:
+				s.fail(err)
+			}
+		}
+	})
+}
+
+func (s subscription) netlink(protocol int, decode func(kind uint16, body []byte) Event, groups ...int) error {
 	fd, err := unix.Socket(unix.AF_NETLINK, unix.SOCK_RAW|unix.SOCK_NONBLOCK|unix.SOCK_CLOEXEC, protocol)
 	if err != nil {
 		return err
 	}
-	e.sources = append(e.sources, source{fd, func(c *changes, data []byte) {
-		messages, err := syscall.ParseNetlinkMessage(data)
-		c.everything = c.everything || err != nil
-		for _, m := range messages {
-			note(c, m.Header.Type, m.Data)
-		}
-	}})
 	// In a user namespace only the unforced option works, up to the host's limit.
 	if unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_RCVBUFFORCE, queueSize) != nil {
 		_ = unix.SetsockoptInt(fd, unix.SOL_SOCKET, unix.SO_RCVBUF, queueSize)
@@ -81,80 +88,65 @@ func (e *events) listen(protocol int, note func(*changes, uint16, []byte), group
 			err = unix.SetsockoptInt(fd, unix.SOL_NETLINK, unix.NETLINK_ADD_MEMBERSHIP, group)
 		}
 	}
+	s.read(fd, func(data []byte) {
+		messages, err := syscall.ParseNetlinkMessage(data)
+		if err != nil {
+			s.emit(Lost{})
+		}
+		for _, m := range messages {
+			if event := decode(m.Header.Type, m.Data); event != nil {
+				s.emit(event)
+			}
+		}
+	})
 	return err
 }
 
-// listenForLegacy watches the lock's folder, as the file may not exist yet.
-// Listing takes the lock too, so only a new shape counts.
-func (e *events) listenForLegacy() error {
+func newInotify() (int, error) {
 	fd, err := unix.InotifyInit1(unix.IN_NONBLOCK | unix.IN_CLOEXEC)
+	return fd, os.NewSyscallError("inotify", err)
+}
+
+// legacy watches the lock's folder, as the file may not exist yet. Listing takes
+// the lock too, so only a new digest counts.
+func (s subscription) legacy() error {
+	fd, err := newInotify()
 	if err != nil {
-		return os.NewSyscallError("inotify", err)
+		return err
 	}
-	e.sources = append(e.sources, source{fd, func(c *changes, _ []byte) {
-		if digest := iptables.LegacyDigest(); digest != e.legacy {
-			e.legacy, c.Rules = digest, true
+	_, err = unix.InotifyAddWatch(fd, xtablesLockDir, unix.IN_CLOSE)
+	last := iptables.LegacyDigest()
+	s.read(fd, func([]byte) {
+		if digest := iptables.LegacyDigest(); digest != last {
+			last = digest
+			s.emit(LegacyCommit{})
 		}
-	}})
-	_, err = unix.InotifyAddWatch(fd, lockDir, unix.IN_CLOSE)
-	e.legacy = iptables.LegacyDigest()
-	return os.NewSyscallError("watch "+lockDir, err)
+	})
+	return os.NewSyscallError("watch "+xtablesLockDir, err)
 }
 
-func (e *events) close() {
-	e.ended.Close()
-	for _, s := range e.sources {
-		_ = unix.Close(s.fd)
+func (s subscription) mounts() error {
+	ended, end, err := os.Pipe()
+	if err != nil {
+		return err
 	}
-}
-
-// next sleeps until events point to something, and returns what they and
-// those just after them name. It also returns at deadline, unless that is zero,
-// and when the context ends.
-func (e *events) next(deadline time.Time) (changes, error) {
-	waits := []unix.PollFd{{Fd: int32(e.ended.Fd()), Events: unix.POLLIN}}
-	for _, s := range e.sources {
-		waits = append(waits, unix.PollFd{Fd: int32(s.fd), Events: unix.POLLIN})
+	context.AfterFunc(s.ctx, func() { end.Close() })
+	// os.Open would give the file to Go's own poller, which would take its events.
+	fd, err := unix.Open("/proc/self/mounts", unix.O_RDONLY|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return errors.Join(fmt.Errorf("watch the mounts: %w", err), ended.Close())
 	}
-	var c changes
-	for {
-		var limit *unix.Timespec
-		if !deadline.IsZero() {
-			left := time.Until(deadline)
-			if left <= 0 {
-				return c, nil
-			}
-			limit = new(unix.NsecToTimespec(left.Nanoseconds()))
-		}
-		if _, err := unix.Ppoll(waits, limit, nil); err != nil && !errors.Is(err, unix.EINTR) {
-			return c, os.NewSyscallError("wait for events", err)
-		}
-		if err := e.read(&c); err != nil || waits[0].Revents != 0 {
-			return c, err
-		}
-		if soon := time.Now().Add(gather); c.any() && (deadline.IsZero() || soon.Before(deadline)) {
-			deadline = soon
-		}
-	}
-}
-
-// read notes in c the events that are waiting.
-func (e *events) read(c *changes) error {
-	for _, s := range e.sources {
-		for {
-			size, err := unix.Read(s.fd, e.buf)
-			if errors.Is(err, unix.EAGAIN) {
-				break
-			}
-			switch {
-			case err == nil:
-				s.decode(c, e.buf[:size])
-			case errors.Is(err, unix.ENOBUFS):
-				c.everything = true
-			case !errors.Is(err, unix.EINTR):
-				return os.NewSyscallError("read events", err)
+	s.background.Go(func() {
+		defer ended.Close()
+		defer unix.Close(fd)
+		waits := []unix.PollFd{{Fd: int32(ended.Fd()), Events: unix.POLLIN}, {Fd: int32(fd), Events: unix.POLLPRI}}
+		for s.ctx.Err() == nil {
+			if _, err := unix.Ppoll(waits, nil, nil); err == nil {
+				s.emit(Mount{})
+			} else if !errors.Is(err, unix.EINTR) {
+				s.fail(fmt.Errorf("wait for mounts: %w", err))
 			}
 		}
-	}
+	})
 	return nil
 }

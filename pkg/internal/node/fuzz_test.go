@@ -19,9 +19,11 @@ func FuzzEvent(f *testing.F) {
 		f.Add(kind, []byte(make(nlquery.Attrs, unix.SizeofIfInfomsg).PutText(unix.IFLA_IFNAME, "ifbgw")))
 	}
 	f.Fuzz(func(t *testing.T, kind uint16, body []byte) {
-		var c changes
-		c.noteNftables(kind, body)
-		c.noteRouting(kind, body)
+		var c suspects
+		var commits commitDecoder
+		commits.decode(kind, body)
+		c.note(commits.decode(ruleset.Message(unix.NFT_MSG_NEWGEN), nil))
+		c.note(decodeRouting(kind, body))
 		for name := range c.Attachments {
 			if !store.IsName(name) { // it becomes part of a path
 				t.Errorf("the event names the attachment %q", name)

@@ -117,7 +117,7 @@ func loadBridgeNetfilter() error {
 	if link.HasBridgeNetfilter() {
 		return nil
 	}
-	ctx, cancel := context.WithTimeout(context.Background(), longestPause)
+	ctx, cancel := context.WithTimeout(context.Background(), patience)
 	defer cancel()
 	if out, err := exec.CommandContext(ctx, "modprobe", "br_netfilter").CombinedOutput(); err != nil {
 		return fmt.Errorf("modprobe br_netfilter: %w: %s; install the kernel's modules, or pods on this node cannot reach each other through a Service or under a policy",

@@ -1,112 +1,71 @@
 package kube
 
 import (
-	"context"
-	"errors"
-	"fmt"
-	"os"
-	"strings"
-
-	"github.com/mdlayher/netlink"
-	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
-	"github.com/gangway-cni/gangway/pkg/internal/kernel/nlquery"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/overlay"
-	"github.com/gangway-cni/gangway/pkg/internal/kernel/ruleset"
+	loop "github.com/gangway-cni/gangway/pkg/internal/node"
 	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
-// listen has the agent redo whatever the kernel's events may concern, until ctx ends.
-func (a *agent) listen(ctx context.Context) error {
-	program, err := os.ReadFile("/proc/self/comm")
-	if err != nil {
-		return err
-	}
-	tables := &tableEvents{self: strings.TrimSpace(string(program))}
-	return errors.Join(
-		a.subscribe(ctx, unix.NETLINK_NETFILTER, tables.concern, unix.NFNLGRP_NFTABLES),
-		a.subscribe(ctx, unix.NETLINK_ROUTE, routingConcern, unix.RTNLGRP_LINK,
-			unix.RTNLGRP_IPV4_IFADDR, unix.RTNLGRP_IPV6_IFADDR, unix.RTNLGRP_IPV4_ROUTE, unix.RTNLGRP_IPV6_ROUTE))
-}
-
-func (a *agent) subscribe(ctx context.Context, protocol int, concern func(kind uint16, body []byte) tasks, groups ...uint32) error {
-	conn, err := netlink.Dial(protocol, nil)
-	for _, group := range groups {
-		if err == nil {
-			err = conn.JoinGroup(group)
+// note requests the tasks that an event of the kernel may concern.
+func (a *agent) note(event loop.Event) {
+	switch e := event.(type) {
+	case loop.Lost:
+		a.vethsChanged.Store(true)
+		a.policyTableChanged.Store(true)
+		a.loop.Request(taskPolicy, taskGuard, taskRoutes, taskNetwork, taskProxy)
+	case loop.Commit:
+		if !e.Own { // each of the agent's own would cost a reading of every set
+			a.noteCommit(e)
+		}
+	case loop.Link:
+		a.noteLink(e)
+	case loop.Address:
+		if e.Scope == unix.RT_SCOPE_UNIVERSE {
+			a.loop.Request(taskRoutes)
+		}
+	case loop.Route:
+		if e.Removed && e.Protocol == overlay.Protocol {
+			a.loop.Request(taskRoutes)
 		}
 	}
-	if err != nil {
-		return fmt.Errorf("subscribe to the kernel's events: %w; run the agent as root, in a privileged container", err)
-	}
-	// A smaller buffer only means that lost events cost a look at everything more often.
-	_ = conn.SetReadBuffer(8 << 20)
-	context.AfterFunc(ctx, func() { conn.Close() })
-	go func() {
-		for ctx.Err() == nil {
-			messages, err := conn.Receive()
-			if err != nil {
-				a.request(allTasks)
-			}
-			for _, m := range messages {
-				a.request(concern(uint16(m.Header.Type), m.Data))
-			}
-		}
-	}()
-	return nil
 }
 
-// tableEvents tells other programs' changes to the agent's tables from its own,
-// each of which would otherwise cost a reading of every set.
-type tableEvents struct {
-	self    string
-	touched tasks
+func (a *agent) noteCommit(c loop.Commit) {
+	if c.Changed(overlay.PolicyTable) {
+		a.policyTableChanged.Store(true)
+		a.loop.Request(taskPolicy)
+	}
+	if c.Changed(overlay.GuardTable.Name) {
+		a.loop.Request(taskGuard)
+	}
 }
 
-func (e *tableEvents) concern(kind uint16, body []byte) tasks {
-	attrs := nlquery.NetfilterAttrs(body)
-	if kind == ruleset.Message(unix.NFT_MSG_NEWGEN) { // which ends a transaction, and names its writer
-		touched := e.touched
-		e.touched = 0
-		if attrs.Get(unix.NFTA_GEN_PROC_NAME).Text() == e.self {
-			return 0
-		}
-		return touched
-	}
-	switch attrs.Get(unix.NFTA_TABLE_NAME).Text() {
-	case overlay.GuardTable.Name:
-		e.touched |= taskGuard
-	case overlay.PolicyTable:
-		e.touched |= taskPolicy | rereadPolicy
-	}
-	return 0
-}
-
-// routingConcern keeps a pod's coming and going from costing a reading of every route.
-func routingConcern(kind uint16, body []byte) tasks {
+// noteLink keeps a pod's coming and going from costing a reading of every route.
+func (a *agent) noteLink(l loop.Link) {
 	switch {
-	case (kind == unix.RTM_NEWLINK || kind == unix.RTM_DELLINK) && len(body) >= unix.SizeofIfInfomsg:
-		attrs := nlquery.Attrs(body[unix.SizeofIfInfomsg:])
-		switch name := attrs.Get(unix.IFLA_IFNAME).Text(); {
-		case store.IsName(name):
-			// The runtime may have made that ADD with the conflist before the latest.
-			return taskPolicy | rereadVeths | taskNetwork
-		case name == bridgeName:
-			return taskNetwork
-		case name == ipvsLink:
-			return taskProxy
-		case attrs.Get(unix.IFLA_LINKINFO, unix.IFLA_INFO_KIND).Text() != "ifb":
-			return taskRoutes
-		}
-	case (kind == unix.RTM_NEWADDR || kind == unix.RTM_DELADDR) && len(body) >= unix.SizeofIfAddrmsg:
-		if nl.DeserializeIfAddrmsg(body).Scope == unix.RT_SCOPE_UNIVERSE {
-			return taskRoutes
-		}
-	case kind == unix.RTM_DELROUTE && len(body) >= unix.SizeofRtMsg:
-		if nl.DeserializeRtMsg(body).Protocol == overlay.Protocol {
-			return taskRoutes
-		}
+	case store.IsName(l.Name):
+		a.vethsChanged.Store(true)
+		// The runtime may have made that ADD with the conflist before the latest.
+		a.loop.Request(taskPolicy, taskNetwork)
+	case l.Name == bridgeName:
+		a.loop.Request(taskNetwork)
+	case l.Name == ipvsLink:
+		a.loop.Request(taskProxy)
+	case l.Kind != "ifb":
+		a.loop.Request(taskRoutes)
 	}
-	return 0
+}
+
+// noteCluster requests the tasks that the API server's news concern.
+func (a *agent) noteCluster() {
+	c := a.cluster
+	a.figures.count(c)
+	if c.topologyChanged {
+		a.loop.Request(taskTopology)
+	}
+	if c.policiesChanged || c.namespacesChanged || len(c.changedPods) > 0 {
+		a.loop.Request(taskPolicy)
+	}
 }

@@ -128,17 +128,24 @@ func (f *feed[O, T]) Transformer() cache.TransformFunc {
 	return func(object any) (any, error) { return f.reduce(object), nil }
 }
 
+func (f *feed[O, T]) change(change func()) {
+	f.agent.loop.Do(func() {
+		change()
+		f.agent.noteCluster()
+	})
+}
+
 func (f *feed[O, T]) Add(object any) error { return f.Update(object) }
 
 func (f *feed[O, T]) Update(object any) error {
 	r := f.reduce(object)
-	f.agent.changes <- func() { f.set(keyOf(r), r.value) }
+	f.change(func() { f.set(keyOf(r), r.value) })
 	return nil
 }
 
 func (f *feed[O, T]) Delete(object any) error {
 	gone := keyOf(object.(O))
-	f.agent.changes <- func() { f.set(gone, nil) }
+	f.change(func() { f.set(gone, nil) })
 	return nil
 }
 
@@ -148,7 +155,7 @@ func (f *feed[O, T]) Replace(objects []any, _ string) error {
 		r := f.reduce(object)
 		listed[keyOf(r)] = r.value
 	}
-	f.agent.changes <- func() {
+	f.change(func() {
 		for k := range f.held {
 			if listed[k] == nil {
 				f.set(k, nil)
@@ -157,8 +164,12 @@ func (f *feed[O, T]) Replace(objects []any, _ string) error {
 		for k, value := range listed {
 			f.set(k, value)
 		}
-		delete(f.agent.unlisted, f.resource)
-	}
+		if a := f.agent; a.unlisted[f.resource] {
+			if delete(a.unlisted, f.resource); len(a.unlisted) == 0 {
+				close(a.listed)
+			}
+		}
+	})
 	return nil
 }
 

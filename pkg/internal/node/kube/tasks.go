@@ -1,93 +1,85 @@
 package kube
 
 import (
-	"errors"
+	"context"
 	"fmt"
+	"runtime/debug"
+	"time"
+
+	loop "github.com/gangway-cni/gangway/pkg/internal/node"
 )
 
-// tasks is a set of things for the agent to do.
-type tasks uint32
+// The agent's tasks, by the names that the log and the metrics show.
+const (
+	taskTakeOver = "takeover"
+	taskPlugin   = "plugin"
+	taskList     = "list"
+	taskModule   = "module"
+	taskPolicy   = "policy"
+	taskTopology = "nodes"
+	taskGuard    = "guard"
+	taskRoutes   = "routes"
+	taskNetwork  = "network"
+	taskProxy    = "proxy"
+)
 
 const (
-	taskTopology tasks = 1 << iota
-	taskModule
-	taskPolicy
-	taskGuard
-	taskRoutes
-	taskNetwork
-	taskProxy
-	// These two say what taskPolicy may not take on trust.
-	rereadVeths
-	rereadPolicy
-
-	allTasks = rereadPolicy<<1 - 1
+	// resync is how often the agent looks for damage that raises no event.
+	resync = time.Minute
+	// patience is how long the agent waits for the API server, or a program, before it says so.
+	patience = 5 * time.Second
 )
 
-// A task brings one part of the node to what the cluster needs.
-type task struct {
-	id   tasks
-	name string
-	run  func(*agent) error
-	// needs are the tasks that must have succeeded once before this one may run.
-	needs tasks
+// tasks never opens a way before its rules stand: the conflist, which lets the
+// runtime start pods, comes last.
+func (a *agent) tasks(ctx context.Context) []loop.Task {
+	// The first repair brings back lost records, which say whose each veth is.
+	begun := []string{taskPlugin, taskList, loop.RepairTask}
+	return []loop.Task{
+		// The agent would take over the routes of another plugin that runs the node's network.
+		{Name: taskTakeOver, Run: func() error { return refuseOtherConflist(a.ConfDir) }, Paths: []string{a.ConfDir}},
+		{Name: taskPlugin, Run: a.installPlugin, Needs: []string{taskTakeOver}},
+		{Name: taskList, Run: func() error { return a.awaitLists(ctx) }, Background: true},
+		{Name: taskModule, Run: a.syncModule, Needs: begun},
+		{Name: taskPolicy, Run: a.syncPolicy, Needs: begun},
+		{Name: taskTopology, Run: a.syncTopology, Needs: begun},
+		{Name: taskGuard, Run: a.syncGuard, Needs: []string{taskTopology, taskPolicy}, Every: resync},
+		{Name: taskRoutes, Run: a.syncRoutes, Needs: []string{taskGuard}, Every: resync},
+		{Name: taskNetwork, Run: a.syncNetwork, Needs: []string{taskGuard}, Every: resync, Paths: []string{a.ConfDir}},
+		{Name: taskProxy, Run: a.checkProxy, Needs: []string{taskPolicy}},
+	}
 }
 
-// The order never opens a way before its rules stand: the conflist, which lets
-// the runtime start pods, comes last.
-var taskTable = []task{
-	{taskModule, "module", (*agent).syncModule, 0},
-	{taskPolicy, "policy", (*agent).syncPolicy, 0},
-	{taskTopology, "nodes", (*agent).syncTopology, 0},
-	{taskGuard, "guard", (*agent).syncGuard, taskTopology | taskPolicy},
-	{taskRoutes, "routes", (*agent).syncRoutes, taskGuard},
-	{taskNetwork, "network", (*agent).syncNetwork, taskGuard},
-	{taskProxy, "proxy", (*agent).checkProxy, 0},
-}
-
-// work runs the tasks that are due, and returns those that failed.
-func (a *agent) work() (failed tasks) {
-	c := a.cluster
-	if c.topologyChanged {
-		a.due |= taskTopology
+func (a *agent) awaitLists(ctx context.Context) error {
+	select {
+	case <-a.listed:
+		debug.FreeOSMemory() // the lists were the most that the agent will hold
+		return nil
+	case <-ctx.Done():
+	case <-time.After(patience):
 	}
-	if c.policiesChanged || c.namespacesChanged || len(c.changedPods) > 0 {
-		a.due |= taskPolicy
-	}
-	for _, t := range taskTable {
-		if a.due&t.id == 0 || a.succeeded&t.needs != t.needs {
-			continue
-		}
-		a.due &^= t.id
-		if a.status.run(t.name, func() error { return t.run(a) }) {
-			a.succeeded |= t.id
-		} else {
-			failed |= t.id
-		}
-	}
-	a.status.update(func(f *figures) { f.nodes, f.pods, f.policies = len(c.nodes), len(c.pods), len(c.policies) })
-	a.status.wait("")
-	return failed
+	return fmt.Errorf("waiting for the API server at %s to list the cluster", a.API.Host)
 }
 
 func (a *agent) syncModule() error {
 	err := loadBridgeNetfilter()
 	if err == nil {
-		a.due |= taskPolicy | rereadVeths | taskNetwork
+		a.vethsChanged.Store(true)
+		a.loop.Request(taskPolicy, taskNetwork)
 	}
 	return err
 }
 
 func (a *agent) syncPolicy() error {
 	e := a.enforcer
-	if a.due&rereadVeths != 0 {
+	if a.vethsChanged.Swap(false) {
 		e.current = false
 	}
-	if a.due&rereadPolicy != 0 {
+	if a.policyTableChanged.Swap(false) {
 		e.program = nil
 	}
-	a.due &^= rereadVeths | rereadPolicy
 	if e.enforcing != (len(a.cluster.policies) > 0) {
-		a.due |= taskNetwork | taskProxy
+		a.loop.Request(taskNetwork, taskProxy)
 	}
 	return e.sync()
 }
@@ -115,7 +107,7 @@ func (a *agent) syncTopology() error {
 	}
 	a.topology = t
 	a.mesh.Set(t)
-	a.due |= taskGuard | taskRoutes | taskNetwork
+	a.loop.Request(taskGuard, taskRoutes, taskNetwork)
 	return nil
 }
 
@@ -124,7 +116,7 @@ func (a *agent) syncGuard() error { return a.mesh.SyncGuard(a.tables.Conn) }
 func (a *agent) syncRoutes() error {
 	networkChanged, err := a.mesh.SyncRoutes(a.tables.Conn)
 	if networkChanged {
-		a.due |= taskNetwork
+		a.loop.Request(taskNetwork)
 	}
 	return err
 }
@@ -149,5 +141,5 @@ func (a *agent) syncNetwork() error {
 	if err := filterBridge(a.links); err != nil {
 		return err
 	}
-	return errors.Join(installConflist(file, a.ConfDir), refuseOtherConflist(a.ConfDir))
+	return installConflist(file, a.ConfDir)
 }

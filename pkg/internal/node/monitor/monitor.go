@@ -1,0 +1,134 @@
+// Package monitor is what an agent shows of its loop: the log, /readyz and
+// /metrics. The plugin must not link it.
+package monitor
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"log/slog"
+	"maps"
+	"net"
+	"net/http"
+	"slices"
+	"strings"
+	"sync/atomic"
+	"time"
+
+	"github.com/gangway-cni/gangway/pkg/internal/attach"
+	"github.com/gangway-cni/gangway/pkg/internal/daemon"
+	"github.com/gangway-cni/gangway/pkg/internal/drift"
+	"github.com/gangway-cni/gangway/pkg/internal/node"
+	"github.com/gangway-cni/gangway/pkg/internal/ops/metrics"
+)
+
+// Loop is an event loop that logs its repairs and its status, and can serve them.
+type Loop struct {
+	*node.Loop
+	repairs atomic.Int64
+}
+
+// New returns the loop of an agent.
+func New(name daemon.Name) *Loop {
+	l := &Loop{}
+	l.Loop = node.New(node.Options{Name: name, Report: l.logRepair, StatusChanged: logStatus})
+	return l
+}
+
+func (l *Loop) logRepair(mended []drift.Fault, err error) {
+	l.repairs.Add(int64(len(mended)))
+	for _, fault := range mended {
+		slog.Info("mended", "fault", fault.Text)
+	}
+	if err != nil {
+		slog.Error("repair failed", "err", err)
+	}
+}
+
+func logStatus(before, after daemon.Status) {
+	for _, problem := range after.Problems {
+		if problem != node.Starting && !slices.Contains(before.Problems, problem) {
+			slog.Error("not ready, and will try again", "reason", problem)
+		}
+	}
+	if before.Problems != nil && after.Problems == nil {
+		slog.Info("ready")
+	}
+	for name, w := range after.Warnings {
+		if before.Warnings[name].Message != w.Message {
+			slog.Error(w.Message, "effect", w.Effect, "remedy", w.Remedy)
+		}
+	}
+	for name, w := range before.Warnings {
+		if _, lasts := after.Warnings[name]; !lasts {
+			slog.Info("recovered", "from", w.Message)
+		}
+	}
+}
+
+// Server says where an agent serves, and what. Its functions are called from any goroutine.
+type Server struct {
+	// Address is empty for none.
+	Address string
+	// Collect adds the agent's own metrics to those of the host and the loop.
+	Collect func(*metrics.Page)
+}
+
+// Serve starts to answer /readyz and /metrics, until ctx ends.
+func (l *Loop) Serve(ctx context.Context, s Server) error {
+	if s.Address == "" {
+		return nil
+	}
+	listener, err := net.Listen("tcp", s.Address)
+	if err != nil {
+		return fmt.Errorf("%w; give --listen another port, and the readiness probe too", err)
+	}
+	mux := http.NewServeMux()
+	mux.HandleFunc("GET /readyz", func(w http.ResponseWriter, _ *http.Request) {
+		if problems := l.Status().Problems; problems != nil {
+			http.Error(w, strings.Join(problems, "\n"), http.StatusServiceUnavailable)
+			return
+		}
+		fmt.Fprintln(w, "ok")
+	})
+	mux.HandleFunc("GET /metrics", func(w http.ResponseWriter, _ *http.Request) {
+		page, err := attach.With(metrics.Collect)
+		if err != nil {
+			slog.Error("cannot read the host's metrics", "err", err)
+			page = &metrics.Page{}
+		}
+		l.collect(page)
+		s.Collect(page)
+		w.Header().Set("Content-Type", "text/plain; version=0.0.4")
+		_, _ = io.WriteString(w, page.String())
+	})
+	server := &http.Server{Handler: mux, ReadTimeout: 10 * time.Second, WriteTimeout: 10 * time.Second}
+	context.AfterFunc(ctx, func() { server.Close() })
+	go func() { _ = server.Serve(listener) }() // which ends only with the Close above
+	return nil
+}
+
+func (l *Loop) collect(page *metrics.Page) {
+	status, stats := l.Status(), l.Stats()
+	_, lost := status.Warnings[daemon.LostAPI]
+	page.Metric("agent_info", metrics.Gauge, "The agent's release.").Add(1, "version", status.Version)
+	page.Metric("agent_ready", metrics.Gauge, "Whether the node is in step with the cluster as last heard.").Add(flag(status.Problems == nil))
+	page.Metric("agent_api_connected", metrics.Gauge, "Whether the agent hears the cluster's API.").Add(flag(!lost))
+	page.Metric("agent_repairs_total", metrics.Counter, "Faults mended in the plugin's rules and links.").Add(float64(l.repairs.Load()))
+	runs := page.Metric("agent_task_runs_total", metrics.Counter, "Runs of each task.")
+	failures := page.Metric("agent_task_failures_total", metrics.Counter, "Runs that failed.")
+	seconds := page.Metric("agent_task_seconds_total", metrics.Counter, "Time spent in each task.")
+	for _, name := range slices.Sorted(maps.Keys(stats)) {
+		t := stats[name]
+		runs.Add(float64(t.Runs), "task", name)
+		failures.Add(float64(t.Failures), "task", name)
+		seconds.Add(t.Spent.Seconds(), "task", name)
+	}
+}
+
+func flag(set bool) float64 {
+	if set {
+		return 1
+	}
+	return 0
+}
