@@ -106,6 +106,7 @@ func fromAttachments(values func(attach.Attachment) []string) cobra.CompletionFu
 		for _, a := range view.Attachments {
 			all = append(all, values(a)...)
 		}
+		all = slices.DeleteFunc(all, func(word string) bool { return escape(word) != word })
 		slices.Sort(all)
 		return slices.Compact(all), cobra.ShellCompDirectiveNoFileComp
 	}

@@ -24,10 +24,10 @@ func Failure(format string, args ...any) { send(daemonError, fmt.Sprintf(format,
 // Notice logs something that gangway did unasked, such as a reclaim or a repair.
 func Notice(format string, args ...any) { send(daemonNotice, fmt.Sprintf(format, args...)) }
 
-// OneLine joins the lines of text and replaces its other control characters.
+// OneLine joins the lines of text and replaces its other control and formatting characters.
 func OneLine(text string) string {
 	return strings.Map(func(r rune) rune {
-		if unicode.IsControl(r) {
+		if !unicode.IsGraphic(r) {
 			return unicode.ReplacementChar
 		}
 		return r

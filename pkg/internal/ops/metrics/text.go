@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"strconv"
 	"strings"
+	"unicode"
 )
 
 // Kind is the type of a metric.
@@ -38,13 +39,21 @@ func (m *Metric) Add(value float64, labels ...string) {
 	escape := strings.NewReplacer(`\`, `\\`, `"`, `\"`, "\n", `\n`)
 	var pairs []string
 	for i := 0; i+1 < len(labels); i += 2 {
-		pairs = append(pairs, labels[i]+`="`+escape.Replace(strings.ToValidUTF8(labels[i+1], "\uFFFD"))+`"`)
+		pairs = append(pairs, labels[i]+`="`+escape.Replace(strings.Map(printable, labels[i+1]))+`"`)
 	}
 	m.samples.WriteString(m.name)
 	if len(pairs) > 0 {
 		m.samples.WriteString("{" + strings.Join(pairs, ",") + "}")
 	}
 	m.samples.WriteString(" " + strconv.FormatFloat(value, 'f', -1, 64) + "\n")
+}
+
+// printable replaces what a terminal would act on. The format can escape only a line break.
+func printable(r rune) rune {
+	if r == '\n' || unicode.IsGraphic(r) {
+		return r
+	}
+	return unicode.ReplacementChar
 }
 
 // String leaves out a metric that has no sample.
