@@ -130,7 +130,7 @@ func Examine(h *attach.Host, confDirs []string) (Report, error) {
 }
 
 func (e *exam) report() Report {
-	found := drifted(e.drift)
+	found := append(drifted(e.drift), unreadPolicies()...)
 	for _, n := range e.view.Networks {
 		live := slices.DeleteFunc(e.view.On(n), func(a attach.Attachment) bool { return a.Life != attach.Alive })
 		var ports []published

@@ -8,7 +8,19 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/attach"
 	"github.com/gangway-cni/gangway/pkg/internal/config"
 	"github.com/gangway-cni/gangway/pkg/internal/policy"
+	"github.com/gangway-cni/gangway/pkg/internal/policy/files"
 )
+
+func unreadPolicies() (found []Finding) {
+	for _, fault := range files.Unread(files.Dir) {
+		message, remedy, _ := strings.Cut(fault.Message, "; ")
+		found = append(found, Finding{
+			Check: "policy", Severity: Fault, Message: fault.File + " " + message,
+			Effect: "the workloads that it is meant to limit may be open", Remedy: remedy,
+		})
+	}
+	return found
+}
 
 // followPolicy adds a step for a container whose ingress is limited.
 func (e *exam) followPolicy(path *Path, a attach.Attachment, port config.Port) {

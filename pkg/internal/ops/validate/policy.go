@@ -5,7 +5,6 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
-	"strings"
 
 	"github.com/gangway-cni/gangway/pkg/internal/config"
 	"github.com/gangway-cni/gangway/pkg/internal/policy/files"
@@ -13,22 +12,39 @@ import (
 
 func isPolicyDir(dir string) bool { return filepath.Base(absolute(dir)) == filepath.Base(files.Dir) }
 
+// holdsPolicies reports whether dir is for policies. In a repository it may have any name.
+func holdsPolicies(dir string) bool {
+	names, _ := ConfFiles(dir)
+	conflist := func(name string) bool {
+		f, err := Read(name)
+		return err != nil || !f.isPolicy()
+	}
+	return isPolicyDir(dir) || len(names) > 0 && !slices.ContainsFunc(names, conflist)
+}
+
 // isPolicy tells a policy file from a conflist, even if it is not valid JSON.
 func (f *File) isPolicy() bool {
 	has := func(key string) bool { return bytes.Contains(f.Data, []byte(`"`+key+`"`)) }
 	return isPolicyDir(filepath.Dir(f.Path)) || (has("policies") || has("select")) && !has("cniVersion") && !has("type")
 }
 
-// policyFiles lists a folder of policies. The files that gangway does not read
-// are among them, since their policies would otherwise be missed in silence.
+// policyFiles lists the files that gangway reads in a folder of policies.
 func policyFiles(dir string) (names []string, err error) {
 	entries, err := os.ReadDir(dir)
 	for _, entry := range entries {
-		if !strings.HasPrefix(entry.Name(), ".") {
+		if files.IsPolicyFile(entry.Name()) {
 			names = append(names, filepath.Join(dir, entry.Name()))
 		}
 	}
 	return names, err
+}
+
+// unreadPolicies returns the files in a folder of policies that only look as if gangway read them.
+func unreadPolicies(dir string) (unread []*File) {
+	for _, fault := range files.Unread(dir) {
+		unread = append(unread, &File{Path: fault.File, Findings: []Finding{{File: fault.File, Severity: Error, Message: fault.Message}}})
+	}
+	return unread
 }
 
 // checkPolicies replaces the findings of those of all that are policy files.
@@ -45,6 +61,11 @@ func checkPolicies(all []*File) {
 			}
 		case isPolicyDir(filepath.Dir(f.Path)) && !files.IsPolicyFile(filepath.Base(f.Path)):
 			f.Findings = []Finding{{File: f.Path, Severity: Note, Message: "gangway does not read this file; if it holds policies, end its name in .json"}}
+			for _, unread := range unreadPolicies(filepath.Dir(f.Path)) {
+				if unread.Path == filepath.Clean(f.Path) {
+					f.Findings = unread.Findings
+				}
+			}
 		case f.Data != nil:
 			f.Findings, byPath[f.Path] = nil, f
 			sources = append(sources, files.Source{Path: f.Path, Data: f.Data})

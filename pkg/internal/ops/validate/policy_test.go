@@ -17,6 +17,9 @@ func TestPolicyFiles(t *testing.T) {
 		"policy.d/b.json":     `{"policies": [{"name": "b", "select": {"network": "mnyet"}, "ingress": []}]}`,
 		"policy.d/c.json":     ``,
 		"policy.d/d.json.txt": `{"policies": []}`,
+		"policy.d/a.json~":    `{"policies": []}`,
+		"repo/a.json":         `{"policies": []}`,
+		"repo/b.yaml":         ``,
 		"new/policy.d/.keep":  ``,
 		"policy.d/.a.swp":     `x`,
 	} {
@@ -30,12 +33,14 @@ func TestPolicyFiles(t *testing.T) {
 	}
 	t.Chdir(root)
 	for paths, want := range map[string][]string{
-		"policy.d/a.json policy.d/b.json": nil,
-		"draft.json":                      {`draft.json:2:31 error policies[0].ingres is not a known key; did you mean "ingress"?`},
-		"new/policy.d net.conflist":       {"new/policy.d note the folder has no policy file"},
+		"policy.d/a.json policy.d/b.json":      nil,
+		"draft.json":                           {`draft.json:2:31 error policies[0].ingres is not a known key; did you mean "ingress"?`},
+		"repo":                                 {"repo/b.yaml error looks like policy"},
+		"policy.d/d.json.txt policy.d/a.json~": {"policy.d/d.json.txt error looks like policy", "policy.d/a.json~ note gangway does not read"},
+		"new/policy.d net.conflist":            {"new/policy.d note the folder has no policy file"},
 		"policy.d net.conflist": {
 			`policy.d/b.json:1:51 warning policies[0].select.network "mnyet" matches none`,
-			"policy.d/c.json:1:1 error the file is empty", "policy.d/d.json.txt note gangway does not read",
+			"policy.d/c.json:1:1 error the file is empty", "policy.d/d.json.txt error looks like policy, but is not read",
 		},
 		"policy.d/a.json draft.json": {"draft.json:2:12 error policies[0].name \"a\" is also the name of a policy in policy.d/a.json", "draft.json:2:31 error"},
 	} {

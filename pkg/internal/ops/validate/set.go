@@ -17,14 +17,14 @@ import (
 // Paths checks files, and the files in folders that runtimes would load, each
 // alone and against the others. Policy files may be among them. What cannot be read is a file with one finding.
 func Paths(paths []string) []*File {
-	var files []*File
+	var files, unread []*File
 	seen := map[string]bool{}
 	for _, path := range paths {
 		names := []string{path}
 		if info, err := os.Stat(path); err == nil && info.IsDir() {
 			list := ConfFiles
-			if isPolicyDir(path) {
-				list = policyFiles
+			if holdsPolicies(path) {
+				list, unread = policyFiles, append(unread, unreadPolicies(path)...)
 			}
 			if names, err = list(path); err != nil {
 				files = append(files, unreadable(path, err))
@@ -51,7 +51,7 @@ func Paths(paths []string) []*File {
 		}
 	}
 	checkPolicies(files)
-	return files
+	return append(files, unread...)
 }
 
 func absolute(path string) string {

@@ -38,11 +38,13 @@ func (f Fault) Error() string {
 // reader walks the JSON of one file. Its methods note a fault and go on with a
 // zero value, so that one run finds every fault.
 type reader struct {
-	path, text string
-	root       gjson.Result
-	faults     []Fault
+	path, content string
+	root          gjson.Result
+	faults        []Fault
 	// warns says that warnings are wanted.
 	warns bool
+	// overflowed says that the file has passed a limit, so that the rest is not read.
+	overflowed bool
 }
 
 // open checks the file's syntax, and reports whether there is a root to walk.
@@ -56,7 +58,7 @@ func (r *reader) open(s Source) bool {
 		return false
 	}
 	data := bytes.TrimPrefix(s.Data, []byte("\ufeff"))
-	r.text = string(data)
+	r.content = string(data)
 	switch {
 	case len(s.Data) > maxSize:
 		r.at(0, "the file is over 1 MiB; split it")
@@ -67,7 +69,7 @@ func (r *reader) open(s Source) bool {
 	case !json.Valid(data):
 		r.syntax(json.Unmarshal(data, new(json.RawMessage)))
 	default:
-		r.root = gjson.Parse(r.text)
+		r.root = gjson.Parse(r.content)
 	}
 	return r.root.Exists()
 }
@@ -83,7 +85,7 @@ func (r *reader) syntax(err error) {
 func (r *reader) at(offset int, message string) { r.note(offset, false, message) }
 
 func (r *reader) note(offset int, warning bool, message string) {
-	line, column := config.Position(r.text, offset)
+	line, column := config.Position(r.content, offset)
 	r.faults = append(r.faults, Fault{r.path, line, column, warning, message})
 }
 
@@ -170,17 +172,23 @@ func (r *reader) each(list gjson.Result, visit func(gjson.Result)) (count int) {
 	list.ForEach(func(_, v gjson.Result) bool {
 		count++
 		visit(v)
-		return true
+		return !r.overflowed && !r.full(false)
 	})
 	return count
+}
+
+// text reports whether v is a string. It may be absent.
+func (r *reader) text(v gjson.Result) bool {
+	if v.Exists() && v.Type != gjson.String {
+		r.invalid(v, "has the wrong type; write a string, in double quotes")
+	}
+	return v.Type == gjson.String
 }
 
 // word returns a string that may be absent, but not empty.
 func (r *reader) word(v gjson.Result) string {
 	switch {
-	case !v.Exists():
-	case v.Type != gjson.String:
-		r.invalid(v, "has the wrong type; write a string, in double quotes")
+	case !r.text(v):
 	case v.Str == "":
 		r.invalid(v, "is empty; write a value")
 	case len(v.Str) > maxWord:

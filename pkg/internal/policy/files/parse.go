@@ -76,10 +76,11 @@ func (p *parser) file() {
 }
 
 func (p *parser) policy(v gjson.Result) {
-	var name, selector gjson.Result
+	var name, description, selector gjson.Result
 	var rules [2]gjson.Result
-	clean := p.object(v, field{"name", &name}, field{"select", &selector},
+	clean := p.object(v, field{"name", &name}, field{"description", &description}, field{"select", &selector},
 		field{"ingress", &rules[policy.Ingress]}, field{"egress", &rules[policy.Egress]})
+	p.text(description)
 	out := Policy{Policy: policy.Policy{Name: p.word(name)}, File: p.path}
 	if file, taken := p.named[out.Name]; taken && out.Name != "" {
 		p.invalid(name, "is also the name of a policy in %s; rename one", file)
@@ -98,7 +99,8 @@ func (p *parser) policy(v gjson.Result) {
 		p.each(rules[d], func(v gjson.Result) { out.Rules[d] = append(out.Rules[d], p.rule(v, d)) })
 	}
 	switch {
-	case len(p.set.Policies) == maxPolicies:
+	case len(p.set.Policies) >= maxPolicies:
+		p.overflowed = true
 		p.invalid(v, "is one policy too many; a host may have %d", maxPolicies)
 	case !clean: // a key that seems to be missing is probably the misspelt one
 	case !name.Exists():
@@ -146,15 +148,17 @@ func alphanumericOr(s, others string) bool {
 
 func (p *parser) count(v gjson.Result) {
 	p.entries++
-	if p.entries == maxEntries+1 {
+	if p.entries > maxEntries && !p.overflowed {
+		p.overflowed = true
 		p.invalid(v, "is one too many; a host may have %d rules, peers and ports in all", maxEntries)
 	}
 }
 
 func (p *parser) rule(v gjson.Result, d policy.Direction) (rule policy.Rule) {
-	var peers, ports gjson.Result
+	var peers, ports, description gjson.Result
 	p.count(v)
-	p.object(v, field{[...]string{"from", "to"}[d], &peers}, field{"ports", &ports})
+	p.object(v, field{[...]string{"from", "to"}[d], &peers}, field{"ports", &ports}, field{"description", &description})
+	p.text(description)
 	// In NetworkPolicy an empty list means everything, which is seldom what is meant.
 	count := p.each(peers, func(v gjson.Result) { rule.Peers = append(rule.Peers, p.peer(v)) })
 	if count == 0 && peers.IsArray() {

@@ -1,6 +1,7 @@
 package files
 
 import (
+	"errors"
 	"fmt"
 	"net/netip"
 	"os"
@@ -18,9 +19,9 @@ import (
 
 const example = `{"policies": [
   {"name": "tenants", "select": {"namespace": "team-*"}, "ingress": [{"from": [{"sameNamespace": true}, {"namespace": "infra", "job": "prom"}]}]},
-  {"name": "builds", "select": {"namespace": "ci"}, "ingress": [], "egress": [
+  {"name": "builds", "description": "CI \"runners\"\n", "select": {"namespace": "ci"}, "ingress": [], "egress": [
     {"to": [{"cidr": "0.0.0.0/0", "except": ["10.0.0.0/8"]}, {"outside": true}], "ports": ["443/tcp", "8000-8100/SCTP"]},
-    {"to": [{"host": true}], "ports": [53]}]}
+    {"description": "", "to": [{"host": true}], "ports": [53]}]}
 ]}`
 
 func source(text string) []Source { return []Source{{Path: "a.json", Data: []byte(text)}} }
@@ -89,6 +90,7 @@ func TestFaults(t *testing.T) {
 		{one(`"select": {"namespace": ^""}, "ingress": []`), failure, "is empty"},
 		{one(`"select": {"namespace": ^["a"]}, "ingress": []`), failure, "write a string"},
 		{rule(`^"to": [{}]`), failure, "here you can write from, ports"},
+		{rule(`"description": ^["a"]`), failure, "write a string"},
 		{rule(`"from": ^[]`), failure, "remove the key to allow anyone"},
 		{rule(`"ports": ^[]`), failure, "remove the key to allow every protocol"},
 		{rule(`"from": [^"anyone"]`), failure, "write an object"},
@@ -147,6 +149,38 @@ func TestLimits(t *testing.T) {
 		}
 		if _, err := Parse(source(text(limit + 1))); err == nil || !strings.Contains(err.Error(), fmt.Sprint("may have ", limit)) {
 			t.Errorf("past the limit of %d: %v", limit, err)
+		}
+	}
+}
+
+func TestParsingStopsAtALimit(t *testing.T) {
+	flood := "{}" + strings.Repeat(",{}", maxSize/4)
+	for _, text := range []string{`{"policies": [` + flood + `]}`, `{"policies": [{"name": "p", "select": {}, "ingress": [{"from": [` + flood + `]}]}]}`} {
+		var p parser
+		p.files(source(text))
+		if len(p.faults) == 0 || len(p.set.Policies) > maxPolicies || p.entries > maxEntries+1 {
+			t.Errorf("%.60s: read %d policies and %d entries, with %d faults", text, len(p.set.Policies), p.entries, len(p.faults))
+		}
+	}
+}
+
+func TestUnread(t *testing.T) {
+	for name, want := range map[string]bool{
+		"site.json.j2": true, "site.yaml": true, "SITE.YML": true, "site": true, "site.jsn": true, "site.json.txt": true, "site.json ": true,
+		"tenants/a.json": true, "tenants/a/b.yaml": true,
+		"site.json": false, "site.json~": false, "#site.json#": false, ".site.json.swp": false, "site.json.bak": false, "site.json.save.1": false,
+		"site.json.bak-2026-01-31": false, "site.json.dpkg-old": false, "site.json.disabled": false, "README": false, "notes.md": false,
+		"..data/site.json": false, ".git/a.json": false, "tenants/README.txt": false, "tenants.old/a.json": false,
+	} {
+		dir := t.TempDir()
+		path := filepath.Join(dir, name)
+		err := errors.Join(os.MkdirAll(filepath.Dir(path), 0o700), os.WriteFile(path, []byte(example), 0o600),
+			os.WriteFile(dir+"/Makefile", []byte("all:\n"), 0o600), unix.Mkfifo(dir+"/pipe", 0o600))
+		if err != nil {
+			t.Fatal(err)
+		}
+		if got := Unread(dir); want != (len(got) == 1 && got[0].File == path) || !want && got != nil {
+			t.Errorf("%q: got %v", name, got)
 		}
 	}
 }

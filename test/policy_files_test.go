@@ -1,0 +1,55 @@
+package test
+
+import (
+	"strings"
+	"testing"
+	"unicode"
+
+	"github.com/gangway-cni/gangway/test/rig"
+)
+
+func TestAFileThatIsNotReadFailsValidateAndDoctor(t *testing.T) {
+	t.Parallel()
+	host := rig.NewHost(t, "host")
+	for _, name := range []string{"README.md", "site.json~"} {
+		host.WritePolicy(name, `{"policies": []}`)
+	}
+	host.MustGangway("validate", rig.PolicyDir)
+	host.MustGangway("doctor")
+
+	host.WritePolicy("site.json.j2", `{"policies": [{{ tenants }}]}`)
+	host.Diagnose().Want("fault", "policy", "site.json.j2", "is not read")
+	if out := host.Gangway("validate", rig.PolicyDir); out.ExitCode != 1 || !strings.Contains(out.Stdout, "site.json.j2: error") {
+		t.Errorf("validate: %v", out)
+	}
+}
+
+func TestNoCommandPrintsAJobsControlCharacters(t *testing.T) {
+	s := newSite(t)
+	heard := s.host.Syslog()
+	s.host.WritePolicy("all.json", `{"policies": [{"name": "all", "select": {}, "ingress": []}]}`)
+	job := rig.Job("team\x1b[2J", "web\x1b]0x\a\r\u009b\u202e\x7f\xff")
+	web := s.attach("web", mynet, job, rig.Publish(8080, 80))
+	s.lose(s.attach("gone", mynet, job))
+	_, refusal := s.host.Container("rival").Add(mynet, job, rig.Publish(8080, 80))
+	wantCNIError(t, refusal, "8080")
+	s.host.Sh("ip link set %s down", attachmentName(web.ID))
+
+	printed := map[string]string{"ADD": refusal.Error()}
+	for _, command := range []string{
+		"metrics", "ls", "ls --json", "networks", "doctor", "doctor --json", "doctor --port 8080", "__complete detach team",
+		"__complete doctor --from team", "gc --dry-run", "repair", "detach " + web.ID,
+	} {
+		out := s.host.Gangway(strings.Fields(command)...)
+		if printed[command] = out.Stdout + out.Stderr; out.ExitCode > 1 {
+			t.Errorf("%s: %v", command, out)
+		}
+	}
+	wantText(t, printed["metrics"], `workload="web`)
+	printed["syslog"] = strings.Join(heard(), "\n")
+	for command, text := range printed {
+		if strings.ContainsFunc(text, func(r rune) bool { return r != '\n' && !unicode.IsGraphic(r) }) {
+			t.Errorf("%s printed %q", command, text)
+		}
+	}
+}
