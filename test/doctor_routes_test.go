@@ -92,6 +92,12 @@ func TestDoctorFindsRepliesThatLeaveByTheWrongUplink(t *testing.T) {
 	}
 	distant.ReachesAll(rig.Targets(8080, secondAddress[:]...), "web")
 	s.client.ReachesAll(s.host.Port(8080), "web")
+
+	t.Log("the same rules take the host's own connections away from the bridge")
+	s.host.Blocked(rig.Targets(8080, secondAddress[:]...)...)
+	s.host.Diagnose("8080").Want("fault", "route", "packets from 203.0.113.1")
+	s.host.Mend(s.host.Diagnose().Want("fault", "route", "its own published ports"))
+	s.host.ReachesAll(rig.Targets(8080, secondAddress[:]...), "web")
 	s.host.Diagnose().WantNone()
 
 	s.sh("sysctl -w net.ipv4.conf.eth1.rp_filter=1")
@@ -226,6 +232,8 @@ func TestDoctorFollowsAConnection(t *testing.T) {
 		"--from nobody --to api:80":          "gangway ls",
 		"--from 224.0.0.1 --to api:80":       "one machine's address",
 		"--from 192.0.2.11 --to [fd00::]:80": "one family",
+		"80 --port 81":                       "not both",
+		"web":                                "from 1 to 65535",
 		"--conf-dir /run/none":               "no such file",
 	} {
 		if out := s.host.Gangway(append([]string{"doctor"}, strings.Fields(args)...)...); out.ExitCode != 2 || !strings.Contains(out.Stderr, says) {

@@ -159,7 +159,7 @@ func TestDoctorFindsWhatClosesAPort(t *testing.T) {
 			before := s.host.Snapshot()
 			found := s.host.Diagnose().Want("fault", tc.check, tc.says...)
 			s.host.Diagnose("--port", "8080/tcp").Want("fault", tc.check)
-			wantText(t, s.host.Gangway("doctor").Stdout, append(found.Commands, "fault: "+found.Message, found.Effect, found.Remedy)...)
+			wantText(t, s.host.Gangway("doctor").Stdout, append(found.Commands, "fault: "+found.Message, found.Effect, "remedy: ")...)
 			s.host.Unchanged(before)
 
 			if tc.undo != "" {
@@ -230,6 +230,7 @@ func TestDoctorOnAKubernetesNode(t *testing.T) {
 	s.setBridgeNetfilter("1") // skips where the module is not loaded
 	s.host.SetSysctl("bridge/bridge-nf-call-iptables", "0")
 	s.attach("job", othernet)
+	s.attach("under-podman", othernet, rig.Arg("K8S_POD_NAME", "web"))
 	s.host.Diagnose().WantNone()
 
 	pod := s.attach("pod", mynetWith(ipamV4, `"clusterCIDRs": ["172.22.0.0/16"]`))

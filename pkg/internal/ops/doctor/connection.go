@@ -192,7 +192,9 @@ func (c *connection) bridgeFaults(n *store.Network, t *trip) []Finding {
 	f := Finding{Check: "bridge", Severity: Fault, Network: n.Name, Effect: "the bridge does not pass the connection on"}
 	switch filtered := c.filters(n.Bridge, p.Dst.Addr().Is6()); {
 	case c.client == c.server && filtered && !n.Link.Hairpin:
-		f.Message, f.Remedy = "with br_netfilter on, a container reaches itself through a DNAT only in hairpin mode", `set "hairpinMode": true in the conflist, and restart the container`
+		f.Message = "with br_netfilter on, a container reaches itself through a DNAT only in hairpin mode"
+		f.Remedy = remedyFor(n.Network, `set "hairpinMode": true in the conflist, and restart the container`,
+			"set bridge_network_hairpin_mode = true in Nomad's client block, and restart the client and the allocation")
 	case c.client != c.server && (p.Bridged || filtered) && n.Isolated() && c.networkOf(c.client).Isolated():
 		f.Message, f.Remedy = fmt.Sprintf("network %s isolates its containers from each other", n.Name), "if that is not meant, change portIsolation or ingressPolicy in the conflist"
 	case p.Bridged && fmt.Sprint(c.client.VLANs) != fmt.Sprint(c.server.VLANs):

@@ -29,13 +29,28 @@ type published struct {
 	owner *store.Record
 }
 
-func publishedBy(r *store.Record) []published {
+// publishedBy leaves out the ports that lead to another attachment of r's container.
+// A runtime asks for them on each network, and one serves.
+func (e *exam) publishedBy(r *store.Record) []published {
 	var all []published
+	siblings := e.siblings(r)
 	for _, element := range nat.PortElements(r) {
 		b, _ := element.Binding()
-		all = append(all, published{b, r})
+		if !slices.ContainsFunc(siblings, func(other attach.Attachment) bool { return other.Holds(e.serverOf(b)) }) {
+			all = append(all, published{b, r})
+		}
 	}
 	return all
+}
+
+// serverOf returns where the rules send another machine's connection to a port.
+func (e *exam) serverOf(b nat.Binding) netip.Addr {
+	p := trace.Packet{Protocol: b.Protocol}
+	if doors := e.doorsAt(b.Host.Addr()); len(doors) > 0 {
+		p.In, p.Src, p.Dst = doors[0].link, netip.AddrPortFrom(doors[0].peers[0], clientPort), netip.AddrPortFrom(doors[0].prefix.Addr(), b.Host.Port())
+		e.redirect(&p)
+	}
+	return p.Dst.Addr()
 }
 
 type flowKind int
@@ -113,7 +128,8 @@ func (e *exam) linkOf(n *store.Network, addr netip.Addr) trace.Link {
 // egressFlows returns n's traffic to the world, and from its cluster and ingressCIDRs. For a
 // network with no container it imagines one, which may be why it has none.
 func (e *exam) egressFlows(n *store.Network, live []attach.Attachment) []flow {
-	if routed := n.Link.Gateway || !n.Parts.Has(config.PartLink) && n.Parts.Has(config.PartFirewall); !routed || n.LAN {
+	routed := n.Link.Gateway || slices.ContainsFunc(n.Subnets, func(s store.Subnet) bool { return e.isOwn(s.Gateway) })
+	if chained := !n.Parts.Has(config.PartLink) && n.Parts.Has(config.PartFirewall); !routed && !chained || n.LAN {
 		return nil
 	}
 	var sources []netip.Addr

@@ -14,46 +14,24 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
-// unrouted finds a network with published ports whose bridge the host has no
-// route by. Where gangway is the gateway, that is drift or an overlap.
-func (e *exam) unrouted(n *store.Network, flows []flow) []Finding {
-	astray := func(f flow) bool {
-		first := f.samples[0].forth
-		return f.kind == toPort && e.lookup(towards(first.Dst.Addr())).Index != first.Out.Index
-	}
-	if !n.Parts.Has(config.PartLink) || n.Link.Gateway || n.LAN || !slices.ContainsFunc(flows, astray) {
+// conntrackTable reports a table with a tenth or less to spare. A full one makes
+// some room by evicting, so it hovers just below its limit.
+func conntrackTable() []Finding {
+	const setting link.Sysctl = "netfilter/nf_conntrack_max"
+	count, _ := strconv.Atoi(link.Sysctl("netfilter/nf_conntrack_count").Get())
+	limit, _ := strconv.Atoi(setting.Get()) // 0 with no conntrack, or no limit
+	if limit == 0 || limit-count > limit/10 {
 		return nil
 	}
-	return []Finding{{
-		Check: routeCheck, Severity: Fault, Network: n.Name, Message: fmt.Sprintf("the host has no route to network %s by bridge %s, as isGateway is false", n.Name, n.Bridge),
-		Effect: "its published ports lead nowhere", Remedy: `set "isGateway": true in the conflist, and restart the containers`,
-	}}
-}
-
-// unforwarded finds the host's own links that flows cross, and that have their
-// own switch for IPv4 forwarding off. gangway sets only the host's and the bridge's.
-func unforwarded(n *store.Network, flows []flow) []Finding {
-	if link.Forwarding4.Get() != "1" {
-		return nil
+	f := Finding{
+		Check: "conntrack", Severity: Note, Message: fmt.Sprintf("the conntrack table holds %d of its %d connections", count, limit),
+		Effect: "while it is full, the kernel drops new connections", Remedy: "raise the limit, and keep that in /etc/sysctl.d; `conntrack -L` shows what fills it",
+		Commands: []string{fmt.Sprintf("sysctl -w %s=%d", setting, 2*limit)},
 	}
-	var crossed []string
-	for _, f := range flows {
-		if sample := f.samples[0].forth; sample.Dst.Addr().Is4() {
-			crossed = appendNew(crossed, sample.In.Name, sample.Out.Name)
-		}
+	if limit-count <= limit/100 {
+		f.Severity = Fault
 	}
-	var found []Finding
-	for _, name := range crossed {
-		if setting := link.Sysctl("ipv4/conf/" + name + "/forwarding"); name != n.HostLink() && setting.Get() == "0" {
-			found = append(found, Finding{
-				Check: "sysctls", Severity: Fault, Network: n.Name, Message: fmt.Sprintf("sysctl %s is 0", setting),
-				Effect:   fmt.Sprintf("nothing that arrives by %s is passed on to containers, not even replies", name),
-				Remedy:   "turn it on, and have whatever configures that link leave it on",
-				Commands: []string{shell("sysctl", "-w", "net/"+string(setting)+"=1")}, // with slashes, as the name may hold a dot
-			})
-		}
-	}
-	return found
+	return []Finding{f}
 }
 
 func familyFlag(addr netip.Addr) string {
@@ -65,7 +43,8 @@ func familyFlag(addr netip.Addr) string {
 
 // bridgeNetfilter checks that a Kubernetes node translates replies between pods on one bridge.
 func (e *exam) bridgeNetfilter(n *store.Network, live []attach.Attachment) []Finding {
-	pods := slices.ContainsFunc(live, func(a attach.Attachment) bool { return a.Workload.Kind == "pod" })
+	// podman names its containers as pods too, but with no namespace.
+	pods := slices.ContainsFunc(live, func(a attach.Attachment) bool { return a.Workload.Kind == "pod" && a.Workload.Namespace != "" })
 	if n.Bridge == "" || !pods && len(n.Firewall.ClusterCIDRs) == 0 {
 		return nil
 	}
@@ -93,6 +72,7 @@ func (e *exam) mtu(n *store.Network, live []attach.Attachment) []Finding {
 	if !n.Link.Gateway || n.LAN || len(e.doors) == 0 || !e.doors[0].uplink {
 		return nil
 	}
+	const nomadMTU = `mode = "bridge" has no setting for it, so move the jobs to a network of mode = "cni/NAME"`
 	limit := e.host.Links().UplinkMTU(n)
 	var found []Finding
 	for _, a := range live {
@@ -106,7 +86,7 @@ func (e *exam) mtu(n *store.Network, live []attach.Attachment) []Finding {
 					Check: "mtu", Severity: Fault, Network: n.Name,
 					Message:  fmt.Sprintf("%s has MTU %d, above the %d of the uplink %s", a, inner.Attrs().MTU, limit, e.doors[0].link.Name),
 					Effect:   "large packets are lost wherever ICMP is filtered, so connections open and then hang",
-					Remedy:   "remove the conflist's mtu key or lower it, and restart the containers or lower theirs now",
+					Remedy:   remedyFor(n.Network, "remove the conflist's mtu key or lower it", nomadMTU) + ", and restart the containers or lower theirs now",
 					Commands: []string{shell("nsenter", "--net="+a.Sandbox.Path, "ip", "link", "set", "dev", a.IfName, "mtu", strconv.Itoa(limit))},
 				})
 			}

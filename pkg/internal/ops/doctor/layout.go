@@ -96,9 +96,9 @@ func (e *exam) floatingDoor(on netlink.Link, addr netip.Addr) (door, bool) {
 	return d, d.link.Index != 0
 }
 
-func publishesOn(r *store.Record, addr netip.Addr) bool {
+func publishesOn(r *store.Record, addrs ...netip.Addr) bool {
 	for _, run := range r.Ports {
-		if run.HostIP == addr {
+		if slices.Contains(addrs, run.HostIP) {
 			return true
 		}
 	}
@@ -171,6 +171,13 @@ func (e *exam) holder(addr netip.Addr) *store.Record {
 		}
 	}
 	return nil
+}
+
+// siblings returns the other live attachments of r's container.
+func (e *exam) siblings(r *store.Record) []attach.Attachment {
+	return slices.DeleteFunc(slices.Clone(e.view.Attachments), func(a attach.Attachment) bool {
+		return a.Life != attach.Alive || a.ContainerID != r.ContainerID || a.Name == r.Name
+	})
 }
 
 func (l layout) isOwn(addr netip.Addr) bool {

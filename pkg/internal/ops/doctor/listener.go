@@ -7,6 +7,7 @@ import (
 	"net/netip"
 	"slices"
 
+	"github.com/gangway-cni/gangway/pkg/internal/config"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/link"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/ruleset"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/sockets"
@@ -109,6 +110,18 @@ func ownFirewall(r *store.Record, tracer *trace.Tracer, first trace.Packet) []Fi
 		found = append(found, f)
 	}
 	return found
+}
+
+// listens reports whether anything in r listens on a port.
+func (e *exam) listens(r *store.Record, protocol config.Protocol, port uint16) bool {
+	var listeners []sockets.Listener
+	e.enter(r, func(sandbox *link.Sandbox) error {
+		return sandbox.Do(func() (err error) {
+			listeners, err = sockets.Listeners(protocol, port, port)
+			return err
+		})
+	})
+	return len(listeners) > 0
 }
 
 func takes(l sockets.Listener, target netip.AddrPort) bool {

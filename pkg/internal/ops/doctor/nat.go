@@ -2,7 +2,6 @@ package doctor
 
 import (
 	"fmt"
-	"net/netip"
 	"slices"
 	"strings"
 
@@ -53,24 +52,16 @@ func conditions(n *store.Network, ports []published) []Finding {
 
 func describeConditions(c config.Conditions) string {
 	var parts []string
-	add := func(not bool, how string, values []string) {
+	add := func(not bool, how, values string) {
 		if not {
 			how = "not " + how
 		}
-		if len(values) > 0 {
-			parts = append(parts, how+" "+some(values))
+		if values != "" {
+			parts = append(parts, how+" "+values)
 		}
 	}
-	add(c.Source.Not, "from", texts(c.Source.CIDRs))
-	add(c.Destination.Not, "to", texts(c.Destination.CIDRs))
-	add(c.NotLink, "by", strings.Fields(c.Link))
+	add(c.Source.Not, "from", listOf(c.Source.CIDRs))
+	add(c.Destination.Not, "to", listOf(c.Destination.CIDRs))
+	add(c.NotLink, "by", c.Link)
 	return strings.Join(parts, " and ")
-}
-
-func texts(prefixes []netip.Prefix) []string {
-	var all []string
-	for _, p := range prefixes {
-		all = append(all, p.String())
-	}
-	return all
 }

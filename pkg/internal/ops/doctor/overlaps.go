@@ -79,6 +79,7 @@ func (e *exam) overlaps(n *store.Network, live []*store.Record) []Finding {
 		return nil
 	}
 	bridge := traceLink(e.linkCalled(n.HostLink()))
+	move := remedyFor(n.Network, "give the network another subnet", otherNomadSubnet)
 	var found []Finding
 	for _, subnet := range append(n.Prefixes(false), n.Prefixes(true)...) {
 		for _, r := range e.competing(subnet, live) {
@@ -94,11 +95,11 @@ func (e *exam) overlaps(n *store.Network, live []*store.Record) []Finding {
 			f := Finding{
 				Check: "overlap", Severity: Fault, Network: n.Name, Message: fmt.Sprintf("subnet %s of network %s overlaps the host's route %s", subnet, n.Name, route),
 				Effect: fmt.Sprintf("containers and other machines in %s compete for one route, and one side loses its traffic", r.Dst),
-				Remedy: "give the network another subnet, or delete the route if nothing uses it any more", Commands: []string{shell(words...)},
+				Remedy: move + ", or delete the route if nothing uses it any more", Commands: []string{shell(words...)},
 			}
 			if wider {
 				f.Severity, f.Effect = Note, fmt.Sprintf("any machine in %s beyond that route is out of reach", subnet)
-				f.Remedy, f.Commands = "if there is one, give the network another subnet", nil
+				f.Remedy, f.Commands = "if there is one, "+move, nil
 			}
 			found = append(found, f)
 		}
@@ -110,8 +111,8 @@ func isCluster(n *store.Network, dst netip.Prefix) bool {
 	return slices.ContainsFunc(n.Firewall.ClusterCIDRs, func(c netip.Prefix) bool { return c.Bits() <= dst.Bits() && c.Overlaps(dst) })
 }
 
-// detours finds containers that policy routing takes away from their bridge. Its
-// caller has found the main table right.
+// detours finds the packets to containers that policy routing takes away from their bridge:
+// all of them, or else the host's own to published ports. Its caller has found the main table right.
 func (e *exam) detours(n *store.Network, live []*store.Record) []Finding {
 	bridge := traceLink(e.linkCalled(n.HostLink()))
 	if !n.Link.Gateway || n.LAN || bridge.Index == 0 {
@@ -120,14 +121,26 @@ func (e *exam) detours(n *store.Network, live []*store.Record) []Finding {
 	var found []Finding
 	for _, r := range live {
 		for _, held := range r.Addresses {
-			if addr := held.Prefix.Addr(); e.lookup(towards(addr)).Index != bridge.Index {
-				found = append(found, Finding{
-					Check: "overlap", Severity: Fault, Network: n.Name,
-					Message:  fmt.Sprintf("a routing rule keeps the host from reaching %s of %s by bridge %s", addr, r, n.HostLink()),
-					Effect:   "neither replies nor published ports reach the container",
-					Remedy:   "give the network another subnet, or exempt it from the rules that `ip rule` lists",
-					Commands: []string{shell("ip", familyFlag(addr), "rule", "add", "to", held.Prefix.Masked().String(), "lookup", "main", "priority", "1")},
-				})
+			addr := held.Prefix.Addr()
+			f := Finding{
+				Check: "overlap", Severity: Fault, Network: n.Name,
+				Message:  fmt.Sprintf("a routing rule keeps the host from reaching %s of %s by bridge %s", addr, r, n.HostLink()),
+				Effect:   "neither replies nor published ports reach the container",
+				Remedy:   "exempt the subnet from the rules that `ip rule` lists, and save that with them",
+				Commands: []string{shell("ip", familyFlag(addr), "rule", "add", "to", held.Prefix.Masked().String(), "lookup", "main", "priority", "1")},
+			}
+			if e.lookup(towards(addr)).Index != bridge.Index {
+				found = append(found, f)
+				continue
+			}
+			for _, d := range e.doorsAt(anyAddress(addr)) {
+				own := d.prefix.Addr()
+				fromOwn := link.Query{Src: netip.AddrPortFrom(e.lookup(towards(own)).Source, 0), Dst: netip.AddrPortFrom(addr, 0)}
+				if publishesOn(r, own, anyAddress(own), netip.Addr{}) && e.lookup(fromOwn).Index != bridge.Index {
+					f.Check, f.Effect = routeCheck, "the host cannot reach its own published ports at that address"
+					f.Message = fmt.Sprintf("a routing rule for packets from %s sends those to %s away from bridge %s", own, held.Prefix.Masked(), n.HostLink())
+					found = append(found, f)
+				}
 			}
 		}
 	}

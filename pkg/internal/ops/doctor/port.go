@@ -9,6 +9,7 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/attach"
 	"github.com/gangway-cni/gangway/pkg/internal/config"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/link"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel/nat"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/sockets"
 	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
@@ -94,26 +95,16 @@ func (e *exam) paths(port uint16, protocol config.Protocol) []Path {
 }
 
 func (e *exam) followAll(a attach.Attachment, ports []config.Port) []Path {
-	listening := func(p config.Port) bool {
-		var found []sockets.Listener
-		e.enter(a.Record, func(sandbox *link.Sandbox) error {
-			return sandbox.Do(func() (err error) {
-				found, err = sockets.Listeners(p.Protocol, p.ContainerPort, p.ContainerPort)
-				return err
-			})
-		})
-		return len(found) > 0
-	}
-	followed := slices.DeleteFunc(slices.Clone(ports), func(p config.Port) bool { return !listening(p) })
+	followed := slices.DeleteFunc(slices.Clone(ports), func(p config.Port) bool { return !e.listens(a.Record, p.Protocol, p.ContainerPort) })
 	if len(followed) == 0 {
 		followed = ports[:1]
 	}
 	var paths []Path
 	for _, p := range followed {
-		paths = append(paths, e.follow(a, p))
+		paths = append(paths, e.follow(a, p)...)
 	}
 	for _, p := range ports {
-		if !slices.Contains(followed, p) {
+		if paths != nil && !slices.Contains(followed, p) {
 			paths[0].Steps[len(paths[0].Steps)-1].noteIdle(p)
 		}
 	}
@@ -126,10 +117,14 @@ func (s *Step) noteIdle(p config.Port) {
 	}
 }
 
-func (e *exam) follow(a attach.Attachment, port config.Port) Path {
+// follow returns the path to a, or none if the container's other network serves the port.
+func (e *exam) follow(a attach.Attachment, port config.Port) []Path {
 	r, path := new(*a.Record), Path{Port: port.String(), ContainerID: a.ContainerID}
 	r.Ports = store.FoldPorts([]config.Port{port})
-	ports := publishedBy(r)
+	ports := e.publishedBy(r)
+	if ports == nil && len(nat.PortElements(r)) > 0 {
+		return nil
+	}
 	var targets []string
 	for _, p := range ports {
 		targets = append(targets, p.Target.String())
@@ -161,7 +156,7 @@ func (e *exam) follow(a attach.Attachment, port config.Port) Path {
 		})...)
 	}
 	e.followInside(&path, r, arrivals, slices.Concat(e.inside(r), e.waysBack(flows), e.mtu(n, []attach.Attachment{a})))
-	return path
+	return []Path{path}
 }
 
 func noClient(r *store.Record, ports ...string) Finding {

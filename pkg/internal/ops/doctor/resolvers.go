@@ -10,9 +10,7 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/attach/nomad"
 	"github.com/gangway-cni/gangway/pkg/internal/config"
 	"github.com/gangway-cni/gangway/pkg/internal/ipam"
-	"github.com/gangway-cni/gangway/pkg/internal/kernel/link"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/procs"
-	"github.com/gangway-cni/gangway/pkg/internal/kernel/sockets"
 	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
@@ -33,7 +31,7 @@ func (e *exam) resolvers() (found []Finding) {
 			found = append(found, Finding{
 				Check: "dns", Severity: Note, Network: a.Network.Name, Message: a.String() + " " + cause,
 				Effect: "addresses work in it, and names may not",
-				Remedy: "name a server with dns.nameservers or ipam.resolvConf in the conflist, or with dns in the job's network block, " +
+				Remedy: "name a server with dns in the job's network block, " + remedyFor(e.networkOf(a.Record).Network, "or with dns.nameservers or ipam.resolvConf in the conflist, ", "") +
 					"and start the job again; Nomad 1.6 heeds only the job, and a raw_exec task reads the host's own file",
 			})
 		}
@@ -52,7 +50,7 @@ func (e *exam) lacksResolver(r *store.Record, tasks []procs.Process) string {
 			return hasFamily && !ipam.HostOnly(server)
 		}
 		switch {
-		case err != nil || slices.ContainsFunc(dns.Nameservers, usable) || e.servesNames(r):
+		case err != nil || slices.ContainsFunc(dns.Nameservers, usable) || e.listens(r, config.UDP, dnsPort): // it can ask its own server on loopback
 		case len(dns.Nameservers) == 0:
 			return "has a task with no name server in its " + ipam.HostResolvConf
 		default:
@@ -60,16 +58,4 @@ func (e *exam) lacksResolver(r *store.Record, tasks []procs.Process) string {
 		}
 	}
 	return ""
-}
-
-// servesNames reports whether r has a name server of its own, which it can ask on its loopback.
-func (e *exam) servesNames(r *store.Record) bool {
-	var listeners []sockets.Listener
-	e.enter(r, func(sandbox *link.Sandbox) error {
-		return sandbox.Do(func() (err error) {
-			listeners, err = sockets.Listeners(config.UDP, dnsPort, dnsPort)
-			return err
-		})
-	})
-	return len(listeners) > 0
 }

@@ -19,7 +19,7 @@ const routeCheck = "route"
 // routing finds what keeps the host from routing n's flows, each way. It names the
 // nearest cause alone, and judged is false if that is among the faults that repair mends.
 func (e *exam) routing(n *store.Network, live []*store.Record, flows []flow) (found []Finding, judged bool) {
-	found = slices.Concat(unforwarded(n, flows), e.unrouted(n, flows), e.overlaps(n, live))
+	found = e.overlaps(n, live)
 	if Worst(found) == Fault {
 		return found, true
 	}
@@ -29,8 +29,10 @@ func (e *exam) routing(n *store.Network, live []*store.Record, flows []flow) (fo
 	}) {
 		return found, false
 	}
-	if detours := e.detours(n, live); detours != nil {
-		return append(found, detours...), true
+	detours := e.detours(n, live)
+	found = append(found, detours...)
+	if slices.ContainsFunc(detours, func(f Finding) bool { return f.Check != routeCheck }) {
+		return found, true
 	}
 	var causes []Finding
 	var hit [][]flow
@@ -104,6 +106,9 @@ func (e *exam) routeFault(l *leg) (f Finding, wrong bool) {
 	out := e.linkAt(l.route.Index)
 	f = Finding{Check: routeCheck, Severity: Fault, Effect: "those packets are lost"}
 	switch {
+	case l.route.Index != l.Out.Index && e.lacksGateway(l):
+		f.Message = fmt.Sprintf("the host has no address on %s, and so no route for %s", l.Out.Name, l)
+		f.Remedy = `set "isGateway": true in the conflist, and restart the containers`
 	case l.route.Discards:
 		return e.refusal(l), true
 	case l.ToHost && l.route.Local:
@@ -122,6 +127,11 @@ func (e *exam) routeFault(l *leg) (f Finding, wrong bool) {
 		return f, false
 	}
 	return f, true
+}
+
+// lacksGateway reports whether l is bound for a container on a link where the host has no address.
+func (e *exam) lacksGateway(l *leg) bool {
+	return e.holder(l.Dst.Addr()) != nil && !e.addressOn(l.Out, l.Dst.Addr().Is6()).IsValid()
 }
 
 func (l *leg) String() string {

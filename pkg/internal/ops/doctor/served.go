@@ -27,6 +27,10 @@ func (e *exam) deadPorts(r *store.Record, flows []flow) []Finding {
 			}
 		}
 	}
+	served := map[uint16]bool{}
+	for _, p := range e.publishedBy(r) {
+		served[p.Host.Port()] = true
+	}
 	var found []Finding
 	var unreached []string
 	reached := map[netip.AddrPort][]trace.Packet{}
@@ -37,6 +41,7 @@ func (e *exam) deadPorts(r *store.Record, flows []flow) []Finding {
 		case Worst(address) == Fault && hasFamily:
 			found = append(found, address...)
 		case address != nil: // it is for the host alone, or for a family that runtimes ask for and r lacks
+		case !served[port.HostPort]:
 		case arrivals[at] == nil:
 			unreached = append(unreached, port.String())
 		default:

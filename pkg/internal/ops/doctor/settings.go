@@ -153,3 +153,13 @@ func listOf[T fmt.Stringer](items []T) string {
 	slices.Sort(texts)
 	return strings.Join(slices.Compact(texts), ", ")
 }
+
+// remedyFor returns builtIn for the network of Nomad's mode = "bridge", which has no conflist to edit.
+func remedyFor(network config.Network, usual, builtIn string) string {
+	if network.Name == "nomad" && network.Firewall.AcceptFirst {
+		return builtIn
+	}
+	return usual
+}
+
+const otherNomadSubnet = "drain the client, and set bridge_network_subnet in Nomad's client block to another subnet"

@@ -171,7 +171,7 @@ func (e *exam) fullness(n *store.Network, live []attach.Attachment) []Finding {
 		}
 		f := Finding{
 			Check: "range", Severity: Note, Network: n.Name, Message: fmt.Sprintf("network %s has %d of its %d addresses left in %s", n.Name, spare, total, some(subnets)),
-			Effect: "when none is left, no container can start on it", Remedy: "add a range to the conflist's ipam.ranges, or stop some containers",
+			Effect: "when none is left, no container can start on it", Remedy: "stop some containers, or " + remedyFor(n.Network, "add a range to the conflist's ipam.ranges", otherNomadSubnet),
 		}
 		if spare == 0 {
 			f.Severity, f.Effect = Fault, "no container can start on it"

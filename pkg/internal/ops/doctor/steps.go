@@ -34,7 +34,7 @@ func (e *exam) followRules(path *Path, records ...*store.Record) {
 			found = append(found, f)
 		}
 	}
-	path.step("rules", "gangway's rules, links and sysctls are in place", fold(found)...)
+	path.step("rules", "gangway's rules, links and sysctls are in place", append(fold(found), conntrackTable()...)...)
 }
 
 func (e *exam) followFirewall(path *Path, drops []Finding) {

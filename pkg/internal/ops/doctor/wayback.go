@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 	"net/netip"
+	"slices"
 
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/link"
 	"github.com/gangway-cni/gangway/pkg/internal/ops/trace"
@@ -85,10 +86,11 @@ func (e *exam) wayBack(sandbox *link.Sandbox, r *store.Record, p *trace.Packet) 
 	switch by, hop := sandbox.Name(route.Index), cmp.Or(route.Via, client.Addr()); {
 	case route.Discards:
 		f.Message = fmt.Sprintf("%s has no route back to clients such as %s", r, client.Addr())
-	case route.Local:
+	case route.Local, by != r.IfName && e.returnsBy(sandbox, r, p, route):
 		return nil
 	case by != r.IfName:
 		f.Message = fmt.Sprintf("%s answers clients such as %s by its link %s, and they come in by %s", r, client.Addr(), by, r.IfName)
+		f.Details = []string{"that link does not lead to the host, or a strict rp_filter or a firewall drops what goes that way"}
 		f.Remedy = `publish the port on the network that has the container's default route, or set "masqAll": true in the conflist`
 	case p.Published.IsValid() && !hop.IsLinkLocalUnicast() && !e.isOwn(hop) && !e.filters(r.Network.Bridge, hop.Is6()):
 		f.Message = fmt.Sprintf("%s answers clients such as %s by way of %s, past the host's NAT", r, client.Addr(), hop)
@@ -100,4 +102,22 @@ func (e *exam) wayBack(sandbox *link.Sandbox, r *store.Record, p *trace.Packet) 
 		f.Remedy = "see `ip route` and `ip rule` in the container, or restart it"
 	}
 	return []Finding{f}
+}
+
+// returnsBy reports whether the first packet p is answered although r's reply takes a
+// route by another link. Both kernels must accept that, and the host's rules too.
+func (e *exam) returnsBy(sandbox *link.Sandbox, r *store.Record, p *trace.Packet, route link.Route) bool {
+	gateway := slices.IndexFunc(e.addresses, func(a link.Address) bool { return a.Prefix.Addr() == route.Via })
+	inner, err := sandbox.Link(r.IfName)
+	if e.failed(err) || inner == nil || gateway < 0 {
+		return false
+	}
+	arrival, err := sandbox.Lookup(link.Query{Protocol: p.Protocol, Src: p.Client(), Dst: p.Dst, In: inner.Attrs().Index})
+	if e.failed(err) || arrival.Discards {
+		return false
+	}
+	reply := p.Answer()
+	reply.In = traceLink(e.linkAt(e.addresses[gateway].Index))
+	back := e.pass(reply)
+	return !back.route.Discards && !slices.ContainsFunc(back.drops, func(v trace.Verdict) bool { return !v.Unsure })
 }
