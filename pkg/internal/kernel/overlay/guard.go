@@ -1,7 +1,6 @@
 package overlay
 
 import (
-	"net/netip"
 	"slices"
 
 	"github.com/google/nftables/expr"
@@ -25,59 +24,102 @@ func removeTables(reader ruleset.Reader) error {
 		nft.Table{ID: ruleset.Table{Family: unix.NFPROTO_BRIDGE, Name: PolicyTable}})
 }
 
-// NodeAddrs returns every address of every node.
-func (c Cluster) NodeAddrs() []netip.Prefix {
-	var all []netip.Prefix
-	for _, n := range append([]Node{c.Self}, c.Peers...) {
-		for _, addr := range n.Addrs {
-			all = append(all, netip.PrefixFrom(addr, addr.BitLen()))
-		}
-	}
-	return all
-}
+// NoticeMagic starts the payload of an ICMP echo in which one node tells another
+// how it routes to it.
+const NoticeMagic = "gangway1"
 
-// PodSubnets returns the subnets of every node. It leaves out one that holds a
-// node's address, as that is a LAN, whose other machines must not pass for pods.
-func (c Cluster) PodSubnets() []netip.Prefix {
-	all := slices.Clone(c.Self.Subnets)
-	for _, n := range c.Peers {
-		all = append(all, n.Subnets...)
-	}
-	nodes := c.nodeLandmarks()
-	return slices.DeleteFunc(all, func(subnet netip.Prefix) bool {
-		_, held := nodes.within(subnet)
-		return held
-	})
-}
+func nodeSet(f nft.Family) string     { return "nodes" + f.Suffix() }
+func podSet(f nft.Family) string      { return "pods" + f.Suffix() }
+func admittedSet(f nft.Family) string { return "admitted" + f.Suffix() }
 
 // Guard describes the table that lets only nodes use the tunnel, and only nodes,
-// pods and c.Admitted reach the pods.
-func (c Config) Guard() nft.Table {
-	bridge, others := c.Bridges[0], slices.Concat(c.Admitted, c.Strays)
-	const vniOffset = 8 + 4 // after the UDP header and VXLAN's flags
-	tunnel := slices.Concat(nft.Protocol(unix.IPPROTO_UDP), nft.Dport.Compare(nft.Is, nft.Port(c.Port)...),
-		nft.Payload(expr.PayloadBaseTransportHeader, vniOffset, 3).Compare(nft.Is, 0, VNI>>8, VNI&0xff))
-	fromPod := nft.From(nft.Is, bridge)
-
-	nodes, pods := c.NodeAddrs(), c.PodSubnets()
+// pods and c.Admitted reach the pods. It also makes this node one that the others admit.
+func (c Config) Guard(u Uplink) nft.Table {
+	const (
+		beforeFilter = -10
+		relayedChain = "relayed"
+	)
+	nodes, pods, gateways := c.NodeAddrs(), c.PodSubnets(), c.Gateways()
 	var sets []nft.Set
-	input := []nft.Rule{nft.NewRule("no tunnel for pods", fromPod, tunnel, nft.Drop())}
-	var relayed, ingress []nft.Rule
 	for _, f := range nft.Families {
-		nodeSet, podSet, admitted := "nodes"+f.Suffix(), "pods"+f.Suffix(), "admitted"+f.Suffix()
-		sets = append(sets, f.PrefixSet(nodeSet, nodes), f.PrefixSet(podSet, pods), f.PrefixSet(admitted, slices.Concat(nodes, pods, others)))
-		input = append(input, nft.NewRule("the tunnel is for nodes", f.Only(), tunnel, nft.NotIn(nodeSet, f.Src()), nft.Drop()))
-		// Masqueraded, these would reach another node's tunnel under this node's address.
-		relayed = append(relayed,
-			nft.NewRule("no pod's packet to a tunnel", fromPod, f.Only(), tunnel, nft.NotIn(podSet, f.Dst()), nft.Drop()),
-			nft.NewRule("no Service's packet to a tunnel", nft.CtDNAT(), f.Only(), tunnel, nft.NotIn(podSet, f.Dst()), nft.Drop()))
-		ingress = append(ingress, nft.NewRule("pod addresses are for nodes, pods and --ingress-cidr",
-			nft.To(nft.Is, bridge), nft.From(nft.IsNot, bridge), f.Only(), nft.NotIn(admitted, f.Src()), nft.Drop()))
+		sets = append(sets, f.PrefixSet(nodeSet(f), nodes), f.PrefixSet(podSet(f), pods),
+			f.PrefixSet(admittedSet(f), slices.Concat(nodes, pods, c.Admitted, c.Strays)), gatewayMap(f, gateways))
 	}
-	passed := []nft.Rule{nft.NewRule("known flows", nft.Known(), nft.Accept()), nft.NewRule("Services and hostPorts", nft.CtDNAT(), nft.Accept())}
-	const beforeFilter = -10
-	return nft.Table{ID: GuardTable, Sets: sets, Provides: "the limits on who reaches the tunnel and the pods", Chains: []nft.Chain{
-		{Name: "input", Type: "filter", Hook: unix.NF_INET_LOCAL_IN, Priority: beforeFilter, Rules: input},
-		{Name: "forward", Type: "filter", Hook: unix.NF_INET_FORWARD, Priority: beforeFilter, Rules: slices.Concat(relayed, passed, ingress)},
-	}}
+	forward := slices.Concat([]nft.Rule{
+		nft.NewRule("what may pass for a node's own", nft.L4Proto.Compare(nft.IsNot, unix.IPPROTO_TCP), nft.Jump(relayedChain)),
+		nft.NewRule("known flows", nft.Known(), nft.Accept()),
+		nft.NewRule("Services and hostPorts", nft.CtDNAT(), nft.Accept()),
+	}, c.ingress())
+	chains := append(c.sourceChains(u),
+		nft.Chain{Name: relayedChain, Rules: c.relayed()},
+		nft.Chain{Name: "input", Type: "filter", Hook: unix.NF_INET_LOCAL_IN, Priority: beforeFilter, Rules: c.input()},
+		nft.Chain{Name: "forward", Type: "filter", Hook: unix.NF_INET_FORWARD, Priority: beforeFilter, Rules: forward})
+	if u.room != 0 {
+		chains = append(chains, nft.Chain{Name: "segments", Type: "filter", Hook: unix.NF_INET_POST_ROUTING, Priority: beforeFilter, Rules: clampMSS(u.room)})
+	}
+	return nft.Table{ID: GuardTable, Sets: sets, Chains: chains, Provides: "the limits on who reaches the tunnel and the pods"}
+}
+
+func (c Config) toTunnel() nft.Phrase {
+	const vniOffset = 8 + 4 // after the UDP header and VXLAN's flags
+	return slices.Concat(nft.Protocol(unix.IPPROTO_UDP), nft.Dport.Compare(nft.Is, nft.Port(c.Port)...),
+		nft.Payload(expr.PayloadBaseTransportHeader, vniOffset, 3).Compare(nft.Is, 0, VNI>>8, VNI&0xff))
+}
+
+func (c Config) input() (rules []nft.Rule) {
+	for _, bridge := range c.Bridges {
+		rules = append(rules, nft.NewRule("no tunnel for pods", nft.From(nft.Is, bridge), c.toTunnel(), nft.Drop()))
+	}
+	for _, f := range nft.Families {
+		rules = append(rules, nft.NewRule("the tunnel is for nodes", f.Only(), c.toTunnel(), nft.NotIn(nodeSet(f), f.Src()), nft.Drop()))
+	}
+	return rules
+}
+
+// relayed drops what, once masqueraded, would reach another node under this node's address.
+func (c Config) relayed() (rules []nft.Rule) {
+	const echoHeader = 8
+	notice := nft.Payload(expr.PayloadBaseTransportHeader, echoHeader, uint32(len(NoticeMagic))).Compare(nft.Is, []byte(NoticeMagic)...)
+	for _, f := range nft.Families {
+		toNode := slices.Concat(f.Only(), c.toTunnel(), nft.NotIn(podSet(f), f.Dst()))
+		for _, bridge := range c.Bridges {
+			rules = append(rules, nft.NewRule("no pod's packet to a tunnel", nft.From(nft.Is, bridge), toNode, nft.Drop()))
+		}
+		icmp := nft.Protocol(unix.IPPROTO_ICMP)
+		if f.IPv6 {
+			icmp = nft.Protocol(unix.IPPROTO_ICMPV6)
+		}
+		rules = append(rules,
+			nft.NewRule("no Service's packet to a tunnel", nft.CtDNAT(), toNode, nft.Drop()),
+			nft.NewRule("notices are from nodes", f.Only(), nft.NotIn(nodeSet(f), f.Src()), icmp, notice, nft.Drop()))
+	}
+	return rules
+}
+
+func (c Config) ingress() (rules []nft.Rule) {
+	for _, bridge := range c.Bridges {
+		for _, f := range nft.Families {
+			rules = append(rules, nft.NewRule("pod addresses are for nodes, pods and --ingress-cidr",
+				nft.To(nft.Is, bridge), nft.From(nft.IsNot, bridge), f.Only(), nft.NotIn(admittedSet(f), f.Src()), nft.Drop()))
+		}
+	}
+	return rules
+}
+
+// clampMSS keeps TCP's packets within room, where the tunnel must fragment larger ones.
+func clampMSS(room int) (rules []nft.Rule) {
+	const syn, maxseg = 0x02, 2
+	tcpFlags := nft.Payload(expr.PayloadBaseTransportHeader, 13, 1)
+	for _, f := range nft.Families {
+		headers := 20 + 20
+		if f.IPv6 {
+			headers = 40 + 20
+		}
+		rules = append(rules, nft.NewRule("segments that fit the tunnel", nft.To(nft.Is, Device), f.Only(),
+			nft.Protocol(unix.IPPROTO_TCP), tcpFlags.Masked([]byte{syn}, nft.IsNot, 0), nft.Phrase{
+				&expr.Immediate{Register: 1, Data: nft.Port(uint16(room - headers))},
+				&expr.Exthdr{Op: expr.ExthdrOpTcpopt, Type: maxseg, Offset: 2, Len: 2, SourceRegister: 1},
+			}))
+	}
+	return rules
 }

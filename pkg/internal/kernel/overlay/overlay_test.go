@@ -43,9 +43,16 @@ func (m *member) view(mode Mode, all ...*member) Config {
 	return c
 }
 
-func (m *member) sync(mode Mode, all ...*member) (result Result) {
+type synced struct {
+	*Plan
+	Changes int
+}
+
+func (m *member) sync(mode Mode, all ...*member) (result synced) {
 	m.host.MustDo(func() (err error) {
-		result, err = Sync(m.view(mode, all...))
+		if result.Plan, err = Survey(m.view(mode, all...)); err == nil {
+			result.Changes, err = result.Apply()
+		}
 		return err
 	})
 	return result
@@ -68,7 +75,11 @@ func (m *member) guard(others []netip.Prefix, all ...*member) {
 		defer conn.Close()
 		c := m.view(Auto, all...)
 		c.Admitted = others
-		return conn.Apply(c.Guard())
+		plan, err := Survey(c)
+		if err != nil {
+			return err
+		}
+		return conn.Apply(c.Guard(plan.Uplink))
 	})
 }
 
@@ -127,7 +138,7 @@ func TestRoutesFollowTheNodes(t *testing.T) {
 	want(Auto, 1430, "near:true near:false far:true far:true ")
 
 	want(Never, 1500, "near:false ")
-	if left := a.host.Snapshot().Matching(Device); len(left) > 0 {
+	if left := a.host.Run("ip", "link"); strings.Contains(left, Device) {
 		t.Errorf("with no use for the tunnel, a has\n%v", left)
 	}
 	a.sync(Auto, all...)

@@ -6,40 +6,105 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"net/netip"
 	"os"
+	"time"
 
 	"github.com/gangway-cni/gangway/pkg/internal/atomicfile"
 	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
-// routesFile tells doctor, which cannot ask the API server, which routes the host should have.
-const routesFile = store.RunDir + "/routes.json"
+// These files tell the plugin's commands, which cannot ask the agent, which routes
+// the host should have and which peers answer.
+const (
+	routesFile = store.RunDir + "/routes.json"
+	peersFile  = store.RunDir + "/peers.json"
+)
 
-func publish(routes []Route) error {
-	data, err := json.Marshal(routes)
+// Cause is the likely reason why a peer's pods are out of reach. Its values are a metric's label.
+type Cause string
+
+// The causes. The first three can keep the host from having a route.
+const (
+	SubnetClash  Cause = "subnet-clash"
+	NoAddress    Cause = "no-address"
+	SameAddress  Cause = "same-address"
+	NoAnswer     Cause = "no-answer"
+	NAT          Cause = "nat"
+	TunnelPort   Cause = "tunnel-port"
+	PodAddresses Cause = "pod-addresses"
+	NoRouter     Cause = "no-router"
+	PathMTU      Cause = "mtu"
+)
+
+// Loss is a subnet that does not answer probes.
+type Loss struct {
+	Node   string       `json:"node"`
+	Subnet netip.Prefix `json:"subnet"`
+	Via    netip.Addr   `json:"via"`
+	Cause  Cause        `json:"cause"`
+	// Symptom is what the probes showed, and Remedy the likely cause and its cure.
+	Symptom string `json:"symptom"`
+	Remedy  string `json:"remedy"`
+}
+
+// Peers is what the agent's probes have found.
+type Peers struct {
+	Time time.Time `json:"time"`
+	// Tunnel is where this node takes the tunnel's packets.
+	Tunnel netip.AddrPort `json:"tunnel"`
+	// Answering and Lost count subnets. One that has not been probed yet is in neither.
+	Answering int `json:"answering"`
+	Lost      int `json:"lost"`
+	// Losses has the first of the lost subnets, by node.
+	Losses []Loss `json:"losses"`
+}
+
+// PeersLifetime is how long Peers hold. The agent publishes them more often than that.
+const PeersLifetime = 30 * time.Second
+
+// Publish leaves p for Probed.
+func (p Peers) Publish() error { return publish(peersFile, p) }
+
+// Probed returns what the agent has published, and false if no agent is probing.
+func Probed() (p Peers, current bool, err error) {
+	found, err := load(peersFile, &p)
+	if !found || time.Since(p.Time) > PeersLifetime {
+		return Peers{}, false, err
+	}
+	return p, true, nil
+}
+
+// Wanted returns the routes of the last Apply in this boot, and whether there was one.
+func Wanted() (routes []Route, synced bool, err error) {
+	synced, err = load(routesFile, &routes)
+	return routes, synced, err
+}
+
+func publish(path string, value any) error {
+	data, err := json.Marshal(value)
 	if err != nil {
 		return err
 	}
-	if old, _ := os.ReadFile(routesFile); bytes.Equal(old, data) {
+	if old, _ := os.ReadFile(path); bytes.Equal(old, data) {
 		return nil
 	}
 	if err := os.MkdirAll(store.RunDir, 0o700); err != nil {
 		return err
 	}
-	return atomicfile.File{Data: data, Mode: 0o600}.Write(routesFile)
+	return atomicfile.File{Data: data, Mode: 0o600}.Write(path)
 }
 
-// Wanted returns the routes of the last Sync in this boot, and whether there was one.
-func Wanted() (routes []Route, synced bool, err error) {
-	data, err := os.ReadFile(routesFile)
+func load(path string, value any) (found bool, err error) {
+	data, err := os.ReadFile(path)
 	if errors.Is(err, fs.ErrNotExist) {
-		return nil, false, nil
+		return false, nil
 	}
 	if err == nil {
-		err = json.Unmarshal(data, &routes)
+		err = json.Unmarshal(data, value)
 	}
 	if err != nil {
-		return nil, false, fmt.Errorf("read %s: %w", routesFile, err)
+		return false, fmt.Errorf("read %s: %w", path, err)
 	}
-	return routes, true, nil
+	return true, nil
 }

@@ -20,6 +20,8 @@ const Protocol = 103
 // host is one visit to the kernel.
 type host struct {
 	nl *netlink.Handle
+	// links has those that were looked up, by index.
+	links map[int]*netlink.LinkAttrs
 	// changes counts the routes that were written or removed.
 	changes int
 }
@@ -33,53 +35,31 @@ func open() (*host, error) {
 		handle.Close()
 		return nil, fmt.Errorf("open netlink: %w", err)
 	}
-	return &host{nl: handle}, nil
+	return &host{nl: handle, links: map[int]*netlink.LinkAttrs{}}, nil
 }
 
-// Result is what Sync found and did.
-type Result struct {
-	// MTU is the pods', or 0 if the uplink was not found.
-	MTU    int
-	Routes []Route
-	// Obstructed are the routes that the host cannot have.
-	Obstructed []Route
-	// Changes counts the routes that were written or removed.
-	Changes int
-}
-
-// Sync gives the host the routes and the tunnel that c needs, and leaves alone
-// what is right. One node that cannot be reached does not hold up the others.
-func Sync(c Config) (Result, error) {
+// Apply gives the host the plan's routes and tunnel, and leaves alone what is right.
+// It returns how many routes it wrote or removed. One that fails holds up no other.
+func (p *Plan) Apply() (changes int, err error) {
 	h, err := open()
 	if err != nil {
-		return Result{}, err
+		return 0, err
 	}
 	defer h.nl.Close()
-	own, err := nlquery.Whole(func() ([]netlink.Addr, error) { return h.nl.AddrList(nil, netlink.FAMILY_ALL) })
-	if err != nil {
-		return Result{}, fmt.Errorf("list addresses: %w", err)
-	}
-	links, err := h.uplinks(c.Cluster, own)
-	if err != nil {
-		return Result{}, err
-	}
-	taken, err := h.landmarks(c.Cluster, own)
-	if err != nil {
-		return Result{}, err
-	}
-	routes, obstructed := c.plan(links, taken)
-	tunnel, tunnelErr := h.syncTunnel(c, links, routes, gatewaysAmong(own, c.Self.Subnets))
+	tunnel, stale, tunnelErr := h.syncTunnel(p)
 	want := map[netip.Prefix]hop{}
-	for _, r := range routes {
+	for _, r := range p.Routes {
 		if !r.Tunnel {
 			// The other node admits this one by its node address, which may not be the link's first.
-			want[r.Subnet] = hop{links.of(r.Via).index, r.Via, links.of(r.Via).prefix.Addr()}
+			own := p.facts.local(r.Via.Is6())
+			want[r.Subnet] = hop{own.index, r.Via, own.prefix.Addr()}
 		} else if tunnel != 0 {
 			want[r.Subnet] = hop{index: tunnel, gateway: r.nextHop()}
 		}
 	}
-	err = errors.Join(tunnelErr, h.syncRoutes(want, tunnel), publish(slices.Concat(routes, obstructed)))
-	return Result{c.mtu(links), routes, obstructed, h.changes}, err
+	// A neighbour goes only once no route leads to it.
+	err = errors.Join(tunnelErr, h.syncRoutes(want, tunnel), h.deleteEntries(stale), publish(routesFile, slices.Concat(p.Routes, p.Obstructed)))
+	return h.changes, err
 }
 
 // Present reports whether the agent has run on this host. If not, any route with
@@ -101,26 +81,6 @@ func Remove(reader ruleset.Reader) error {
 		return err
 	}
 	return removeTables(reader)
-}
-
-func (h *host) uplinks(c Cluster, have []netlink.Addr) (uplinks, error) {
-	var u uplinks
-	for ipv6, found := range map[bool]*uplink{false: &u.v4, true: &u.v6} {
-		addr, _ := c.Self.addr(ipv6)
-		at := slices.IndexFunc(have, func(a netlink.Addr) bool { return ipconv.Addr(a.IP) == addr })
-		if at < 0 {
-			continue
-		}
-		link, err := h.nl.LinkByIndex(have[at].LinkIndex)
-		if err != nil {
-			return uplinks{}, fmt.Errorf("look up the link of %s: %w", addr, err)
-		}
-		*found = uplink{ipconv.Prefix(*have[at].IPNet), link.Attrs().Index, link.Attrs().MTU}
-	}
-	if c.underlay(u).index == 0 {
-		return u, fmt.Errorf("node %s has the addresses %v, and no link here has the one to use; check the link, and kubelet's --node-ip", c.Self.Name, c.Self.Addrs)
-	}
-	return u, nil
 }
 
 // hop is where a route leads.

@@ -30,40 +30,46 @@ func macOf(node string) net.HardwareAddr {
 	return sum[:6]
 }
 
-// nextHop is only a key to the neighbour entry that holds the node's MAC.
+// nextHop is only a key to the neighbour entry that holds the node's MAC. The node's
+// address would not do, since a dead node may still claim it.
 func (r Route) nextHop() netip.Addr {
 	if r.Subnet.Addr().Is4() && r.Via.Is4() {
-		return r.Via
+		return r.Subnet.Addr()
 	}
 	linkLocal := [16]byte{0xfe, 0x80}
 	copy(linkLocal[10:], macOf(r.Node))
 	return netip.AddrFrom16(linkLocal)
 }
 
-// syncTunnel returns the device's index, or 0 if there is none.
-func (h *host) syncTunnel(c Config, links uplinks, routes []Route, gateways []netip.Addr) (int, error) {
+// syncTunnel returns the device's index, or 0 if there is none, and the neighbours
+// that it no longer needs. A node that sends nothing through the tunnel has it too,
+// since a peer with another prefix length may not see that they share a link.
+func (h *host) syncTunnel(p *Plan) (index int, stale []netlink.Neigh, err error) {
+	c := p.config
+	if c.Mode == Never || len(p.Routes) == 0 {
+		return 0, nil, h.removeTunnel()
+	}
 	neighbours, forwarding := map[entry]bool{}, map[entry]bool{}
-	for _, r := range routes {
+	for _, r := range p.Routes {
 		if r.Tunnel {
 			mac := string(macOf(r.Node))
 			neighbours[entry{r.nextHop(), mac}], forwarding[entry{r.Via, mac}] = true, true
 		}
 	}
-	if len(forwarding) == 0 {
-		return 0, h.removeTunnel()
-	}
 	device, err := h.ensureDevice(&netlink.Vxlan{
-		LinkAttrs: netlink.LinkAttrs{Name: Device, MTU: c.mtu(links), HardwareAddr: macOf(c.Self.Name), TxQLen: -1},
-		VxlanId:   VNI, Port: int(c.Port), SrcAddr: c.underlay(links).prefix.Addr().AsSlice(), UDPCSum: true,
+		LinkAttrs: netlink.LinkAttrs{Name: Device, MTU: p.MTU, HardwareAddr: macOf(c.Self.Name), TxQLen: -1},
+		VxlanId:   VNI, Port: int(c.Port), SrcAddr: p.Uplink.Addr(c.tunnelsOver6()).AsSlice(), UDPCSum: true,
 	})
-	if err != nil {
-		return 0, fmt.Errorf("set up the tunnel %s on UDP port %d: %w", Device, c.Port, err)
+	if err != nil && len(forwarding) == 0 {
+		return 0, nil, nil // plain routes work without the module or the port
+	} else if err != nil {
+		return 0, nil, fmt.Errorf("set up the tunnel %s on UDP port %d: %w", Device, c.Port, err)
 	}
-	index := device.Attrs().Index
-	return index, errors.Join(
-		h.syncAddresses(device, gateways),
-		h.syncEntries(netlink.Neigh{LinkIndex: index, Family: unix.AF_BRIDGE, Flags: netlink.NTF_SELF}, forwarding),
-		h.syncEntries(netlink.Neigh{LinkIndex: index}, neighbours))
+	index = device.Attrs().Index
+	addressErr := h.syncAddresses(device, p.Uplink.gateways)
+	moved, forwardingErr := h.setEntries(netlink.Neigh{LinkIndex: index, Family: unix.AF_BRIDGE, Flags: netlink.NTF_SELF}, forwarding)
+	stale, err = h.setEntries(netlink.Neigh{LinkIndex: index}, neighbours)
+	return index, append(stale, moved...), errors.Join(addressErr, forwardingErr, err)
 }
 
 // device returns nil if there is no tunnel.
@@ -117,22 +123,6 @@ func (h *host) ensureDevice(want *netlink.Vxlan) (netlink.Link, error) {
 	return have, nil
 }
 
-// gatewaysAmong returns those gateways of subnets that the host has. One that the
-// plugin has refused to put on the bridge may be the LAN's router.
-func gatewaysAmong(own []netlink.Addr, subnets []netip.Prefix) []netip.Addr {
-	var gateways []netip.Addr
-	for _, subnet := range subnets {
-		if gateway := subnet.Addr().Next(); holds(own, gateway) {
-			gateways = append(gateways, gateway)
-		}
-	}
-	return gateways
-}
-
-func holds(addrs []netlink.Addr, addr netip.Addr) bool {
-	return slices.ContainsFunc(addrs, func(a netlink.Addr) bool { return ipconv.Addr(a.IP) == addr })
-}
-
 // syncAddresses gives the tunnel the pods' gateway addresses. What the node
 // sends or masquerades into it then has its replies come back the same way.
 func (h *host) syncAddresses(device netlink.Link, want []netip.Addr) error {
@@ -165,32 +155,55 @@ type entry struct {
 	mac  string
 }
 
-// syncEntries makes want the permanent entries of the table that kind is from.
-func (h *host) syncEntries(kind netlink.Neigh, want map[entry]bool) error {
+// key returns the half of e that a table of the family is indexed by.
+func (e entry) key(family int) entry {
+	if family == unix.AF_BRIDGE {
+		return entry{mac: e.mac}
+	}
+	return entry{addr: e.addr}
+}
+
+// setEntries puts want into the table that kind is from. It returns the permanent
+// entries that are neither wanted nor replaced.
+func (h *host) setEntries(kind netlink.Neigh, want map[entry]bool) (stale []netlink.Neigh, err error) {
 	have, err := nlquery.Whole(func() ([]netlink.Neigh, error) { return h.nl.NeighList(kind.LinkIndex, kind.Family) })
 	if err != nil {
-		return fmt.Errorf("list the neighbours of %s: %w", Device, err)
+		return nil, fmt.Errorf("list the neighbours of %s: %w", Device, err)
 	}
-	var errs []error
-	write := func(change func(*netlink.Neigh) error, e entry) {
+	neighbour := func(e entry) *netlink.Neigh {
 		n := kind
 		n.State, n.IP, n.HardwareAddr = netlink.NUD_PERMANENT, e.addr.AsSlice(), net.HardwareAddr(e.mac)
-		if err := change(&n); err != nil {
-			errs = append(errs, fmt.Errorf("change the entry of %s on %s: %w", e.addr, Device, err))
-		}
+		return &n
+	}
+	keys := map[entry]bool{}
+	for e := range want {
+		keys[e.key(kind.Family)] = true
 	}
 	for _, n := range have {
+		if n.State&netlink.NUD_PERMANENT == 0 {
+			continue
+		}
 		e := entry{ipconv.Addr(n.IP), string(n.HardwareAddr)}
-		switch {
-		case n.State&netlink.NUD_PERMANENT == 0:
-		case want[e]:
-			delete(want, e)
-		default:
-			write(h.nl.NeighDel, e)
+		delete(want, e)
+		if !keys[e.key(kind.Family)] {
+			stale = append(stale, *neighbour(e))
 		}
 	}
+	var errs []error
 	for e := range want {
-		write(h.nl.NeighSet, e)
+		if err := h.nl.NeighSet(neighbour(e)); err != nil {
+			errs = append(errs, fmt.Errorf("set the entry of %s on %s: %w", e.addr, Device, err))
+		}
+	}
+	return stale, errors.Join(errs...)
+}
+
+func (h *host) deleteEntries(entries []netlink.Neigh) error {
+	var errs []error
+	for _, n := range entries {
+		if err := h.nl.NeighDel(&n); err != nil {
+			errs = append(errs, fmt.Errorf("delete the entry of %s on %s: %w", n.IP, Device, err))
+		}
 	}
 	return errors.Join(errs...)
 }

@@ -9,10 +9,11 @@
 package mesh
 
 import (
-	"context"
 	"errors"
 	"log/slog"
+	"maps"
 	"net/netip"
+	"reflect"
 	"slices"
 	"sync"
 
@@ -34,10 +35,22 @@ type Mesh struct {
 	cluster Cluster
 	// network lacks the MTU, which follows the routes and not the nodes.
 	network Network
+	// guarded is what the guard table was last written for.
+	guarded overlay.Uplink
 
 	mu sync.Mutex
-	// synced is the last sync that found the uplink.
-	synced overlay.Result
+	// latest is nil until SyncRoutes has found the uplink. What it points to never changes.
+	latest *view
+	// asked is nil until the first survey. It is replaced, and never changed.
+	asked map[overlay.Way]bool
+	// lost has the cause for each node that does not answer probes.
+	lost map[string]overlay.Cause
+}
+
+// view is a plan, and the nodes that it was made for.
+type view struct {
+	*overlay.Plan
+	overlay.Config
 }
 
 // Network is what the plugin's entry in the conflist must say for the mesh.
@@ -66,64 +79,100 @@ func (m *Mesh) Set(c Cluster) {
 }
 
 func (m *Mesh) config() overlay.Config {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if m.asked == nil {
+		// Peers that asked the agent's last run for the tunnel ask again only once they are cut off.
+		routes, _, _ := overlay.Wanted()
+		m.asked = map[overlay.Way]bool{}
+		for _, r := range routes {
+			m.asked[r.Way()] = r.Asked
+		}
+	}
 	o := m.options
-	return overlay.Config{Cluster: m.cluster, Mode: o.Tunnel, Port: o.TunnelPort, MTU: o.MTU, Admitted: o.IngressCIDRs}
+	return overlay.Config{Cluster: m.cluster, Mode: o.Tunnel, Port: o.TunnelPort, MTU: o.MTU, Admitted: o.IngressCIDRs, Asked: m.asked}
 }
 
 // SyncGuard writes the table that says who may reach the tunnel and the workloads.
-func (m *Mesh) SyncGuard(conn *nft.Conn) error { return conn.Apply(m.config().Guard()) }
+func (m *Mesh) SyncGuard(conn *nft.Conn) error {
+	c := m.config()
+	if m.latest == nil {
+		// A restart must not take rules away. A host with no uplink still gets its guard.
+		if plan, err := overlay.Survey(c); err == nil {
+			m.guarded = plan.Uplink
+		}
+	}
+	return conn.Apply(c.Guard(m.guarded))
+}
 
 // SyncRoutes writes the routes and the tunnel, and reports whether that changed
 // Network. It must not run before SyncGuard has succeeded. A peer that cannot be
 // routed to is no error, since it would make every agent unready.
-func (m *Mesh) SyncRoutes(_ *nft.Conn) (networkChanged bool, err error) {
-	result, err := overlay.Sync(m.config())
-	if result.MTU == 0 {
+func (m *Mesh) SyncRoutes(conn *nft.Conn) (networkChanged bool, err error) {
+	c := m.config()
+	plan, err := overlay.Survey(c)
+	if err != nil {
 		return false, err
 	}
-	if result.Changes > 0 {
-		slog.Info("changed routes", "changed", result.Changes, "total", len(result.Routes))
+	if !reflect.DeepEqual(plan.Uplink, m.guarded) {
+		if err := conn.Apply(c.Guard(plan.Uplink)); err != nil {
+			return false, err
+		}
+		m.guarded = plan.Uplink
 	}
-	before := m.synced
-	for _, r := range result.Obstructed {
+	changes, err := plan.Apply()
+	if changes > 0 {
+		slog.Info("changed routes", "changed", changes, "total", len(plan.Routes))
+	}
+	before := &overlay.Plan{}
+	if m.latest != nil {
+		before = m.latest.Plan
+	}
+	for _, r := range plan.Obstructed {
 		if !slices.Contains(before.Obstructed, r) {
-			slog.Error("cannot route to a node's pods", "node", r.Node, "subnet", r.Subnet, "reason", r.Obstacle)
+			slog.Error("cannot route to a node's workloads", "node", r.Node, "subnet", r.Subnet, "cause", r.Cause, "remedy", r.Obstacle)
 		}
 	}
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	m.synced = result
-	return result.MTU != before.MTU, err
+	m.latest = &view{plan, c}
+	return plan.MTU != before.MTU, err
 }
 
 // Network fails until SyncRoutes has found the node's uplink.
 func (m *Mesh) Network() (Network, error) {
 	n := m.network
-	if n.MTU = m.synced.MTU; n.MTU == 0 {
+	if m.latest == nil {
 		return n, errors.New("the workloads' MTU is not known until the node's uplink is found")
 	}
+	n.MTU = m.latest.Plan.MTU
 	return n, nil
 }
-
-// Probe watches the peers until ctx ends. It calls resync, which must not block,
-// when it wants SyncRoutes to run.
-func (m *Mesh) Probe(ctx context.Context, resync func()) { <-ctx.Done() }
 
 // Collect adds the mesh's metrics to page.
 func (m *Mesh) Collect(page *metrics.Page) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	tunnelled, unreachable := 0, map[string]bool{}
-	for _, r := range m.synced.Routes {
+	plan, causes := &overlay.Plan{}, map[string]overlay.Cause{}
+	if m.latest != nil {
+		plan = m.latest.Plan
+	}
+	maps.Copy(causes, m.lost)
+	for _, r := range plan.Obstructed {
+		causes[r.Node] = r.Cause
+	}
+	tunnelled := 0
+	for _, r := range plan.Routes {
 		if r.Tunnel {
 			tunnelled++
 		}
 	}
-	for _, r := range m.synced.Obstructed {
-		unreachable[r.Node] = true
-	}
 	routes := page.Metric("agent_routes", metrics.Gauge, "Routes to other nodes.")
-	routes.Add(float64(len(m.synced.Routes)-tunnelled), "via", "link")
+	routes.Add(float64(len(plan.Routes)-tunnelled), "via", "link")
 	routes.Add(float64(tunnelled), "via", "tunnel")
-	page.Metric("agent_unreachable_nodes", metrics.Gauge, "Nodes whose workloads this node cannot reach.").Add(float64(len(unreachable)))
+	page.Metric("agent_unreachable_nodes", metrics.Gauge, "Nodes whose workloads this node cannot reach.").Add(float64(len(causes)))
+	each := page.Metric("agent_unreachable_node", metrics.Gauge, "A node whose workloads this node cannot reach, and the likely cause.")
+	for _, node := range slices.Sorted(maps.Keys(causes))[:min(len(causes), maxListed)] {
+		each.Add(1, "node", node, "cause", string(causes[node]))
+	}
 }

@@ -3,12 +3,18 @@ package doctor
 import (
 	"fmt"
 	"net/netip"
+	"os"
 	"slices"
+	"strings"
 
+	"github.com/gangway-cni/gangway/pkg/internal/config"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/link"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/overlay"
+	"github.com/gangway-cni/gangway/pkg/internal/ops/trace"
 	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
+
+const nodesApart = "workloads here and on that node cannot reach each other"
 
 // nodeRoutes finds the routes to a cluster's other nodes that the host lacks.
 // Only the agent knows the nodes; without it, doctor knows their range.
@@ -22,12 +28,12 @@ func (e *exam) nodeRoutes() []Finding {
 		if r.Obstacle != "" {
 			found = append(found, Finding{
 				Check: "node-route", Severity: Fault, Message: fmt.Sprintf("gangway-agent cannot route %s to node %s", r.Subnet, r.Node),
-				Effect: "pods here and on that node cannot reach each other", Remedy: r.Obstacle,
+				Effect: nodesApart, Remedy: r.Obstacle,
 			})
 		} else if have := e.match(towards(firstIn(r.Subnet))); have.Discards || have.Dst.Bits() < r.Subnet.Bits() {
 			found = append(found, Finding{
 				Check: "node-route", Severity: Fault, Message: fmt.Sprintf("the host has no route to %s, on node %s at %s", r.Subnet, r.Node, r.Via),
-				Effect: "pods here and on that node cannot reach each other",
+				Effect: nodesApart,
 				Remedy: "gangway-agent restores such routes, so see that it runs on this node, and read its log",
 			})
 		}
@@ -43,7 +49,55 @@ func (e *exam) nodeRoutes() []Finding {
 			}
 		}
 	}
-	return fold(found)
+	return fold(append(found, e.lostPeers()...))
+}
+
+// lostPeers reports the nodes that do not answer the agent's probes.
+func (e *exam) lostPeers() []Finding {
+	peers, _, err := overlay.Probed()
+	e.failed(err)
+	var found []Finding
+	for _, loss := range peers.Losses {
+		f := Finding{
+			Check: "node-probe", Severity: Fault, Message: fmt.Sprintf("probes of %s, on node %s, fail: %s", loss.Subnet, loss.Node, loss.Symptom),
+			Effect: nodesApart, Remedy: loss.Remedy,
+		}
+		switch loss.Cause {
+		case overlay.PathMTU:
+			f.Effect = "connections between workloads here and on that node hang once they carry much"
+		case overlay.TunnelPort:
+			e.blameOwnFirewall(&f, loss.Via, peers.Tunnel)
+		}
+		found = append(found, f)
+	}
+	if more := peers.Lost - len(peers.Losses); more > 0 {
+		found = append(found, Finding{
+			Check: "node-probe", Severity: Fault, Message: fmt.Sprintf("probes of %d more subnets fail", more),
+			Effect: "their workloads are out of reach too", Remedy: "the agent's log names each",
+		})
+	}
+	return found
+}
+
+// blameOwnFirewall names this host's rule in f, if one drops the tunnel's packets from peer.
+func (e *exam) blameOwnFirewall(f *Finding, peer netip.Addr, tunnel netip.AddrPort) {
+	packet := trace.Packet{
+		Protocol: config.UDP, Src: netip.AddrPortFrom(peer, clientPort), Dst: tunnel,
+		In: traceLink(e.linkAt(e.match(towards(peer)).Index)), ToHost: true,
+	}
+	for _, v := range e.tracer.Drops(trace.Input, &packet) {
+		if v.Unsure || v.Table.Own {
+			continue
+		}
+		port := fmt.Sprint(tunnel.Port(), "/udp")
+		f.Remedy = fmt.Sprintf("%s drops the tunnel's packets; admit UDP port %d there, and on every other node", locate(v), tunnel.Port())
+		if v.Table.Name == "firewalld" {
+			f.Commands = []string{"firewall-cmd --add-port=" + port, "firewall-cmd --permanent --add-port=" + port}
+		} else if conf, _ := os.ReadFile("/etc/ufw/ufw.conf"); strings.Contains(string(conf), "\nENABLED=yes") {
+			f.Commands = []string{"ufw allow " + port}
+		}
+		return
+	}
 }
 
 // leadsNowhere reports whether cluster has room for other nodes beside n, and no route to any.
