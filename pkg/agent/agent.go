@@ -12,6 +12,7 @@ import (
 	"os/signal"
 	"path/filepath"
 	"runtime/debug"
+	"slices"
 	"syscall"
 
 	"github.com/spf13/pflag"
@@ -69,6 +70,7 @@ func parse(args []string) (s settings, flags *pflag.FlagSet, err error) {
 	flags = pflag.NewFlagSet("gangway-agent", pflag.ContinueOnError)
 	flags.StringVar(&s.Node, "node", os.Getenv("NODE_NAME"), "`name` of this node's Node object (default $NODE_NAME)")
 	finishMesh := s.Mesh.AddFlags(flags)
+	nodeAddress := flags.String("node-address", "internal", "`type` of address at which nodes reach each other: internal or external")
 	flags.BoolVar(&s.NetworkPolicy, "network-policy", true, "enforce NetworkPolicy; write --network-policy=false to leave it to another controller")
 	flags.StringVar(&s.BinDir, "cni-bin-dir", "/opt/cni/bin", "the runtime's `folder` of CNI plugins")
 	flags.StringVar(&s.ConfDir, "cni-conf-dir", "/etc/cni/net.d", "the runtime's `folder` of conflists")
@@ -80,6 +82,7 @@ func parse(args []string) (s settings, flags *pflag.FlagSet, err error) {
 	if err := flags.Parse(args); err != nil {
 		return s, flags, fmt.Errorf("%w; see gangway-agent --help", err)
 	}
+	s.PreferExternal = *nodeAddress == "external"
 	if err := finishMesh(); err != nil {
 		return s, flags, err
 	}
@@ -87,6 +90,8 @@ func parse(args []string) (s settings, flags *pflag.FlagSet, err error) {
 	case s.help || s.version:
 	case flags.NArg() > 0:
 		err = fmt.Errorf("%q is no flag; write values as in --network-policy=false", flags.Arg(0))
+	case !slices.Contains([]string{"internal", "external"}, *nodeAddress):
+		err = fmt.Errorf("--node-address %q is unknown; write internal or external", *nodeAddress)
 	case s.Node == "":
 		err = errors.New("the node has no name; give --node, or set NODE_NAME")
 	case !filepath.IsAbs(s.BinDir) || !filepath.IsAbs(s.ConfDir) || !filepath.IsAbs(cmp.Or(s.kubeconfig, "/")):

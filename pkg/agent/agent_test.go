@@ -14,6 +14,9 @@ func TestMisuse(t *testing.T) {
 	for args, want := range map[string]string{
 		"":                                     "give --node",
 		"--node n --tunnel vxlan":              "auto, always or never",
+		"--node n --node-address public":       "internal or external",
+		"--node n --mtu 100":                   "576 to 65535",
+		"--node n --non-masquerade-cidr lan":   "--non-masquerade-cidr \"lan\" is no range",
 		"--node n --tunnel-port 0":             "1 to 65535",
 		"--node n --network-policy false":      "--network-policy=false",
 		"--node n --ingress-cidr 192.0.2.1":    "is no range",

@@ -27,6 +27,8 @@ type Options struct {
 	Plugin, BinDir, ConfDir string
 	Mesh                    mesh.Options
 	NetworkPolicy           bool
+	// PreferExternal has nodes reach each other at their ExternalIP.
+	PreferExternal bool
 	// Listen is the address of the readiness and metrics endpoints, or empty.
 	Listen string
 }

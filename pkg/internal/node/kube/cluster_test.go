@@ -31,7 +31,7 @@ func prefixes(text string) []netip.Prefix {
 }
 
 func (c *cluster) addNode(name, addresses, subnets string) {
-	c.setNode(key{Name: name}, &node{addrs(addresses), prefixes(subnets)})
+	c.setNode(key{Name: name}, &node{addrs: addrs(addresses), subnets: prefixes(subnets)})
 }
 
 // addPod labels the pod app=<its name>. A later pod is newer.
@@ -59,7 +59,6 @@ func TestTopology(t *testing.T) {
 	c.addNode("self", "192.0.2.1", "")
 	want(true, "--allocate-node-cidrs")
 	c.addNode("self", "192.0.2.1", "10.0.1.0/24")
-	c.addNode("former-self", "192.0.2.1", "10.0.8.0/24")
 	c.addNode("unborn", "", "10.0.9.0/24")
 	c.addNode("b", "192.0.2.2", "10.0.2.0/24")
 	want(true, "[{b [192.0.2.2] [10.0.2.0/24]}] []")

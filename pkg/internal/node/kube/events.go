@@ -5,6 +5,7 @@ import (
 
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/overlay"
 	loop "github.com/gangway-cni/gangway/pkg/internal/node"
+	"github.com/gangway-cni/gangway/pkg/internal/node/mesh"
 	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
@@ -26,7 +27,7 @@ func (a *agent) note(event loop.Event) {
 			a.loop.Request(taskRoutes)
 		}
 	case loop.Route:
-		if e.Removed && e.Protocol == overlay.Protocol {
+		if mesh.Concerns(e.Protocol, e.Removed) {
 			a.loop.Request(taskRoutes)
 		}
 	}

@@ -46,7 +46,7 @@ func (a *agent) follow(ctx context.Context) error {
 		return fmt.Errorf("connect to the API server: %w", err)
 	}
 	c := a.cluster
-	startFeed(ctx, a, core, "nodes", &corev1.Node{}, readNode, c.nodes, c.setNode)
+	startFeed(ctx, a, core, "nodes", &corev1.Node{}, a.readNode, c.nodes, c.setNode)
 	startFeed(ctx, a, core, "pods", &corev1.Pod{}, readPod, c.pods, c.setPod)
 	if a.NetworkPolicy {
 		startFeed(ctx, a, core, "namespaces", &corev1.Namespace{}, readNamespace, c.namespaces, c.setNamespace)

@@ -20,14 +20,19 @@ import (
 type key = types.NamespacedName
 
 type node struct {
-	// addrs has the internal addresses first.
+	// addrs has those of the preferred type first.
 	addrs   []netip.Addr
 	subnets []netip.Prefix
+	created time.Time
 }
 
-func readNode(n *corev1.Node) *node {
-	var out node
-	for _, kind := range []corev1.NodeAddressType{corev1.NodeInternalIP, corev1.NodeExternalIP} {
+func (o Options) readNode(n *corev1.Node) *node {
+	out := node{created: n.CreationTimestamp.Time}
+	kinds := []corev1.NodeAddressType{corev1.NodeInternalIP, corev1.NodeExternalIP}
+	if o.PreferExternal {
+		slices.Reverse(kinds)
+	}
+	for _, kind := range kinds {
 		for _, a := range n.Status.Addresses {
 			if addr := parseAddr(a.Address); a.Type == kind && addr.IsValid() {
 				out.addrs = append(out.addrs, addr)

@@ -7,6 +7,7 @@ import (
 	"reflect"
 	"slices"
 
+	"github.com/gangway-cni/gangway/pkg/internal/node/mesh"
 	"github.com/gangway-cni/gangway/pkg/internal/policy"
 )
 
@@ -32,6 +33,9 @@ type resolver struct {
 	groupsIn map[string][]string
 	// egressPorts has the names of ports that are looked up on a peer.
 	egressPorts map[string]bool
+	// gateways are the other nodes', and blocksChanged says that they have changed an active policy.
+	gateways      map[netip.Addr]netip.Addr
+	blocksChanged bool
 
 	local      map[string]policy.Workload
 	localAddrs map[netip.Addr]bool
@@ -53,7 +57,8 @@ func (r *resolver) refresh(attachments []attachment) delta {
 	c := r.cluster
 	selecting, active := r.selecting(attachments)
 	enforcing := len(c.policies) > 0
-	d := delta{policies: enforcing != r.enforcing || !slices.Equal(active, r.active)}
+	d := delta{policies: enforcing != r.enforcing || !slices.Equal(active, r.active) || r.blocksChanged}
+	r.blocksChanged = false
 	if d.policies || c.namespacesChanged || r.remote == nil {
 		r.activate(enforcing, active)
 	}
@@ -223,9 +228,17 @@ func (r *resolver) remoteWorkload(k key) policy.Workload {
 func (r *resolver) policies() []policy.Policy {
 	var policies []policy.Policy
 	for _, np := range r.active {
-		policies = append(policies, np.Policy)
+		policies = append(policies, mesh.WithGateways(np.Policy, r.gateways))
 	}
 	return policies
+}
+
+// setGateways reports whether the kernel's rules must change for them.
+func (r *resolver) setGateways(gateways map[netip.Addr]netip.Addr) bool {
+	before := r.policies()
+	r.gateways = gateways
+	r.blocksChanged = r.blocksChanged || !reflect.DeepEqual(before, r.policies())
+	return r.blocksChanged
 }
 
 // ruleset returns all that the kernel should enforce.

@@ -41,8 +41,8 @@ func (a *agent) tasks(ctx context.Context) []loop.Task {
 		{Name: taskPlugin, Run: a.installPlugin, Needs: []string{taskTakeOver}},
 		{Name: taskList, Run: func() error { return a.awaitLists(ctx) }, Background: true},
 		{Name: taskModule, Run: a.syncModule, Needs: begun},
-		{Name: taskPolicy, Run: a.syncPolicy, Needs: begun},
 		{Name: taskTopology, Run: a.syncTopology, Needs: begun},
+		{Name: taskPolicy, Run: a.syncPolicy, Needs: begun},
 		{Name: taskGuard, Run: a.syncGuard, Needs: []string{taskTopology, taskPolicy}, Every: resync},
 		{Name: taskRoutes, Run: a.syncRoutes, Needs: []string{taskGuard}, Every: resync},
 		{Name: taskNetwork, Run: a.syncNetwork, Needs: []string{taskGuard}, Every: resync, Paths: []string{a.ConfDir}},
@@ -107,6 +107,9 @@ func (a *agent) syncTopology() error {
 	}
 	a.topology = t
 	a.mesh.Set(t)
+	if a.enforcer.setGateways(t.Gateways()) {
+		a.loop.Request(taskPolicy)
+	}
 	a.loop.Request(taskGuard, taskRoutes, taskNetwork)
 	return nil
 }

@@ -1,6 +1,7 @@
 package kube
 
 import (
+	"cmp"
 	"fmt"
 	"maps"
 	"net/netip"
@@ -11,6 +12,8 @@ import (
 
 // masqueradeMark is kube-proxy's, in both of its modes.
 const masqueradeMark = 1 << 14
+
+const addressSetting = "kubelet's --node-ip, or the agents' --node-address=internal|external"
 
 // topology gives each node its pod CIDRs, and the addresses of those of its pods
 // that lie outside them. So pods outlive a change of their node's CIDR.
@@ -26,7 +29,7 @@ func (c *cluster) topology() (mesh.Cluster, error) {
 	}
 	strays := c.strays(self)
 	maps.DeleteFunc(c.departed, func(name string, _ *node) bool { return strays[name] == nil })
-	t := mesh.Cluster{Bridges: []string{bridgeName}, Strays: strays[c.self], MasqueradeMark: masqueradeMark}
+	t := mesh.Cluster{Bridges: []string{bridgeName}, Strays: strays[c.self], MasqueradeMark: masqueradeMark, AddressSetting: addressSetting}
 	t.Self = mesh.Node{Name: c.self, Addrs: self.addrs, Subnets: self.subnets}
 	peers := maps.Clone(c.departed)
 	for k, n := range c.nodes {
@@ -34,12 +37,11 @@ func (c *cluster) topology() (mesh.Cluster, error) {
 			peers[k.Name] = n
 		}
 	}
-	for _, name := range slices.Sorted(maps.Keys(peers)) {
-		// This node may have been registered before under another name.
-		if n := peers[name]; name != c.self && n.addrs[0] != self.addrs[0] {
-			subnets := slices.DeleteFunc(slices.Concat(n.subnets, strays[name]), func(p netip.Prefix) bool { return slices.ContainsFunc(self.subnets, p.Overlaps) })
-			t.Peers = append(t.Peers, mesh.Node{Name: name, Addrs: n.addrs, Subnets: subnets})
-		}
+	delete(peers, c.self)
+	byAge := func(a, b string) int { return cmp.Or(peers[a].created.Compare(peers[b].created), cmp.Compare(a, b)) }
+	for _, name := range slices.SortedFunc(maps.Keys(peers), byAge) {
+		n := peers[name]
+		t.Peers = append(t.Peers, mesh.Node{Name: name, Addrs: n.addrs, Subnets: slices.Concat(n.subnets, strays[name])})
 	}
 	return t, nil
 }

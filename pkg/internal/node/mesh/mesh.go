@@ -5,7 +5,8 @@
 // An agent runs Probe in a goroutine. Whenever the nodes change it calls Set,
 // SyncGuard and SyncRoutes, and then puts Network into its conflist. It calls
 // SyncGuard again when another program changes overlay.GuardTable, and SyncRoutes
-// when a link, an address or a route changes.
+// when a link, an address or a route that Concerns it changes. It enforces its
+// policies WithGateways.
 package mesh
 
 import (
@@ -16,6 +17,8 @@ import (
 	"reflect"
 	"slices"
 	"sync"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nft"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/overlay"
@@ -137,6 +140,15 @@ func (m *Mesh) SyncRoutes(conn *nft.Conn) (networkChanged bool, err error) {
 	defer m.mu.Unlock()
 	m.latest = &view{plan, c}
 	return plan.MTU != before.MTU, err
+}
+
+// Concerns reports whether a route that has come or gone calls for SyncRoutes. Another
+// program's may lead to a peer. The kernel's own follow from addresses, and come with every veth.
+func Concerns(protocol uint8, removed bool) bool {
+	if protocol == overlay.Protocol {
+		return removed
+	}
+	return protocol != unix.RTPROT_KERNEL
 }
 
 // Network fails until SyncRoutes has found the node's uplink.

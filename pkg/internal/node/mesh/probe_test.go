@@ -55,7 +55,7 @@ func TestProbesNameTheCause(t *testing.T) {
 		},
 		{
 			"blackhole", false, overlay.PathMTU, "--mtu=1350",
-			func(lan *rig.LAN, _, _ *agent) { drop(lan.Router, "inet", "forward", "meta length > 1400") },
+			func(lan *rig.LAN, _, _ *agent) { lan.Router.Sh("ip link set remote mtu 1400") },
 			func(_ *rig.LAN, a, b *agent) { setAll(a, b, func(o *Options) { o.MTU = 1350 }) },
 		},
 		{
