@@ -149,6 +149,8 @@ if [ "$firewalls" = 1 ]; then
 	python python3-dbus dbus
 	python python3-gi gi
 	unpack firewalld,python3-firewall,python3-nftables firewalld firewall-cmd
+	# firewalld 2 runs on its own suite's Python, and the tests find it beside that.
+	from_suite trixie firewalld trixie python3.13
 	unpack ufw ufw
 fi
 

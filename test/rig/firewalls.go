@@ -5,12 +5,12 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"strings"
 	"time"
 )
 
-// InstallFirewall gives the host, and not the real machine, the files of the
-// package that has program, and an /etc that it can write to.
-func (h *Host) InstallFirewall(program string) {
+// findFirewall returns the file that a program on PATH leads to.
+func (h *Host) findFirewall(program string) string {
 	h.t.Helper()
 	path, err := exec.LookPath(program)
 	if err != nil && os.Getenv("GANGWAY_E2E_FIREWALLS") != "1" {
@@ -22,6 +22,14 @@ func (h *Host) InstallFirewall(program string) {
 	if err != nil {
 		h.t.Fatal(err)
 	}
+	return path
+}
+
+// InstallFirewall gives the host, and not the real machine, the files of the
+// package that has program, and an /etc that it can write to.
+func (h *Host) InstallFirewall(program string) {
+	h.t.Helper()
+	path := h.findFirewall(program)
 	// /etc is copied, as a user namespace may not put an overlay on a folder with mounts in it.
 	h.Run("sh", "-ec", `mkdir -p /run/own/etc /run/own/usr/lib
 		cp -RPp /etc/. /run/own/etc 2>/dev/null || true
@@ -51,14 +59,35 @@ func (h *Host) StartBus() {
 	h.Sh("dbus-daemon --config-file /run/dbus/bus.conf --fork >/dev/null 2>&1")
 }
 
-// StartFirewalld starts firewalld with its defaults, but for the back end.
+// StartFirewalld starts this machine's firewalld with its defaults, but for the back end.
 func (h *Host) StartFirewalld(backend string) {
 	h.t.Helper()
 	h.InstallFirewall("firewalld")
+	h.startFirewalld(backend, exec.Command("firewalld"))
+}
+
+// StartFirewalld2 starts that of Debian trixie. firewall-cmd stays this machine's.
+func (h *Host) StartFirewalld2(backend string) {
+	h.t.Helper()
+	h.InstallFirewall("firewalld")
+	python := h.findFirewall("python3.13-trixie")
+	root := filepath.Join(filepath.Dir(python), "root")
+	daemon := exec.Command(python, root+"/usr/sbin/firewalld", "--default-config", root+"/usr/lib/firewalld")
+	typelibs, _ := filepath.Glob(root + "/usr/lib/*/girepository-1.0")
+	daemon.Env = append(os.Environ(), "GI_TYPELIB_PATH="+strings.Join(typelibs, ":"))
+	h.startFirewalld(backend, daemon)
+}
+
+func (h *Host) startFirewalld(backend string, daemon *exec.Cmd) {
+	h.t.Helper()
 	h.WriteFile("/run/firewalld-config/firewalld.conf", "CleanupModulesOnExit=no\nFirewallBackend="+backend+"\n")
 	h.StartBus()
-	h.Start(exec.Command("firewalld", "--nofork", "--system-config", "/run/firewalld-config"))
+	daemon.Args = append(daemon.Args, "--nofork", "--system-config", "/run/firewalld-config")
+	process := h.Start(daemon)
 	Eventually(h.t, firewalldPatience, func() error {
+		if process.Ended() {
+			h.t.Fatalf("firewalld ended: %v", process.Wait())
+		}
 		if out := h.Try("firewall-cmd", "--state"); out.ExitCode != 0 {
 			return errors.New(out.String() + h.Try("cat", "/var/log/firewalld").Stdout)
 		}
