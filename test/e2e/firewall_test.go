@@ -26,6 +26,20 @@ func newWalledSite(t *testing.T) *walledSite {
 	return &walledSite{t, lan, lan.Host("host"), lan.Client("client")}
 }
 
+// eachFirewalld runs a test with this machine's firewalld and with trixie's, which
+// dispatches packets in another way.
+func eachFirewalld(t *testing.T, backend string, test func(t *testing.T, s *walledSite)) {
+	t.Helper()
+	t.Parallel()
+	for name, start := range map[string]func(*rig.Host, string){"own": (*rig.Host).StartFirewalld, "trixie": (*rig.Host).StartFirewalld2} {
+		t.Run(name, func(t *testing.T) {
+			s := newWalledSite(t)
+			start(s.host, backend)
+			test(t, s)
+		})
+	}
+}
+
 func walledNetwork(keys ...string) string {
 	return rig.Conflist("mynet", strings.Join(append(keys, `"ipam": {"ranges": [[{"subnet": "172.22.0.0/24"}], [{"subnet": "fd00:22::/64"}]]}`), ", "))
 }

@@ -24,18 +24,18 @@ func wantFailure(t *testing.T, err error, code uint, text string) {
 }
 
 func TestFirewalldZoneThatWentFailsAlone(t *testing.T) {
-	s := newWalledSite(t)
-	s.host.StartFirewalld("nftables")
-	s.host.Sh("firewall-cmd --permanent --new-zone brief; firewall-cmd --reload")
-	zoned := secondNetwork(`"firewalldZone": "brief"`)
-	s.attach("db", zoned)
-	s.host.Sh("firewall-cmd --permanent --delete-zone brief; firewall-cmd --reload")
+	eachFirewalld(t, "nftables", func(t *testing.T, s *walledSite) {
+		s.host.Sh("firewall-cmd --permanent --new-zone brief; firewall-cmd --reload")
+		zoned := secondNetwork(`"firewalldZone": "brief"`)
+		s.attach("db", zoned)
+		s.host.Sh("firewall-cmd --permanent --delete-zone brief; firewall-cmd --reload")
 
-	web := s.attach("web", walledNetwork(), rig.Publish(8080, 80))
-	s.wantThrough(web)
-	web.MustCheck(walledNetwork())
-	_, err := s.host.Container("db2").Add(zoned)
-	wantFailure(t, err, types.ErrInvalidNetworkConfig, "no such zone")
+		web := s.attach("web", walledNetwork(), rig.Publish(8080, 80))
+		s.wantThrough(web)
+		web.MustCheck(walledNetwork())
+		_, err := s.host.Container("db2").Add(zoned)
+		wantFailure(t, err, types.ErrInvalidNetworkConfig, "no such zone")
+	})
 }
 
 func TestFirewalldThatHangs(t *testing.T) {
@@ -71,25 +71,39 @@ func TestFirewalldPartlyOutOfSight(t *testing.T) {
 }
 
 func TestFirewalldAndALongListOfClusterCIDRs(t *testing.T) {
-	s := newWalledSite(t)
-	s.host.StartFirewalld("nftables")
-	ranges := []string{s.client.IPv4.String() + "/32"}
-	for i := range 999 {
-		ranges = append(ranges, fmt.Sprintf("10.%d.%d.0/25", i/256, i%256))
-	}
-	conflist := walledNetwork(`"clusterCIDRs": ["` + strings.Join(ranges, `", "`) + `"]`)
-	_, err := s.host.Container("refused").Add(conflist)
-	wantFailure(t, err, types.ErrInvalidNetworkConfig, "ipset:gangway-cluster4")
+	eachFirewalld(t, "nftables", func(t *testing.T, s *walledSite) {
+		ranges := []string{s.client.IPv4.String() + "/32"}
+		for i := range 999 {
+			ranges = append(ranges, fmt.Sprintf("10.%d.%d.0/25", i/256, i%256))
+		}
+		conflist := walledNetwork(`"clusterCIDRs": ["` + strings.Join(ranges, `", "`) + `"]`)
+		_, err := s.host.Container("refused").Add(conflist)
+		wantFailure(t, err, types.ErrInvalidNetworkConfig, "ipset:gangway-cluster4")
 
-	// The recipe in docs/firewall.md.
-	s.host.WriteFile("/run/ranges.txt", strings.Join(ranges, "\n"))
-	s.host.Sh(`firewall-cmd --permanent --new-ipset gangway-cluster4 --type hash:net --family inet
+		// The recipe in docs/firewall.md.
+		s.host.WriteFile("/run/ranges.txt", strings.Join(ranges, "\n"))
+		s.host.Sh(`firewall-cmd --permanent --new-ipset gangway-cluster4 --type hash:net --family inet
 		firewall-cmd --permanent --ipset gangway-cluster4 --add-entries-from-file /run/ranges.txt
 		firewall-cmd --permanent --zone trusted --add-source ipset:gangway-cluster4
 		firewall-cmd --reload`)
-	web, other := s.attach("web", conflist), s.lan.Client("other")
-	s.routeTo(s.client, web)
-	s.routeTo(other, web)
-	s.client.Reaches(rig.TCP(web.IPv4, 80), "web")
-	other.Blocked(rig.TCP(web.IPv4, 80))
+		web, other := s.attach("web", conflist), s.lan.Client("other")
+		s.routeTo(s.client, web)
+		s.routeTo(other, web)
+		s.client.Reaches(rig.TCP(web.IPv4, 80), "web")
+		other.Blocked(rig.TCP(web.IPv4, 80))
+	})
+}
+
+func TestFirewalldZoneWithAWiderSource(t *testing.T) {
+	eachFirewalld(t, "nftables", func(_ *testing.T, s *walledSite) {
+		s.host.Sh(`firewall-cmd --permanent --zone internal --add-source 172.16.0.0/12
+			firewall-cmd --permanent --new-ipset private6 --type hash:net --family inet6
+			firewall-cmd --permanent --ipset private6 --add-entry fd00::/8
+			firewall-cmd --permanent --zone internal --add-source ipset:private6
+			firewall-cmd --reload`)
+		web := s.attach("web", walledNetwork(), rig.Publish(8080, 80))
+		s.wantNoEgress(web)
+		s.host.Mend(s.host.Diagnose().Want("fault", "firewalld-zone", "zone internal has the source 172.16.0.0/12", "zone internal has the source ipset:private6"))
+		s.wantHealthy(web)
+	})
 }

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"net/netip"
 	"os"
 	"slices"
@@ -22,15 +23,16 @@ const (
 	systemBus     = "unix:path=/var/run/dbus/system_bus_socket;unix:path=/run/dbus/system_bus_socket"
 	firewalldName = "org.fedoraproject.FirewallD1"
 	firewalldPath = "/org/fedoraproject/FirewallD1"
-	// firewalldPatience is all the time that one Firewalld waits. Its callers hold
-	// the host's lock, for which other calls wait.
-	firewalldPatience = 4 * time.Second
+	// firewalld answers a question at once. A change takes it longer the more
+	// sources it has: seconds, from release 2.0 on.
+	questionTimeout = 4 * time.Second
+	changeTimeout   = 20 * time.Second
 )
 
 var (
 	errNoBus      = errors.New("no D-Bus system bus is in reach")
 	errNotRunning = errors.New("firewalld is not running")
-	errNoAnswer   = cnierr.New(types.ErrTryAgainLater, "firewalld did not answer within %v; try again, or restart it if it is not reloading", firewalldPatience)
+	errNoAnswer   = cnierr.New(types.ErrTryAgainLater, "firewalld did not answer in time; try again, or restart it if it is not reloading")
 )
 
 // refusal is an error of firewalld's own. Its protocol puts a code first, such as INVALID_ZONE.
@@ -45,11 +47,11 @@ func refused(err error, codes ...string) bool {
 }
 
 // Firewalld talks to firewalld. It connects on first use, and again after Close.
-// Once its patience is used up, every call fails at once. The zero value is ready.
+// Once a call has had no answer, every call fails at once. The zero value is ready.
 type Firewalld struct {
 	bus    *dbus.Conn
 	hangUp context.CancelFunc
-	waited time.Duration
+	silent bool
 }
 
 // Close ends the connection.
@@ -61,8 +63,8 @@ func (d *Firewalld) Close() {
 }
 
 // use runs an exchange on the bus, and hangs up if that takes too long.
-func (d *Firewalld) use(exchange func() error) error {
-	if d.waited >= firewalldPatience {
+func (d *Firewalld) use(timeout time.Duration, exchange func() error) error {
+	if d.silent {
 		return errNoAnswer
 	}
 	var connection context.Context
@@ -70,7 +72,7 @@ func (d *Firewalld) use(exchange func() error) error {
 		d.Close()
 		connection, d.hangUp = context.WithCancel(context.Background())
 	}
-	began, timer := time.Now(), time.AfterFunc(firewalldPatience-d.waited, d.hangUp)
+	timer := time.AfterFunc(timeout, d.hangUp)
 	var err error
 	if d.bus == nil {
 		err = d.connect(connection)
@@ -78,9 +80,8 @@ func (d *Firewalld) use(exchange func() error) error {
 	if err == nil {
 		err = exchange()
 	}
-	timer.Stop()
-	d.waited += time.Since(began)
-	if err != nil && d.waited >= firewalldPatience {
+	d.silent = !timer.Stop()
+	if err != nil && d.silent {
 		return errNoAnswer
 	}
 	return err
@@ -107,12 +108,16 @@ func (d *Firewalld) connect(ctx context.Context) error {
 }
 
 // ping fails unless the bus says that firewalld runs.
-func (d *Firewalld) ping() error { return d.use(func() error { return nil }) }
+func (d *Firewalld) ping() error { return d.use(questionTimeout, func() error { return nil }) }
 
-// call calls a method of firewalld's zones.
+// call calls one of firewalld's methods, such as zone.getSources.
 func (d *Firewalld) call(result any, method string, args ...any) error {
-	return d.use(func() error {
-		err := d.bus.Object(firewalldName, firewalldPath).Call(firewalldName+".zone."+method, dbus.FlagNoAutoStart, args...).Store(result)
+	timeout := changeTimeout
+	if strings.Contains(method, ".get") {
+		timeout = questionTimeout
+	}
+	return d.use(timeout, func() error {
+		err := d.bus.Object(firewalldName, firewalldPath).Call(firewalldName+"."+method, dbus.FlagNoAutoStart, args...).Store(result)
 		if e, ok := errors.AsType[dbus.Error](err); ok && e.Name == firewalldName+".Exception" {
 			code, _, _ := strings.Cut(e.Error(), ":")
 			return refusal{code, e.Error()}
@@ -125,8 +130,46 @@ func (d *Firewalld) call(result any, method string, args ...any) error {
 
 // ZoneOf returns the zone that a source is bound to, or "".
 func (d *Firewalld) ZoneOf(source netip.Prefix) (zone string, err error) {
-	err = d.call(&zone, "getZoneOfSource", source.String())
+	err = d.call(&zone, "zone.getZoneOfSource", source.String())
 	return zone, err
+}
+
+// Binding is a source of a zone, as firewall-cmd spells it.
+type Binding struct{ Zone, Source string }
+
+// Overlapping returns the sources that hold some of subnet's addresses, in every zone but one.
+// firewalld gives a packet to the first zone that has its source, by priority and
+// then by name, and not to the one whose source is narrowest.
+func (d *Firewalld) Overlapping(subnet netip.Prefix, but string) ([]Binding, error) {
+	var active map[string]map[string][]string
+	if err := d.call(&active, "zone.getActiveZones"); err != nil {
+		return nil, err
+	}
+	delete(active, but)
+	var found []Binding
+	for _, zone := range slices.Sorted(maps.Keys(active)) {
+		for _, source := range active[zone]["sources"] {
+			entries := []string{source}
+			if set, ok := strings.CutPrefix(source, "ipset:"); ok {
+				// firewalld refuses to list a set whose entries time out.
+				if err := d.call(&entries, "ipset.getEntries", set); err != nil && !refused(err, "IPSET_WITH_TIMEOUT") {
+					return nil, err
+				}
+			}
+			if slices.ContainsFunc(entries, func(entry string) bool { return overlaps(entry, subnet) }) {
+				found = append(found, Binding{zone, source})
+			}
+		}
+	}
+	return found, nil
+}
+
+func overlaps(source string, subnet netip.Prefix) bool {
+	if addr, err := netip.ParseAddr(source); err == nil {
+		return subnet.Contains(addr)
+	}
+	prefix, _ := netip.ParsePrefix(source) // a MAC overlaps nothing
+	return prefix.Overlaps(subnet)
 }
 
 // Stopped reports whether an error of a Firewalld says that the host runs no firewalld.

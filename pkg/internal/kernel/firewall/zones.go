@@ -163,7 +163,7 @@ func zoneFault(network string, mend func() error, format string, args ...any) dr
 func (z *zones) verify(want zoning) ([]drift.Fault, error) {
 	var bound []string
 	var noZone error
-	if err := z.call(&bound, "getSources", want.zone); refused(err, "INVALID_ZONE") {
+	if err := z.call(&bound, "zone.getSources", want.zone); refused(err, "INVALID_ZONE") {
 		noZone = cnierr.New(types.ErrInvalidNetworkConfig, "firewalldZone %q: firewalld has no such zone; pick one from `firewall-cmd --get-zones`", want.zone)
 	} else if err != nil {
 		return nil, err
@@ -206,7 +206,7 @@ func (z *zones) move(source netip.Prefix, zone string) error {
 	if err := z.ping(); err != nil {
 		return err
 	}
-	err := z.call(new(string), "changeZoneOfSource", zone, source.String())
+	err := z.call(new(string), "zone.changeZoneOfSource", zone, source.String())
 	if refused(err, "ZONE_ALREADY_SET") {
 		err = nil
 	}
@@ -222,7 +222,7 @@ func (z *zones) move(source netip.Prefix, zone string) error {
 
 func (z *zones) remove(s store.ZoneSource) error {
 	defer z.Close()
-	err := z.call(new(string), "removeSource", s.Zone, s.Source.String())
+	err := z.call(new(string), "zone.removeSource", s.Zone, s.Source.String())
 	if err != nil && !refused(err, "UNKNOWN_SOURCE", "NOT_ENABLED", "ZONE_CONFLICT", "INVALID_ZONE") {
 		return err
 	}

@@ -189,6 +189,9 @@ func (e *exam) explainFirewalld(f *Finding, n *store.Network, o *obstacle) {
 		move := shell("--zone=trusted", "--change-source="+subnet.String())
 		f.Commands = append(f.Commands, "firewall-cmd "+move, "firewall-cmd --permanent "+move)
 	}
+	if f.Commands == nil && !onlyAdmitted {
+		e.explainOverlap(f, &d, slices.Concat(n.Openings(false), n.Openings(true), n.Firewall.ClusterCIDRs))
+	}
 	if policy := firewalldPolicy(blocked, target); policy != nil {
 		if f.Commands == nil {
 			f.Remedy = "gangway cannot make a firewalld policy; add one that lets those sources reach containers, and nothing else"
