@@ -148,8 +148,7 @@ func TestDoctorComparesTheConflistOnDisk(t *testing.T) {
 	edited := mynetWith(ipamDual, `"ingressCIDRs": ["192.0.2.0/24"]`)
 	s.host.WriteFile(file, edited)
 	s.client.Blocked(rig.TCP(web.IPv4, 80))
-	s.host.Diagnose("--conf-dir", dir).Want("fault", "conflist", file, "ingressCIDRs", "192.0.2.0/24")
-	s.attach("next", edited)
+	s.host.Mend(s.host.Diagnose("--conf-dir", dir).Want("fault", "conflist", file, "ingressCIDRs", "192.0.2.0/24"))
 	s.client.Reaches(rig.TCP(web.IPv4, 80), "web")
 	s.host.Diagnose("--conf-dir", dir).WantNone()
 

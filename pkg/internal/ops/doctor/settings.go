@@ -97,7 +97,7 @@ func (e *exam) unapplied(n *store.Network) []Finding {
 		found = append(found, Finding{
 			Check: "conflist", Severity: Fault, Network: n.Name, Message: fmt.Sprintf("network %s is not running as %s describes it", n.Name, c.path), Details: changed,
 			Effect: "traffic that the file allows may be dropped, and traffic that it forbids may pass",
-			Remedy: "have the runtime read the file again, which for Nomad takes a restart of the agent, and start a container on the network",
+			Remedy: "start a container on the network, or apply the file now", Commands: []string{shell("gangway", "repair", "--conflist", c.path)},
 		})
 	}
 	return found
