@@ -99,7 +99,7 @@ test-upgrade: test-setup released
 
 # Real Nomad, Kubernetes, firewalls and packages. For example: make e2e TESTFLAGS='-run Nomad'
 .PHONY: e2e
-e2e: test-setup test-images
+e2e: test-setup agent test-images
 	programs=$$(scripts/e2e-setup.sh) && \
 		PATH="$$PATH:$$programs" $(GOTEST) -tags e2e -timeout 30m -parallel 4 ./test/e2e $(TESTFLAGS)
 
