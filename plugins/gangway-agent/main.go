@@ -5,8 +5,12 @@ package main
 import (
 	"os"
 	"path/filepath"
+	"syscall"
 
 	"github.com/gangway-cni/gangway/pkg/agent"
 )
 
-func main() { os.Exit(agent.Main(filepath.Base(os.Args[0]), os.Args[1:])) }
+func main() {
+	syscall.Umask(0o022) // as in the plugin
+	os.Exit(agent.Main(filepath.Base(os.Args[0]), os.Args[1:]))
+}
