@@ -4,6 +4,10 @@ VERSION ?= $(shell sed -n 's/^var Version = "\(.*\)"/\1/p' pkg/internal/version/
 LDFLAGS := -s -w -X $(MODULE)/pkg/internal/version.Version=$(VERSION)
 GOBUILD := CGO_ENABLED=0 $(GO) build -trimpath -buildvcs=false
 
+# What "make install" installs.
+.PHONY: all
+all: bin/gangway bin/gangway-agent bin/share
+
 .PHONY: build
 build:
 	$(GOBUILD) -ldflags '$(LDFLAGS)' -o bin/gangway ./plugins/gangway
@@ -12,23 +16,27 @@ PREFIX ?= /usr/local
 CNI_BIN_DIR ?= /opt/cni/bin
 
 # Built only if out of date, so that "make && sudo make install" needs no Go for root.
-bin/gangway: go.mod go.sum $(shell find pkg plugins -name '*.go' ! -name '*_test.go')
-	$(MAKE) build
+SOURCES := go.mod go.sum $(shell find pkg plugins -type f ! -name '*_test.go')
+bin/gangway bin/gangway-agent: $(SOURCES)
+	$(GOBUILD) -ldflags '$(LDFLAGS)' -o $@ ./plugins/$(@F) && touch $@
 
-# With DESTDIR, files are only staged: nothing is run and no loopback is added.
+bin/share: $(SOURCES) README.md CHANGELOG.md $(shell find docs conflist-examples scripts/packaging -type f) | bin/gangway bin/gangway-agent
+	GO='$(GO)' VERSION='$(VERSION)' scripts/packaging/share.sh bin $@
+
+# With DESTDIR the same files are staged, and "gangway install" is left for the target to run.
 .PHONY: install
-install: bin/gangway
-	install -D bin/gangway '$(DESTDIR)$(PREFIX)/bin/gangway'
+install: all
+	scripts/packaging/files.sh install '$(DESTDIR)' '$(PREFIX)' '$(CNI_BIN_DIR)'
 ifdef DESTDIR
 	install -D bin/gangway '$(DESTDIR)$(CNI_BIN_DIR)/gangway'
 else
-	bin/gangway install --dir '$(CNI_BIN_DIR)'
+	bin/gangway install $(if $(filter file,$(origin CNI_BIN_DIR)),,--dir '$(CNI_BIN_DIR)') $(INSTALL_FLAGS)
 endif
 
 .PHONY: uninstall
 uninstall:
 	'$(PREFIX)/bin/gangway' uninstall
-	rm '$(PREFIX)/bin/gangway'
+	scripts/packaging/files.sh uninstall '' '$(PREFIX)' '$(CNI_BIN_DIR)'
 
 # Tarballs and packages in dist/. For example: make dist ARCHES=amd64
 .PHONY: dist

@@ -1,5 +1,5 @@
 #!/bin/sh
-# Builds the release files: for each of ARCHES a static binary as .tar.gz, .deb
+# Builds the release files: for each of ARCHES the static binaries as .tar.gz, .deb
 # and .rpm, and their checksums. One commit and one Go release always give the
 # same bytes.
 set -eu
@@ -32,33 +32,34 @@ mkdir -p "$dist"
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 
+# build FOLDER
 build() {
-	"$go" build -trimpath -buildvcs=false -o "$1" \
-		-ldflags "-s -w -X github.com/gangway-cni/gangway/pkg/internal/version.Version=$VERSION" ./plugins/gangway
+	"$go" build -trimpath -buildvcs=false -o "$1/" \
+		-ldflags "-s -w -X github.com/gangway-cni/gangway/pkg/internal/version.Version=$VERSION" ./plugins/gangway ./plugins/gangway-agent
 }
 
-# What every architecture's files hold beside the binary.
 stage=$work/stage
-mkdir -p "$stage/systemd" "$stage/NetworkManager" "$stage/completions"
-cp -R LICENSE README.md docs conflist-examples "$stage"
-cp scripts/packaging/gangway-repair.service scripts/packaging/10-gangway.network "$stage/systemd"
-cp scripts/packaging/10-gangway.conf "$stage/NetworkManager"
-cp scripts/packaging/nfpm.yaml scripts/packaging/*.sh "$work"
-build "$work/gangway"
-for shell in bash fish zsh; do
-	"$work/gangway" completion $shell >"$stage/completions/gangway.$shell"
-done
+build "$work/native"
+scripts/packaging/share.sh "$work/native" "$stage"
+cp scripts/packaging/nfpm.yaml scripts/packaging/p*.sh scripts/packaging/debian/* "$work"
+gzip -9n >"$work/changelog.gz" <<EOF
+gangway ($(echo "$VERSION" | sed 's/-/~/')) unstable; urgency=medium
+
+  * See /usr/share/doc/gangway/CHANGELOG.md.
+
+ -- $(sed -n 's/^maintainer: //p' "$work/nfpm.yaml")  $(date -R -d "@$SOURCE_DATE_EPOCH")
+EOF
 
 files=
 for arch in $arches; do
 	name=gangway_${VERSION}_linux_$arch
 	# ARMv6 code runs on every Raspberry Pi; the packages are labelled armhf and armv7hl.
-	(export GOOS=linux GOARCH="$arch" GOAMD64=v1 GOARM64=v8.0 GOARM=6 && build "$stage/gangway")
+	(export GOOS=linux GOARCH="$arch" GOAMD64=v1 GOARM64=v8.0 GOARM=6 && build "$stage")
 	PACKAGE_ARCH=$arch
 	[ "$arch" != arm ] || PACKAGE_ARCH=arm7
 	export PACKAGE_ARCH
 
-	chmod -R u=rwX,go=rX "$stage"
+	chmod -R u=rwX,go=rX "$work"
 	find "$work" -exec touch -d "@$SOURCE_DATE_EPOCH" {} +
 	(
 		cd "$stage"

@@ -87,11 +87,13 @@ apt_install() {
 # Provides each program of another Debian suite's package as PROGRAM-SUFFIX.
 from_suite() {
 	suite=$1 package=$2 suffix=$3
+	folder=$cache/$package-$suite
+	case $package in *,*) folder=$cache/$suffix-$suite ;; esac
 	shift 3
 	for program; do
 		have "$program-$suffix" && continue
-		"$(dirname "$0")/fetch-debian.sh" "$suite" "$package" "$cache/$package-$suite" "$@"
-		ln -sf "$cache/$package-$suite/$program" "$cache/bin/$program-$suffix"
+		"$(dirname "$0")/fetch-debian.sh" "$suite" "$package" "$folder" "$@"
+		ln -sf "$folder/$program" "$cache/bin/$program-$suffix"
 	done
 }
 
@@ -125,6 +127,7 @@ if [ -n "${bench:-}" ]; then
 else
 	"$(dirname "$0")/need.sh" ip iptables nft curl git dpkg
 	debian busybox-static busybox
+	debian lintian lintian
 
 	conda nomad 1.6.3 nomad=nomad-1.6
 	conda nomad 1.11.3 nomad=nomad-1.11
@@ -143,6 +146,8 @@ else
 	debian dbus-daemon dbus-daemon
 	from_suite trixie network-manager trixie NetworkManager nmcli
 	from_suite trixie systemd trixie systemd-networkd
+	# A small Debian to boot. The tests find its root beside this program.
+	from_suite trixie systemd,dbus,nftables,iptables,iproute2,dpkg,base-files,dash,coreutils,diffutils,findutils,grep,sed,libc-bin,util-linux boot systemd-analyze
 fi
 
 if [ "$firewalls" = 1 ]; then

@@ -1,5 +1,5 @@
 #!/bin/sh
-# fetch-debian.sh SUITE PACKAGE FOLDER PROGRAM...
+# fetch-debian.sh SUITE PACKAGE[,PACKAGE]... FOLDER PROGRAM...
 # Unpacks a package of a Debian suite, with its libraries, and makes FOLDER/PROGRAM
 # run each program. It installs nothing, and running it again fetches nothing.
 set -eu
@@ -25,7 +25,8 @@ apt_get() {
 		-o APT::Sandbox::User="$(id -un)" -o Debug::NoLocking=1 -o Acquire::Languages=none "$@"
 }
 apt_get update
-apt_get install --yes --download-only --no-install-recommends "$package"
+# shellcheck disable=SC2046 # one word for each package
+apt_get install --yes --download-only --no-install-recommends $(echo "$package" | tr , ' ')
 for deb in "$folder"/apt/archives/*.deb; do
 	dpkg-deb --extract "$deb" "$folder/root"
 done

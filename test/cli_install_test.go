@@ -1,6 +1,8 @@
 package test
 
 import (
+	"os/exec"
+	"slices"
 	"strings"
 	"testing"
 
@@ -147,4 +149,81 @@ func TestLeasesSeenAtInstallAreFreedByTheNextReboot(t *testing.T) {
 
 	host.Reboot()
 	host.Container("second").MustAdd(rig.Conflist("old", oneAddress))
+}
+
+func TestWithoutSystemdInstallAndDoctorSayWhatToRun(t *testing.T) {
+	t.Parallel()
+	const command = installBin + "/gangway repair --watch"
+	host := rig.NewHost(t, "host")
+	wantText(t, host.Gangway(installArgs()...).Stderr, command)
+	host.Diagnose().Want("note", "watcher", command)
+
+	watcher := host.Start(exec.Command(installBin+"/gangway", "repair", "--watch"))
+	host.Diagnose().WantNone()
+	watcher.Kill()
+	host.Diagnose().Want("note", "watcher", command)
+
+	wantNoText(t, host.Gangway(installArgs("--no-watcher")...).Stderr, "no watcher")
+	host.MustGangway(installArgs()...)
+	host.Diagnose().WantNone()
+
+	host.MustGangway("uninstall", "--dir", installBin)
+	if left := installedFiles(host); left != "" {
+		t.Errorf("uninstall left:\n%s", left)
+	}
+}
+
+func TestTheCallersUmaskChangesNoMode(t *testing.T) {
+	t.Parallel()
+	modes := func(umask string) rig.Snapshot {
+		host := rig.NewHost(t, "host")
+		wrapper := []string{"sh", "-c", "umask " + umask + `; exec "$@"`, "sh"}
+		install := installArgs("--conflist", rig.Path(t, "conflist-examples", "nomad.conflist"))
+		host.Run("env", slices.Concat(wrapper, []string{rig.Gangway(t)}, install)...)
+		call := host.Container("web").Call("ADD", mynet, rig.Publish(8080, 80))
+		call.Wrapper = wrapper
+		if _, err := host.Invoke(call); err != nil {
+			t.Fatal(err)
+		}
+		host.Sh("test $(stat -c %%a /run/systemd/network) = 755")
+		// Names hold the number of the host's namespace.
+		return strings.Split(host.Sh(`find /run /var/lib -mindepth 1 -printf '%%p %%m\n' | sed 's/-[0-9]*\././' | sort`), "\n")
+	}
+	if diff := modes("022").Diff(modes("077")); diff != "" {
+		t.Errorf("under umask 077:\n%s", diff)
+	}
+}
+
+func TestDropInTakesTheDistributionsFolderAndDoctorSeesItUndone(t *testing.T) {
+	t.Parallel()
+	const packaged = "/usr/lib/cni"
+	host := rig.NewHost(t, "host")
+	host.Sh(`mkdir -p /run/upper /run/work /run/conf
+		mount -t overlay overlay -o lowerdir=/usr/lib,upperdir=/run/upper,workdir=/run/work /usr/lib
+		mkdir -p %[1]s; mount -t tmpfs tmpfs %[1]s; mount -t tmpfs tmpfs /opt`, packaged)
+	installReference := func() {
+		host.Sh("cd %q; cp --remove-destination bridge portmap loopback %s", rig.ReferenceDir(t), packaged)
+	}
+	installReference()
+	install := []string{"install", "--no-watcher", "--conf-dir", "/run/conf"}
+	isGangway := func(paths ...string) {
+		t.Helper()
+		for _, path := range paths {
+			host.Run("cmp", rig.Gangway(t), path)
+		}
+	}
+
+	host.MustGangway(append(install, "--drop-in", "--dir", "/opt/cni/bin")...)
+	host.Diagnose().Want("note", "drop-in", packaged)
+	host.MustGangway(append(install, "--drop-in")...)
+	isGangway("/opt/cni/bin/bridge", packaged+"/bridge", packaged+"/gangway")
+	host.Diagnose().WantNone()
+
+	installReference()
+	host.Mend(host.Diagnose().Want("fault", "drop-in", packaged+"/bridge", packaged+"/portmap"))
+	isGangway(packaged+"/bridge", packaged+"/portmap")
+	host.Diagnose().WantNone()
+
+	host.MustGangway("uninstall")
+	host.Sh("cmp %q/bridge %[2]s/bridge; test ! -e %[2]s/gangway", rig.ReferenceDir(t), packaged)
 }

@@ -352,7 +352,7 @@ func TestWhatLeavesARebootUncovered(t *testing.T) {
 	s.host.HideInEtc("systemd")
 	s.host.Sh("mkdir -p /etc/nomad.d /run/bin /run/conf")
 	install := func(flags ...string) string {
-		return s.host.Gangway(append([]string{"install", "--dir", "/run/bin", "--conf-dir", "/run/conf"}, flags...)...).Stderr
+		return s.host.Gangway(append([]string{"install", "--no-watcher", "--dir", "/run/bin", "--conf-dir", "/run/conf"}, flags...)...).Stderr
 	}
 	wantText(t, install(), s.host.Diagnose().Want("note", "reboot", "repair --watch").Remedy, "/run/bin has no plugin named bridge")
 	said := install("--drop-in")

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"io/fs"
 	"os"
+	"slices"
 
 	"github.com/spf13/cobra"
 
@@ -15,36 +16,45 @@ import (
 )
 
 type installOptions struct {
-	dir      string
-	conflist string
-	confDirs []string
-	dropIn   bool
+	dir       string
+	conflist  string
+	confDirs  []string
+	dropIn    bool
+	noWatcher bool
 }
 
 func newInstallCommand() *cobra.Command {
 	var o installOptions
 	cmd := &cobra.Command{
 		Use:   "install",
-		Short: "Copy gangway into the folder of CNI plugins",
+		Short: "Copy gangway into the folder of CNI plugins, and start the watcher",
 		Long: `Copy gangway into the folder of CNI plugins, and also as loopback where there is
 none. It is safe while runtimes are calling the plugin, so it upgrades too: every
-copy of gangway in the folder is refreshed.
+copy of gangway in the folder is refreshed. Without --dir it goes to
+/opt/cni/bin, and also to /usr/lib/cni, /usr/libexec/cni and the folders of
+earlier installs, where those exist.
+
+Under systemd it enables and starts the watcher, ` + install.WatcherUnit + `, which
+restores the rules after a firewall flush. A later install restarts the watcher,
+but leaves one that is disabled or declined as it is.
 
 With --drop-in, gangway also takes the names bridge, host-local, firewall, portmap
 and loopback, unless one of the host's conflists needs something that it lacks.
 The files it replaces are kept in ` + install.LedgerDir + `, and uninstall puts them back.`,
 		Example: `  gangway install
   gangway install --conflist nomad.conflist --conf-dir /opt/cni/config
-  gangway install --dir /usr/lib/cni --drop-in`,
+  gangway install --drop-in
+  gangway install --dir /srv/cni --no-watcher`,
 		Args:              cobra.NoArgs,
 		ValidArgsFunction: cobra.NoFileCompletions,
 		RunE:              func(cmd *cobra.Command, _ []string) error { return o.run(cmd) },
 	}
 	flags := cmd.Flags()
-	flags.StringVar(&o.dir, "dir", install.UsualPluginDir, "`folder` of CNI plugins")
+	flags.StringVar(&o.dir, "dir", "", "`folder` of CNI plugins (default: /opt/cni/bin and the distribution's)")
 	flags.StringVar(&o.conflist, "conflist", "", "check this `file` and copy it to --conf-dir")
 	flags.StringArrayVar(&o.confDirs, "conf-dir", nil, "`folder` of the runtime's conflists; may be repeated (default: Nomad's and Kubernetes' usual ones)")
 	flags.BoolVar(&o.dropIn, "drop-in", false, "also install under the reference plugins' names")
+	flags.BoolVar(&o.noWatcher, "no-watcher", false, "do not set the watcher up, now or at a later install")
 	return cmd
 }
 
@@ -63,21 +73,20 @@ func (o installOptions) run(cmd *cobra.Command) error {
 	if added != nil && !added.Sound() {
 		printValidated(newPrinter(cmd.ErrOrStderr()), []*validate.File{added})
 	}
-	// The running program, even if its file has been replaced or removed.
-	binary, err := os.ReadFile("/proc/self/exe")
-	if err != nil {
-		return err
-	}
-	err = withLedger(cmd, func(ledger *install.Ledger) error {
-		if err := ledger.Plugins(binary, o.dir, o.dropIn); err != nil || added == nil {
+	var dirs []string
+	var enabled bool
+	err = withLedger(cmd, func(ledger *install.Ledger) (err error) {
+		if dirs, err = ledger.Dirs(o.dir); err != nil {
 			return err
 		}
-		for _, dir := range o.confDirs {
-			if err := ledger.Conflist(added, dir); err != nil {
-				return err
-			}
+		if err := o.copyFiles(ledger, dirs, added); err != nil {
+			return err
 		}
-		return nil
+		if o.noWatcher {
+			return ledger.DeclineWatcher()
+		}
+		enabled, err = ledger.Watcher(dirs[0])
+		return watcherFailed(err)
 	})
 	if err != nil {
 		return err
@@ -85,14 +94,56 @@ func (o installOptions) run(cmd *cobra.Command) error {
 	if err := noteLeases(conflists.LeaseDirs()); err != nil {
 		cmd.PrintErrf("gangway: installed, but existing leases may outlast the next reboot: %s\n", escapeLines(err.Error()))
 	}
-	if doctor.NomadInstalled() {
-		p := newPrinter(cmd.ErrOrStderr())
-		for _, f := range doctor.RebootCover(o.dir) {
-			p.printf("%s: %s\n", paintSeverity(p, f.Severity), escape(f.Message))
-			printAdvice(p, "  ", f)
+	// A watcher that runs is still the program that was installed before.
+	if enabled || install.WatcherActive() {
+		if err := install.RestartWatcher(); err != nil {
+			return watcherFailed(err)
+		}
+		newPrinter(cmd.OutOrStdout()).printf("started %s\n", install.WatcherUnit)
+	}
+	printWhatIsLeft(newPrinter(cmd.ErrOrStderr()), dirs)
+	return nil
+}
+
+func (o installOptions) copyFiles(ledger *install.Ledger, dirs []string, conflist *validate.File) error {
+	// The running program, even if its file has been replaced or removed.
+	binary, err := os.ReadFile("/proc/self/exe")
+	if err != nil {
+		return err
+	}
+	for _, dir := range dirs {
+		if err := ledger.Plugins(binary, dir, o.dropIn); err != nil {
+			return err
+		}
+	}
+	if conflist == nil {
+		return nil
+	}
+	for _, dir := range o.confDirs {
+		if err := ledger.Conflist(conflist, dir); err != nil {
+			return err
 		}
 	}
 	return nil
+}
+
+func watcherFailed(err error) error {
+	if err == nil {
+		return nil
+	}
+	return fmt.Errorf("the plugin is installed, but the watcher is not running: %w", err)
+}
+
+// printWhatIsLeft prints what doctor would say of this install.
+func printWhatIsLeft(p *printer, dirs []string) {
+	found := doctor.Installed()
+	if doctor.NomadInstalled() {
+		found = slices.Concat(found, doctor.RebootCover(dirs...))
+	}
+	for _, f := range found {
+		p.printf("%s: %s\n", paintSeverity(p, f.Severity), escape(f.Message))
+		printAdvice(p, "  ", f)
+	}
 }
 
 // withLedger runs f on the host's ledger and prints what it changed.

@@ -8,6 +8,7 @@ import (
 	"sync"
 	"syscall"
 
+	"github.com/coreos/go-systemd/v22/daemon"
 	"github.com/spf13/cobra"
 
 	"github.com/gangway-cni/gangway/pkg/internal/attach"
@@ -112,7 +113,10 @@ func keepRepairing(cmd *cobra.Command, asJSON bool) error {
 			notes.printf("gangway: %s\n", escapeLines(err.Error()))
 		}
 	}
-	return node.Watch(ctx, report, func() { notes.printf("watching for damage\n") })
+	return node.Watch(ctx, report, func() {
+		notes.printf("watching for damage\n")
+		_, _ = daemon.SdNotify(true, daemon.SdNotifyReady) // systemd reports a unit that never says so
+	})
 }
 
 func printRepair(p *printer, asJSON bool, mended []drift.Fault, failure error) {

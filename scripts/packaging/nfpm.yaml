@@ -4,7 +4,9 @@ name: gangway
 arch: ${PACKAGE_ARCH}
 version: ${VERSION}
 section: net
-maintainer: The gangway authors
+priority: optional
+homepage: https://github.com/gangway-cni/gangway
+maintainer: The gangway authors <gangway-cni@users.noreply.github.com>
 license: Apache-2.0
 description: |
   CNI plugin for egress and published ports
@@ -17,9 +19,12 @@ rpm:
 scripts:
   postinstall: ../postinstall.sh
   preremove: ../preremove.sh
+  postremove: ../postremove.sh
 contents:
   - {src: gangway, dst: /opt/cni/bin/gangway}
   - {src: /opt/cni/bin/gangway, dst: /usr/bin/gangway, type: symlink}
+  - {src: gangway-agent, dst: /usr/bin/gangway-agent}
+  - {src: man/*, dst: /usr/share/man/man1/}
   - {src: systemd/gangway-repair.service, dst: /usr/lib/systemd/system/gangway-repair.service}
   - {src: systemd/10-gangway.network, dst: /usr/lib/systemd/network/10-gangway.network}
   - {src: NetworkManager/10-gangway.conf, dst: /usr/lib/NetworkManager/conf.d/10-gangway.conf}
@@ -30,8 +35,12 @@ contents:
   # rpm removes only the folders that a package lists.
   - {dst: /usr/share/doc/gangway, type: dir}
   - {dst: /usr/share/licenses/gangway, type: dir, packager: rpm}
-  - {src: LICENSE, dst: /usr/share/doc/gangway/copyright, packager: deb}
+  - {src: ../copyright, dst: /usr/share/doc/gangway/copyright, packager: deb}
+  - {src: ../changelog.gz, dst: /usr/share/doc/gangway/changelog.gz, packager: deb}
+  - {src: ../lintian-overrides, dst: /usr/share/lintian/overrides/gangway, packager: deb}
   - {src: LICENSE, dst: /usr/share/licenses/gangway/LICENSE, packager: rpm, type: license}
+  - {src: THIRD-PARTY-LICENSES, dst: /usr/share/doc/gangway/THIRD-PARTY-LICENSES}
+  - {src: CHANGELOG.md, dst: /usr/share/doc/gangway/CHANGELOG.md}
   - {src: README.md, dst: /usr/share/doc/gangway/README.md}
   - {src: docs, dst: /usr/share/doc/gangway/docs, type: tree}
   - {src: conflist-examples, dst: /usr/share/doc/gangway/conflist-examples, type: tree}

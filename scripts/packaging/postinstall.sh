@@ -1,8 +1,18 @@
 #!/bin/sh
 set -e
 
-# Adds a loopback where there is none, and refreshes the copies that an earlier
-# `install --drop-in` made.
+# In the build of an image no systemd runs, and gangway would enable nothing.
+# dpkg names the earlier version in $2, and rpm counts the versions in $1.
+case $1:${2:-} in
+configure: | 1:)
+	if [ ! -d /run/systemd/system ] && command -v systemctl >/dev/null; then
+		systemctl enable gangway-repair.service || true
+	fi
+	;;
+esac
+
+# Adds a loopback where there is none, refreshes the copies that earlier installs
+# made, and starts or restarts the watcher.
 /opt/cni/bin/gangway install
 
 # Release 0.1.0 kept network managers off its bridges by a pattern. A repair names
@@ -12,8 +22,6 @@ if ls /run/gangway/plan-*.json >/dev/null 2>&1; then
 fi
 
 if [ -d /run/systemd/system ]; then
-	systemctl daemon-reload || true
-	systemctl try-restart gangway-repair.service || true
 	if systemctl --quiet is-active NetworkManager; then
 		nmcli general reload conf || true
 	fi

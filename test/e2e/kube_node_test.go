@@ -111,7 +111,7 @@ func (n *kubeNode) installConflist(text string) {
 	n.t.Helper()
 	const source = "/run/kubernetes.conflist"
 	n.WriteFile(source, text)
-	n.MustGangway("install", "--dir", kubeBinDir, "--conflist", source, "--conf-dir", kubeConfDir)
+	n.MustGangway("install", "--no-watcher", "--dir", kubeBinDir, "--conflist", source, "--conf-dir", kubeConfDir)
 }
 
 // startContainerd starts containerd and loads the image. template is the path

@@ -50,7 +50,7 @@ func TestKubernetesByHand(t *testing.T) {
 	s.node1, s.node2 = newKubeNode(t, lan.Host, "node1"), newKubeNode(t, lan.Host, "node2")
 	s.nodes = []*kubeNode{s.node1, s.node2}
 	for i, node := range s.nodes {
-		node.MustGangway("install")
+		node.MustGangway("install", "--no-watcher")
 		node.SetSysctl("bridge/bridge-nf-call-iptables", "1")
 		node.SetSysctl("bridge/bridge-nf-call-ip6tables", "1")
 		node.WriteFile("/run/conflist.tmpl", rig.Example(t, "containerd.conflist.tmpl"))

@@ -204,7 +204,7 @@ func (c *nomadCluster) newClient(name string) *nomadClient {
 // install runs gangway install for the client's folders.
 func (n *nomadClient) install(flags ...string) {
 	n.cluster.t.Helper()
-	n.MustGangway(append([]string{"install", "--dir", n.binDir, "--conf-dir", n.confDir}, flags...)...)
+	n.MustGangway(append([]string{"install", "--no-watcher", "--dir", n.binDir, "--conf-dir", n.confDir}, flags...)...)
 }
 
 // addReference installs reference plugins. The client reads their versions

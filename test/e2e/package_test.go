@@ -84,28 +84,6 @@ func wantMainJob(t *testing.T, lan *rig.LAN, host *rig.Host) (detach func()) {
 	return func() { web.MustDel(conflist) }
 }
 
-// systemctl stands in for systemd's, on a host whose one unit is gangway's. A
-// start returns once the unit's command is watching, and a stop once it has ended.
-const systemctl = `#!/bin/sh -e
-cd /run/systemd
-[ "$1" != --quiet ] || shift
-case $1:$2 in
-is-active:gangway-repair.service) test -e pid ;;
-is-active:*) exit 3 ;;
-start:*)
-	: >log
-	$(sed -n 's/^ExecStart=//p' "/usr/lib/systemd/system/$2") >>log 2>&1 &
-	echo $! >pid
-	until grep -q watching log; do kill -0 $!; sleep 0.1; done
-	;;
-stop:*)
-	kill "$(cat pid)"
-	while kill -0 "$(cat pid)" 2>/dev/null; do sleep 0.1; done
-	rm pid
-	;;
-esac
-`
-
 func wantNoPlugins(t *testing.T, host *rig.Host) {
 	t.Helper()
 	if left := host.Run("find", "/opt/cni", "/run/upper", "/var/lib", "-type", "f", "-path", "*gangway*", "!", "-path", "*/dpkg/*", "-o", "-name", "loopback"); left != "" {
@@ -117,18 +95,21 @@ func TestInstallFromAFreshClone(t *testing.T) {
 	t.Parallel()
 	clone := cloneAndMake(t, publishCheckout(t), "022")
 	lan := rig.NewLAN(t)
-	host := installHost(lan, "usr/local/bin")
+	staged := t.TempDir()
 	// As under sudo, there is no Go.
-	host.Run("make", "-C", clone, "install", "GO=false")
-	makefile := host.ReadFile(filepath.Join(clone, "Makefile"))
-	if err := os.RemoveAll(clone); err != nil {
-		t.Fatal(err)
+	buildStep(t, clone, "make", "install", "GO=false", "DESTDIR="+staged)
+	list := `{ cd "$1"; find usr -type f -printf '%p %m %s\n'; cd "$2"; find opt/cni -type f ! -name loopback -printf '%p %m %s\n'; } | sort`
+	reader := rig.NewHost(t, "reader")
+	host := installHost(lan, strings.Fields(reader.Sh("cd %q; find usr -type d", staged))...)
+	host.Run("sh", "-ec", `umask 077; make -C "$0" install GO=false`, clone)
+	if got, want := host.Run("sh", "-ec", list, "sh", "/run/upper", "/"), host.Run("sh", "-ec", list, "sh", staged, staged); got != want {
+		t.Errorf("make install gives:\n%s\nand with DESTDIR:\n%s", got, want)
 	}
+	buildStep(t, clone, "rm", "-r", "bin")
 
 	detach := wantMainJob(t, lan, host)
 	detach()
-	host.WriteFile("/run/Makefile", makefile)
-	host.Run("make", "-C", "/run", "uninstall")
+	host.Run("make", "-C", clone, "uninstall")
 	wantNoPlugins(t, host)
 }
 
@@ -161,41 +142,59 @@ func TestPackages(t *testing.T) {
 		wantMainJob(t, lan, host)
 	})
 
-	t.Run("deb", func(t *testing.T) {
-		lan := rig.NewLAN(t)
-		host := installHost(lan, folders...)
-		host.WriteFile("/var/lib/dpkg/status", "")
-		host.WriteFile("/run/systemd/systemctl", systemctl)
-		host.Sh("chmod +x /run/systemd/systemctl; mkdir /run/systemd/system")
-		dpkg := func(args ...string) []string {
-			return append([]string{"PATH=/run/systemd:" + os.Getenv("PATH"), "dpkg"}, args...)
-		}
-		host.Run("env", dpkg("--install", base+".deb")...)
-		if got := host.Run("/usr/bin/gangway", "version"); got != "gangway v1.2.3\n" {
-			t.Errorf("the command on PATH says %q", got)
-		}
-		host.Run("test", "-s", "/usr/lib/NetworkManager/conf.d/10-gangway.conf", "-a", "-s", "/usr/lib/systemd/network/10-gangway.network")
-		detach := wantMainJob(t, lan, host)
+	t.Run("lintian", func(t *testing.T) {
+		t.Parallel()
+		buildStep(t, dist, "lintian", "--allow-root", "--fail-on", "error", base+".deb")
+	})
 
-		t.Log("the unit's command puts back what a flush takes")
-		host.Run("/run/systemd/systemctl", "start", "gangway-repair.service")
+	t.Run("deb", func(t *testing.T) {
+		t.Parallel()
+		const conflist = "/opt/cni/config/nomad.conflist"
+		lan := rig.NewLAN(t)
+		host := lan.SystemdHost("host", dist)
+		host.DropForward()
+		host.CNIPath = []string{"/opt/cni/bin"}
+		host.Run("dpkg", "--install", base+".deb")
+		wantUnit(t, host, "enabled active")
+		if got := host.Sh("gangway version; gangway-agent --version"); got != "gangway v1.2.3\ngangway-agent 1.2.3\n" {
+			t.Errorf("the commands on PATH say %q", got)
+		}
+		host.Sh(`test ! -e /etc/systemd/system/%s
+			cd /usr/share/doc/gangway
+			grep -q github.com/vishvananda/netlink THIRD-PARTY-LICENSES
+			test -s CHANGELOG.md -a -s ../../man/man1/gangway-repair.1.gz -a -s ../../man/man1/gangway-agent.1.gz
+			test -s /usr/lib/NetworkManager/conf.d/10-gangway.conf -a -s /usr/lib/systemd/network/10-gangway.network
+			gangway install --conflist conflist-examples/nomad.conflist --conf-dir /opt/cni/config`, watcherUnit)
+		detach := wantMainJob(t, lan, host.Host)
 		wantFlushMended := func() {
 			t.Helper()
-			host.Run("nft", "flush", "ruleset")
+			host.Sh("systemctl restart nftables")
 			lan.Router.ReachesAll(rig.Targets(8080, host.IPv4), "web")
 		}
 		wantFlushMended()
 
 		t.Log("with a container attached, an upgrade works and a removal is refused")
-		host.Run("env", dpkg("--install", base+".deb")...)
-		if out := host.Try("env", dpkg("--remove", "gangway")...); out.ExitCode == 0 {
+		host.Run("dpkg", "--install", base+".deb")
+		if out := host.Try("dpkg", "--remove", "gangway"); out.ExitCode == 0 {
 			t.Errorf("the package was removed: %v", out)
 		}
 		wantFlushMended()
 		detach()
-		host.Run("env", dpkg("--purge", "gangway")...)
-		wantNoPlugins(t, host)
-		host.Sh("test ! -e /run/systemd/pid; test ! -e /run/gangway")
+
+		t.Log("an upgrade leaves a disabled unit so")
+		host.Sh("systemctl disable --now %s", watcherUnit)
+		host.Run("dpkg", "--install", base+".deb")
+		wantUnit(t, host, "disabled inactive")
+		host.Sh("systemctl enable --now %s", watcherUnit)
+
+		t.Log("a removal keeps the conflist, and a purge takes it")
+		host.Run("dpkg", "--remove", "gangway")
+		wantUnit(t, host, "not-found inactive")
+		host.Sh("test -s %s", conflist)
+		host.Run("dpkg", "--purge", "gangway")
+		if left := host.Sh("find /opt /etc /run /usr /var/lib ! -type d ! -path '*/dpkg/*' -path '*gangway*' -o -path '/opt/*' -type f"); left != "" {
+			t.Errorf("left behind:\n%s", left)
+		}
 	})
 
 	t.Run("rpm holds what the deb does", func(t *testing.T) {

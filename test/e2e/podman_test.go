@@ -99,7 +99,7 @@ func TestPodman(t *testing.T) {
 	}
 
 	t.Log("podman's own network is migrated, and the example is added")
-	h.MustGangway("install", "--dir", "/opt/cni/bin", "--conflist", rig.Path(t, "conflist-examples", "podman.conflist"), "--conf-dir", "/etc/cni/net.d")
+	h.MustGangway("install", "--no-watcher", "--dir", "/opt/cni/bin", "--conflist", rig.Path(t, "conflist-examples", "podman.conflist"), "--conf-dir", "/etc/cni/net.d")
 	h.MustGangway("migrate", "-w", "/etc/cni/net.d/87-podman-bridge.conflist")
 	published[8086] = h.run("plain", "-p", "8086:80")
 	published[8087] = h.run("fixed", "--ip", "10.88.0.53", "-p", "8087:80")

@@ -165,8 +165,11 @@ func furnish(hostname, stateDir string) error {
 		mount("tmpfs", dir, "tmpfs", 0, "mode=755")
 	}
 	mount(".", StateDir, "", unix.MS_BIND, "")
-	if _, missing := os.Stat(configDir); missing == nil { // the real machine's policies
-		mount("tmpfs", configDir, "tmpfs", 0, "mode=755")
+	// The real machine's policies, and the plugin folders that install finds by itself.
+	for _, dir := range []string{configDir, "/usr/lib/cni", "/usr/libexec/cni"} {
+		if _, missing := os.Stat(dir); missing == nil {
+			mount("tmpfs", dir, "tmpfs", 0, "mode=755")
+		}
 	}
 
 	id := make([]byte, 16)

@@ -40,7 +40,7 @@ func EnterNode(keep ...*string) error {
 func (o Options) installPlugin() error {
 	ctx, cancel := context.WithTimeout(context.Background(), time.Minute)
 	defer cancel()
-	out, err := exec.CommandContext(ctx, o.Plugin, "install", "--dir", o.BinDir).CombinedOutput()
+	out, err := exec.CommandContext(ctx, o.Plugin, "install", "--no-watcher", "--dir", o.BinDir).CombinedOutput()
 	if err != nil {
 		return fmt.Errorf("install the plugin in %s: %w: %s", o.BinDir, err, strings.TrimSpace(string(out)))
 	}

@@ -13,9 +13,8 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/docker"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/link"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/procs"
+	"github.com/gangway-cni/gangway/pkg/internal/ops/install"
 )
-
-const watcherUnit = "gangway-repair.service"
 
 // nomadFolders are where Nomad's packages and its defaults keep its settings.
 var nomadFolders = []string{"/etc/nomad.d", "/opt/cni/config"}
@@ -57,36 +56,26 @@ func rebootCover(sandboxes []nomad.Sandbox, pluginDirs []string) (found []Findin
 			})
 		}
 	}
-	enabled, _ := filepath.Glob("/etc/systemd/system/*.wants/" + watcherUnit) // only a bad pattern fails
 	watchers := slices.DeleteFunc(procs.All(), func(p procs.Process) bool { return !isWatcher(p) })
-	if len(enabled) > 0 || slices.ContainsFunc(watchers, startsAtBoot) {
+	if install.WatcherEnabled() || slices.ContainsFunc(watchers, startsAtBoot) {
 		return found
 	}
 	f := Finding{
 		Check: "reboot", Severity: Note, Message: "nothing starts `gangway repair --watch` at boot",
-		Effect:   after + ", Docker jobs run with no network until `gangway repair` is run",
-		Remedy:   "enable the watcher, whose unit comes with the package; docs/nomad.md has the steps",
-		Commands: []string{shell("systemctl", "enable", "--now", watcherUnit)},
+		Effect: after + ", Docker jobs run with no network until `gangway repair` is run",
 	}
+	f.Remedy, f.Commands = startWatcher(pluginDirs[0])
 	if !checked {
 		f.Message += ", and Nomad sends no CHECK while " + some(pluginDirs) + " has no plugin named bridge"
 	}
 	return append(found, f)
 }
 
-func isWatcher(p procs.Process) bool {
-	if !strings.HasPrefix(p.Program(), "gangway") {
-		return false
-	}
-	args := p.Args()
-	return slices.Contains(args, "repair") && slices.Contains(args, "--watch")
-}
-
 // startsAtBoot judges a running watcher whose packaged unit is not enabled.
 // Another unit, or another init system, is taken to start it again.
 func startsAtBoot(watcher procs.Process) bool {
 	cgroup := watcher.Read("cgroup")
-	return !exists("/run/systemd/system") || strings.Contains(cgroup, ".service\n") && !strings.Contains(cgroup, "/"+watcherUnit)
+	return !install.SystemdRuns() || strings.Contains(cgroup, ".service\n") && !strings.Contains(cgroup, "/"+install.WatcherUnit)
 }
 
 func exists(path string) bool {

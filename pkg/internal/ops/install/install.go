@@ -33,11 +33,7 @@ func isGangway(path string) bool {
 // HasDropIn reports whether gangway stands in for firewall and portmap in a
 // folder that the ledger in dir knows. It needs no privilege.
 func HasDropIn(dir string) bool {
-	l := &Ledger{dir: dir, files: map[string]string{}}
-	if l.load() != nil {
-		return false
-	}
-	for path := range l.files {
+	for path := range peek(dir).files {
 		folder, name := filepath.Split(path)
 		if name == string(config.RolePortmap) && isGangway(path) && isGangway(folder+string(config.RoleFirewall)) {
 			return true

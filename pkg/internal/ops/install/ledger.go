@@ -30,12 +30,14 @@ type Ledger struct {
 	dir  string
 	lock *os.File
 	// files holds, by absolute path, the SHA-256 of what was installed there.
-	files map[string]string
+	files   map[string]string
+	watcher watcherChoice
 }
 
 type storedLedger struct {
-	Format int               `json:"format"`
-	Files  map[string]string `json:"files"`
+	Format  int               `json:"format"`
+	Files   map[string]string `json:"files"`
+	Watcher watcherChoice     `json:"watcher,omitempty"`
 }
 
 // Open reads the ledger in dir, or starts one.
@@ -55,6 +57,16 @@ func Open(dir string) (*Ledger, error) {
 		return nil, errors.Join(err, lock.Close())
 	}
 	return l, nil
+}
+
+// peek reads the ledger in dir with no lock or privilege. One that cannot be
+// read is empty; install explains it.
+func peek(dir string) *Ledger {
+	l := &Ledger{dir: dir, files: map[string]string{}}
+	if l.load() != nil {
+		clear(l.files)
+	}
+	return l
 }
 
 // Close releases the lock. An empty ledger leaves no folder behind.
@@ -86,14 +98,15 @@ func (l *Ledger) load() error {
 	if stored.Format != ledgerFormat {
 		return fmt.Errorf("%s has format %d; use the release of gangway that wrote it", l.path(), stored.Format)
 	}
+	l.watcher = stored.Watcher
 	return nil
 }
 
 func (l *Ledger) save() error {
-	if len(l.files) == 0 {
+	if len(l.files) == 0 && l.watcher == "" {
 		return atomicfile.RemoveIfPresent(l.path())
 	}
-	data, err := json.MarshalIndent(storedLedger{ledgerFormat, l.files}, "", "  ")
+	data, err := json.MarshalIndent(storedLedger{ledgerFormat, l.files, l.watcher}, "", "  ")
 	if err != nil {
 		return err
 	}

@@ -10,9 +10,9 @@ import (
 )
 
 // Files returns the paths that gangway has installed in dirs or, given none,
-// anywhere.
+// anywhere. The watcher's unit is not among them: RemoveWatcher takes that.
 func (l *Ledger) Files(dirs ...string) ([]string, error) {
-	paths := slices.Sorted(maps.Keys(l.files))
+	paths := slices.DeleteFunc(slices.Sorted(maps.Keys(l.files)), func(path string) bool { return path == unitPath })
 	if len(dirs) == 0 {
 		return paths, nil
 	}
