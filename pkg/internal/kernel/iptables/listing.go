@@ -99,6 +99,9 @@ func (l *Listing) Outline(name string) Chain {
 	for _, r := range rules {
 		_, jumps := l.Chains[r.Target]
 		outline := ruleset.Rule{Comment: r.Value("--comment"), Target: r.Target, Jumps: jumps, Goto: r.Goto, Counted: true}
+		if out := r.Value("-o"); !strings.HasSuffix(out, "+") {
+			outline.Out = out
+		}
 		for _, o := range r.Matches {
 			switch {
 			case o.Name == "-m":

@@ -1,6 +1,8 @@
 package ruleset
 
 import (
+	"slices"
+
 	"github.com/google/nftables/userdata"
 	"golang.org/x/sys/unix"
 
@@ -24,6 +26,8 @@ type Rule struct {
 	// does not select, but sets Limited.
 	Selective bool
 	Limited   bool
+	// Out is the link that packets must leave by, if the rule names just one.
+	Out string
 	// Counted says that the rule has a counter, as every rule of iptables does.
 	Counted bool
 	// Exprs holds the kernel's list of expressions. It is empty for a rule
@@ -50,9 +54,14 @@ func Comment(data []byte) string {
 func parseRule(attrs nlquery.Attrs) Rule {
 	rule := Rule{Comment: Comment(attrs.Get(unix.NFTA_RULE_USERDATA)), Exprs: attrs.Get(unix.NFTA_RULE_EXPRESSIONS)}
 	rule.Handle = attrs.Get(unix.NFTA_RULE_HANDLE).Number()
+	loadedOut := false
 	for _, expr := range rule.Exprs.All() {
-		data := expr.Get(unix.NFTA_EXPR_DATA)
-		switch expr.Get(unix.NFTA_EXPR_NAME).Text() {
+		name, data := expr.Get(unix.NFTA_EXPR_NAME).Text(), expr.Get(unix.NFTA_EXPR_DATA)
+		if loadedOut && name == "cmp" {
+			rule.Out = comparedName(data)
+		}
+		loadedOut = name == "meta" && data.Get(unix.NFTA_META_KEY).Number() == unix.NFT_META_OIFNAME
+		switch name {
 		case "counter":
 			rule.Counted = true
 		case "limit":
@@ -74,6 +83,15 @@ func parseRule(attrs nlquery.Attrs) Rule {
 		}
 	}
 	return rule
+}
+
+// comparedName returns the name that a cmp expression asks for. One with no NUL is a wildcard.
+func comparedName(cmp nlquery.Attrs) string {
+	value := cmp.Get(unix.NFTA_CMP_DATA, unix.NFTA_DATA_VALUE)
+	if cmp.Get(unix.NFTA_CMP_OP).Number() != unix.NFT_CMP_EQ || !slices.Contains(value, 0) {
+		return ""
+	}
+	return value.Text()
 }
 
 // AddMatch notes one of iptables' matches, given as the kernel holds it.
