@@ -90,6 +90,7 @@ func (s *kubeStory) services() {
 	for _, node := range s.nodes {
 		s.client.ReachesAll(node.Port(30080), "a")
 	}
+	s.secondAddress()
 	s.expose("local", s.a, 30081, "type: NodePort, externalTrafficPolicy: Local")
 	s.seenAs(s.client, s.client, s.node1.Port(30081), s.a)
 	s.client.Blocked(s.node2.Port(30081)...)

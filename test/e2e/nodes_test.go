@@ -134,3 +134,10 @@ func (s *twoLANs) ufw(t *testing.T) {
 	s.near.Mend(s.wantLost("tunnel-port", "ufw allow 4789/udp"))
 	s.wantInReach()
 }
+
+// secondAddress gives node2 a newer address, as SLAAC does, which a masquerade would pick.
+func (s *kubeStory) secondAddress() {
+	s.node2.Sh("ip addr add 2001:db8:1::5aac/64 dev eth0 nodad; ip addr change %s/64 dev eth0 nodad preferred_lft 0", s.node2.IPv6)
+	s.seenAs(s.node2.Node, s.client, s.node2.Port(30080), s.a)
+	s.node2.Sh("ip addr change %s/64 dev eth0 nodad preferred_lft forever; ip addr del 2001:db8:1::5aac/64 dev eth0", s.node2.IPv6)
+}

@@ -13,8 +13,8 @@ import (
 // The chains here give what a node sends to other nodes' pods a source that those
 // nodes admit, and whose replies come back the same way:
 //
-//	by a route    any address of the node ─> the node's address
-//	by the tunnel any address of the node ─> its gateway ─tunnel─> the node's address
+//	by a route:    an address that they do not admit ─> the node's address
+//	by the tunnel: any address of the node ─> its gateway ─tunnel─> the node's address
 //
 // The same goes for a Service's clients that are no pods.
 
@@ -78,7 +78,7 @@ func (c Config) sourceChains(u Uplink) []nft.Chain {
 			}
 			routed = append(routed,
 				nft.NewRule("a Service's client", toPod, noPod, nft.CtDNAT(), snatRandomly(addr)),
-				nft.NewRule("the node's other addresses", toPod, noPod, f.Saddr(nft.IsNot, netip.PrefixFrom(addr, addr.BitLen())), fromLocalAddress(), nft.SNAT(addr)))
+				nft.NewRule("the node's other addresses", toPod, nft.NotIn(admittedSet(f), f.Src()), fromLocalAddress(), nft.SNAT(addr)))
 		}
 		if gateway := u.Gateway(f.IPv6); gateway.IsValid() {
 			toPod := slices.Concat(nft.To(nft.Is, Device), f.Only(), nft.In(podSet(f), f.Dst()))

@@ -165,8 +165,11 @@ func (a *agent) await(answering, lost int, cause overlay.Cause) {
 	rig.Eventually(a.t, patience, func() error {
 		return a.host.Do(func() error {
 			peers, _, err := overlay.Probed()
+			if err != nil {
+				return err
+			}
 			if peers.Answering != answering || peers.Lost != lost || slices.ContainsFunc(peers.Losses, func(l overlay.Loss) bool { return l.Cause != cause }) {
-				return fmt.Errorf("%s has %+v (%v), want %d answering and %d lost to %q", a.Name, peers, err, answering, lost, cause)
+				return fmt.Errorf("%s has %+v, want %d answering and %d lost to %q", a.Name, peers, answering, lost, cause)
 			}
 			return nil
 		})

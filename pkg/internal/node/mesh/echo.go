@@ -1,6 +1,7 @@
 package mesh
 
 import (
+	"errors"
 	"fmt"
 	"net/netip"
 	"os"
@@ -90,7 +91,7 @@ func (s *socket) receive(buffer []byte, f func(echo)) {
 	const most = 1000 // so that a flood cannot hold up the probes
 	for range most {
 		n, from, err := unix.Recvfrom(s.fd, buffer, 0)
-		if err == unix.EAGAIN {
+		if errors.Is(err, unix.EAGAIN) {
 			return
 		} else if err != nil {
 			continue // an ICMP error, which the kernel reports once
