@@ -127,7 +127,7 @@ func TestARoundCostsTheSameInALargeCluster(t *testing.T) {
 	a, b := newAgent(t, lan.Host("a"), 1), newAgent(t, lan.Host("b"), 2)
 	c := Cluster{Self: a.Node, Peers: []Node{b.Node}, Bridges: []string{"gw-k"}}
 	for i := range 200 {
-		c.Peers = append(c.Peers, Node{Name: fmt.Sprint("dead", i), Addrs: addrs(fmt.Sprint("192.0.2.", 50+i)), Subnets: prefixes(fmt.Sprintf("10.245.%d.0/24", i))})
+		c.Peers = append(c.Peers, Node{Name: fmt.Sprint("dead", i), Addrs: addrs(fmt.Sprint("198.18.0.", 1+i)), Subnets: prefixes(fmt.Sprintf("10.245.%d.0/24", i))})
 	}
 	a.setUp(c)
 	p, probed := &prober{buffer: make([]byte, 1500)}, map[string]int{}
