@@ -139,6 +139,7 @@ else
 	unpack podman,conmon,libgpgme11,libassuan0,libsubid4,libdevmapper1.02.1,libglib2.0-0 podman conmon
 	conda kubernetes-node 1.34.3 kubelet kube-proxy
 	conda kubernetes-client 1.34.3 kubectl
+	conda kubernetes-helm 4.2.0 helm
 
 	for pair in bullseye=0.9.8 bookworm=1.0.6 trixie=1.1.3; do
 		from_suite "${pair%=*}" nftables "${pair#*=}" nft

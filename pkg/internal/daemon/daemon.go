@@ -47,6 +47,9 @@ type Status struct {
 	Warnings map[string]Warning `json:"warnings,omitzero"`
 }
 
+// Starting is the problem of a daemon in which nothing has failed, and something has yet to succeed.
+const Starting = "starting"
+
 // LostAPI names the warning of an agent that cannot hear its cluster.
 const LostAPI = "api"
 
@@ -57,6 +60,8 @@ type Warning struct {
 	Remedy  string `json:"remedy"`
 	// Command is the program and arguments that mend it, if there is one.
 	Command []string `json:"command,omitzero"`
+	// Minor says that traffic may well be unharmed.
+	Minor bool `json:"minor,omitzero"`
 }
 
 // Find returns the status of a daemon, or nil if it does not run.

@@ -10,9 +10,6 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/version"
 )
 
-// Starting is the problem of a loop in which nothing has failed, and some task has yet to succeed.
-const Starting = "starting"
-
 // TaskStats counts the runs of a task.
 type TaskStats struct {
 	Runs, Failures int
@@ -56,7 +53,7 @@ func (l *Loop) Status() daemon.Status {
 		}
 	}
 	if starting && status.Problems == nil {
-		status.Problems = []string{Starting}
+		status.Problems = []string{daemon.Starting}
 	}
 	return status
 }

@@ -36,7 +36,9 @@ type Options struct {
 // agent's fields belong to the loop, apart from the first group.
 type agent struct {
 	Options
-	loop *monitor.Loop
+	loop             *monitor.Loop
+	core, networking *rest.RESTClient
+	statusPatch      atomic.Pointer[statusPatch]
 	// listed is closed once the API server has listed every resource.
 	listed chan struct{}
 	// These two say what the policy task may not take on trust.
@@ -53,6 +55,8 @@ type agent struct {
 	mesh     *mesh.Mesh
 	// topology is the latest in which this node had a place.
 	topology mesh.Cluster
+	// conflist is the file as the ledger last saw it.
+	conflist []byte
 }
 
 // Run is the agent's life, which lasts until ctx ends.
@@ -79,9 +83,10 @@ func Run(ctx context.Context, options Options) error {
 	if err := a.loop.Serve(ctx, monitor.Server{Address: a.Listen, Collect: a.collect}); err != nil {
 		return err
 	}
-	if err := a.follow(ctx); err != nil {
+	if err := a.connect(); err != nil {
 		return err
 	}
+	a.follow(ctx)
 	go a.mesh.Probe(ctx, func() { a.loop.Request(taskRoutes) })
 	return a.loop.Run(ctx)
 }

@@ -15,6 +15,9 @@ type cluster struct {
 	namespaces map[key]*namespace
 	policies   map[key]*networkPolicy
 
+	// statuses has those of the nodes that have one, and localPods the pods on this node.
+	statuses  map[key]*nodeStatus
+	localPods map[key]bool
 	// departed holds the addresses of deleted nodes while they have pods. A node
 	// gets a new pod CIDR by being deleted and registered again.
 	departed map[string]*node
@@ -26,12 +29,15 @@ type cluster struct {
 
 	// Whoever acts on the news clears it.
 	topologyChanged, namespacesChanged, policiesChanged bool
-	changedPods                                         map[key]bool
+	// localChanged is about this node's status and pods.
+	localChanged bool
+	changedPods  map[key]bool
 }
 
 func newCluster(self string) *cluster {
 	return &cluster{
 		self: self, nodes: map[key]*node{}, pods: map[key]*pod{}, namespaces: map[key]*namespace{}, policies: map[key]*networkPolicy{},
+		statuses: map[key]*nodeStatus{}, localPods: map[key]bool{},
 		departed: map[string]*node{}, claims: map[netip.Addr][]key{}, policiesIn: map[string]map[string]*networkPolicy{}, changedPods: map[key]bool{},
 	}
 }
@@ -70,6 +76,13 @@ func (c *cluster) setPod(k key, p *pod) {
 		return
 	}
 	c.changedPods[k] = true
+	if c.localPods[k] {
+		delete(c.localPods, k)
+		c.localChanged = true
+	}
+	if p != nil && p.node == c.self {
+		c.localPods[k], c.localChanged = true, true
+	}
 	if old != nil && p != nil && old.node == p.node && old.created.Equal(p.created) && slices.Equal(old.addrs, p.addrs) {
 		return
 	}

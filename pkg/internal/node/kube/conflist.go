@@ -4,12 +4,11 @@ import (
 	"bytes"
 	"encoding/json"
 	"errors"
-	"fmt"
-	"io/fs"
 	"log/slog"
 	"net/netip"
 	"os"
 	"path/filepath"
+	"reflect"
 
 	"github.com/gangway-cni/gangway/pkg/internal/attach"
 	"github.com/gangway-cni/gangway/pkg/internal/node/mesh"
@@ -49,27 +48,19 @@ func newEntry(subnets []netip.Prefix, network mesh.Network) entry {
 	return e
 }
 
+func (e entry) encode(others ...any) ([]byte, error) {
+	data, err := json.MarshalIndent(map[string]any{"cniVersion": "1.0.0", "name": networkName, "plugins": append([]any{e}, others...)}, "", "  ")
+	return append(data, '\n'), err
+}
+
+// conflist returns the file that has only this entry.
 func (e entry) conflist() (*validate.File, error) {
-	data, err := json.MarshalIndent(map[string]any{"cniVersion": "1.0.0", "name": networkName, "plugins": []entry{e}}, "", "  ")
+	data, err := e.encode()
 	if err != nil {
 		return nil, err
 	}
-	file := validate.Check(conflistName, append(data, '\n'))
+	file := validate.Check(conflistName, data)
 	return file, file.Err()
-}
-
-// refuseOtherConflist fails if the runtime would use another file in dir.
-func refuseOtherConflist(dir string) error {
-	paths, err := validate.ConfFiles(dir)
-	if err != nil && !errors.Is(err, fs.ErrNotExist) {
-		return err
-	}
-	for _, path := range paths {
-		if validate.Loaded(path) && filepath.Base(path) < conflistName {
-			return fmt.Errorf("%s sorts before %s, so the runtime would use it and not gangway; remove that network's DaemonSet, and then the file", path, conflistName)
-		}
-	}
-	return nil
 }
 
 // setUp gives the node the bridge and rules of a conflist, so that it forwards
@@ -81,19 +72,35 @@ func setUp(file *validate.File) error {
 	return err
 }
 
-// installConflist goes through the ledger, so that "gangway uninstall" removes the file.
-func installConflist(file *validate.File, dir string) error {
-	path := filepath.Join(dir, conflistName)
-	if old, _ := os.ReadFile(path); bytes.Equal(old, file.Data) {
+// installConflist keeps the entries that others have added to the file. It goes
+// through the ledger, so that "gangway uninstall" removes the file.
+func (a *agent) installConflist(e entry) error {
+	path := filepath.Join(a.ConfDir, conflistName)
+	old, _ := os.ReadFile(path)
+	data, err := e.encode(laterEntries(old)...)
+	if err != nil {
+		return err
+	}
+	// Istio lays the file out in its own way, and would answer each write with another.
+	if reflect.DeepEqual(decoded(old), decoded(data)) {
+		data = old
+	}
+	a.loop.Warn("multus", multusWarning(a.ConfDir, data))
+	unchanged := bytes.Equal(data, old)
+	if unchanged && bytes.Equal(data, a.conflist) {
 		return nil
 	}
 	ledger, err := install.Open(install.LedgerDir)
 	if err != nil {
 		return err
 	}
-	if err := errors.Join(ledger.Conflist(file, dir), ledger.Close()); err != nil {
+	if err = ledger.AcceptEdit(a.ConfDir, conflistName); err == nil && !unchanged {
+		slog.Info("writing the conflist", "path", path)
+		err = ledger.Conflist(&validate.File{Path: conflistName, Data: data}, a.ConfDir)
+	}
+	if err := errors.Join(err, ledger.Close()); err != nil {
 		return err
 	}
-	slog.Info("wrote the conflist", "path", path)
+	a.conflist = data
 	return nil
 }

@@ -9,6 +9,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/gangway-cni/gangway/pkg/internal/daemon"
 	"github.com/gangway-cni/gangway/pkg/internal/drift"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/link"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nat"
@@ -28,6 +29,8 @@ type enforcer struct {
 	// attachments is as last read. current says that no veth has come or gone since.
 	attachments []attachment
 	current     bool
+	// foreign has the pods that another plugin attached.
+	foreign []attachment
 }
 
 func newEnforcer(c *cluster, tables *nat.Tables, links *link.Host) *enforcer {
@@ -41,7 +44,7 @@ func (e *enforcer) sync() error {
 			return err
 		}
 	}
-	d := e.refresh(e.attachments)
+	d := e.refresh(withForeign(e.attachments, e.foreign))
 	// Known flows pass every policy, so an address's next owner must not find any.
 	if err := e.flows.ForgetAddresses(d.released); err != nil {
 		slog.Error("could not end the flows of pods that have gone", "err", err)
@@ -70,6 +73,16 @@ func (e *enforcer) sync() error {
 		e.program = policy.Compile(rules.Policies)
 	}
 	return nil
+}
+
+func (e *enforcer) podPolicies() daemon.PodPolicies {
+	all := daemon.PodPolicies{}
+	for _, w := range e.local {
+		if e.enforcing && w.Bridge != "" {
+			all[w.Veth] = w.Policies
+		}
+	}
+	return all
 }
 
 // readAttachments takes no lock, as ADD writes a record before it makes the veth.

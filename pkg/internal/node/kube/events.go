@@ -55,7 +55,7 @@ func (a *agent) noteLink(l loop.Link) {
 	case l.Name == ipvsLink:
 		a.loop.Request(taskProxy)
 	case l.Kind != "ifb":
-		a.loop.Request(taskRoutes)
+		a.loop.Request(taskForeign, taskRoutes)
 	}
 }
 
@@ -63,6 +63,10 @@ func (a *agent) noteLink(l loop.Link) {
 func (a *agent) noteCluster() {
 	c := a.cluster
 	a.figures.count(c)
+	if c.localChanged {
+		c.localChanged = false
+		a.loop.Request(taskForeign, taskPlanStatus)
+	}
 	if c.topologyChanged {
 		a.loop.Request(taskTopology)
 	}

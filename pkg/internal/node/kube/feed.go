@@ -2,7 +2,6 @@ package kube
 
 import (
 	"context"
-	"fmt"
 	"math"
 	"time"
 
@@ -14,45 +13,19 @@ import (
 	"k8s.io/apimachinery/pkg/fields"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/runtime/schema"
-	"k8s.io/apimachinery/pkg/runtime/serializer"
 	"k8s.io/apimachinery/pkg/util/wait"
-	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/cache"
-
-	"github.com/gangway-cni/gangway/pkg/internal/version"
 )
 
 // follow keeps a.cluster in step with the API server until ctx ends.
-func (a *agent) follow(ctx context.Context) error {
-	// The typed clients would link every API group.
-	scheme := runtime.NewScheme()
-	builder := runtime.NewSchemeBuilder(corev1.AddToScheme, networkingv1.AddToScheme)
-	if err := builder.AddToScheme(scheme); err != nil {
-		return err
-	}
-	client := func(path string, group schema.GroupVersion) (*rest.RESTClient, error) {
-		config := rest.CopyConfig(a.API)
-		config.APIPath, config.GroupVersion = path, &group
-		config.ContentType, config.UserAgent = runtime.ContentTypeProtobuf, "gangway-agent/"+version.Version
-		config.NegotiatedSerializer = serializer.NewCodecFactory(scheme).WithoutConversion()
-		return rest.RESTClientFor(config)
-	}
-	core, err := client("/api", corev1.SchemeGroupVersion)
-	if err != nil {
-		return fmt.Errorf("connect to the API server: %w", err)
-	}
-	networking, err := client("/apis", networkingv1.SchemeGroupVersion)
-	if err != nil {
-		return fmt.Errorf("connect to the API server: %w", err)
-	}
+func (a *agent) follow(ctx context.Context) {
 	c := a.cluster
-	startFeed(ctx, a, core, "nodes", &corev1.Node{}, a.readNode, c.nodes, c.setNode)
-	startFeed(ctx, a, core, "pods", &corev1.Pod{}, readPod, c.pods, c.setPod)
+	startFeed(ctx, a, a.core, "nodes", &corev1.Node{}, a.readNode, c.nodes, c.setNodeObject)
+	startFeed(ctx, a, a.core, "pods", &corev1.Pod{}, readPod, c.pods, c.setPodObject)
 	if a.NetworkPolicy {
-		startFeed(ctx, a, core, "namespaces", &corev1.Namespace{}, readNamespace, c.namespaces, c.setNamespace)
-		startFeed(ctx, a, networking, "networkpolicies", &networkingv1.NetworkPolicy{}, readPolicy, c.policies, c.setPolicy)
+		startFeed(ctx, a, a.core, "namespaces", &corev1.Namespace{}, readNamespace, c.namespaces, c.setNamespace)
+		startFeed(ctx, a, a.networking, "networkpolicies", &networkingv1.NetworkPolicy{}, readPolicy, c.policies, c.setPolicy)
 	}
-	return nil
 }
 
 type apiObject interface {

@@ -7,7 +7,7 @@ import (
 )
 
 // figures are set by the loop, and read by whoever asks for metrics.
-type figures struct{ nodes, pods, policies atomic.Int64 }
+type figures struct{ nodes, pods, policies, foreignPods atomic.Int64 }
 
 func (f *figures) count(c *cluster) {
 	f.nodes.Store(int64(len(c.nodes)))
@@ -21,5 +21,6 @@ func (a *agent) collect(page *metrics.Page) {
 	objects.Add(float64(f.nodes.Load()), "kind", "node")
 	objects.Add(float64(f.pods.Load()), "kind", "pod")
 	objects.Add(float64(f.policies.Load()), "kind", "networkpolicy")
+	page.Metric("agent_foreign_pods", metrics.Gauge, "Pods on this node that another network plugin attached.").Add(float64(f.foreignPods.Load()))
 	a.mesh.Collect(page)
 }

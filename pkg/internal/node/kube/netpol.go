@@ -2,6 +2,7 @@ package kube
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"log/slog"
 	"net/netip"
@@ -51,71 +52,85 @@ func (g group) covers(name string, n *namespace) bool {
 	return n != nil && g.namespaces.Matches(n.labels)
 }
 
-// readPolicy never fails open. A policy that it cannot read allows nothing, and
-// if the fault is in its podSelector it selects its whole namespace.
+// readPolicy never fails open. A peer or a port that it cannot read allows nothing,
+// and the rest of the policy holds. With such a podSelector, the policy selects its
+// whole namespace and allows nothing.
 func readPolicy(np *networkingv1.NetworkPolicy) *networkPolicy {
 	p := &networkPolicy{groups: map[string]group{}}
 	p.Name = keyOf(np).String()
 	p.Limits[policy.Ingress] = slices.Contains(np.Spec.PolicyTypes, networkingv1.PolicyTypeIngress)
 	p.Limits[policy.Egress] = slices.Contains(np.Spec.PolicyTypes, networkingv1.PolicyTypeEgress)
 	var err error
-	p.selects, err = metav1.LabelSelectorAsSelector(&np.Spec.PodSelector)
-	if err != nil {
+	if p.selects, err = metav1.LabelSelectorAsSelector(&np.Spec.PodSelector); err != nil {
+		slog.Error("a NetworkPolicy is invalid, and allows nothing until it is corrected", "policy", p.Name, "err", err)
 		p.selects = labels.Everything()
+		return p
 	}
 	for _, rule := range np.Spec.Ingress {
-		err = cmp.Or(err, p.addRule(policy.Ingress, np.Namespace, rule.From, rule.Ports))
+		err = errors.Join(err, p.addRule(policy.Ingress, np.Namespace, rule.From, rule.Ports))
 	}
 	for _, rule := range np.Spec.Egress {
-		err = cmp.Or(err, p.addRule(policy.Egress, np.Namespace, rule.To, rule.Ports))
+		err = errors.Join(err, p.addRule(policy.Egress, np.Namespace, rule.To, rule.Ports))
 	}
 	if err != nil {
-		slog.Error("a NetworkPolicy is invalid, and allows nothing until it is corrected", "policy", p.Name, "err", err)
-		p.Rules, p.groups = [2][]policy.Rule{}, nil
+		slog.Error("part of a NetworkPolicy is invalid, and that part allows nothing", "policy", p.Name, "err", err)
 	}
 	return p
 }
 
-func (p *networkPolicy) addRule(d policy.Direction, namespace string, peers []networkingv1.NetworkPolicyPeer, ports []networkingv1.NetworkPolicyPort) error {
+func (p *networkPolicy) addRule(d policy.Direction, namespace string, peers []networkingv1.NetworkPolicyPeer, ports []networkingv1.NetworkPolicyPort) (errs error) {
 	if !p.Limits[d] {
 		return nil
 	}
 	var rule policy.Rule
 	for _, peer := range peers {
-		if peer.IPBlock != nil {
-			block, err := readBlock(peer.IPBlock)
-			if err != nil {
-				return err
-			}
-			// An ipBlock goes by the address alone, so it covers the node too.
-			host := block
-			host.Kind = policy.Host
-			rule.Peers = append(rule.Peers, block, host)
-			continue
-		}
-		g, err := readGroup(namespace, peer)
-		if err != nil {
-			return err
-		}
-		p.groups[g.name()] = g
-		rule.Peers = append(rule.Peers, policy.Peer{Kind: policy.Group, Group: g.name()})
+		read, err := p.readPeer(namespace, peer)
+		rule.Peers, errs = append(rule.Peers, read...), errors.Join(errs, err)
 	}
 	for _, port := range ports {
-		name := ptr.Deref(port.Protocol, corev1.ProtocolTCP)
-		out := policy.Port{Protocol: protocols[name]}
-		switch {
-		case out.Protocol == 0:
-			return fmt.Errorf("protocol %q is unknown", name)
-		case port.Port == nil:
-		case port.Port.Type == intstr.String:
-			out.Name = port.Port.StrVal
-		default:
-			out.First, out.Last = uint16(port.Port.IntVal), uint16(ptr.Deref(port.EndPort, port.Port.IntVal))
-		}
-		rule.Ports = append(rule.Ports, out)
+		read, err := readPort(port)
+		rule.Ports, errs = append(rule.Ports, read...), errors.Join(errs, err)
 	}
-	p.Rules[d] = append(p.Rules[d], rule)
-	return nil
+	// A rule whose list has become empty would allow all.
+	lostPeers, lostPorts := len(peers) > 0 && rule.Peers == nil, len(ports) > 0 && rule.Ports == nil
+	if !lostPeers && !lostPorts {
+		p.Rules[d] = append(p.Rules[d], rule)
+	}
+	return errs
+}
+
+func (p *networkPolicy) readPeer(namespace string, peer networkingv1.NetworkPolicyPeer) ([]policy.Peer, error) {
+	if peer.IPBlock != nil {
+		block, err := readBlock(peer.IPBlock)
+		if err != nil {
+			return nil, err
+		}
+		// An ipBlock goes by the address alone, so it covers the node too.
+		host := block
+		host.Kind = policy.Host
+		return []policy.Peer{block, host}, nil
+	}
+	g, err := readGroup(namespace, peer)
+	if err != nil {
+		return nil, err
+	}
+	p.groups[g.name()] = g
+	return []policy.Peer{{Kind: policy.Group, Group: g.name()}}, nil
+}
+
+func readPort(port networkingv1.NetworkPolicyPort) ([]policy.Port, error) {
+	name := ptr.Deref(port.Protocol, corev1.ProtocolTCP)
+	out := policy.Port{Protocol: protocols[name]}
+	switch {
+	case out.Protocol == 0:
+		return nil, fmt.Errorf("protocol %q is unknown", name)
+	case port.Port == nil:
+	case port.Port.Type == intstr.String:
+		out.Name = port.Port.StrVal
+	default:
+		out.First, out.Last = uint16(port.Port.IntVal), uint16(ptr.Deref(port.EndPort, port.Port.IntVal))
+	}
+	return []policy.Port{out}, nil
 }
 
 func readBlock(block *networkingv1.IPBlock) (policy.Peer, error) {

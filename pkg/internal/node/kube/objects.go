@@ -1,6 +1,7 @@
 package kube
 
 import (
+	"net"
 	"net/netip"
 	"slices"
 	"time"
@@ -24,10 +25,12 @@ type node struct {
 	addrs   []netip.Addr
 	subnets []netip.Prefix
 	created time.Time
+	// status is set only on the way to the cluster, which keeps it apart.
+	status *nodeStatus
 }
 
 func (o Options) readNode(n *corev1.Node) *node {
-	out := node{created: n.CreationTimestamp.Time}
+	out := node{created: n.CreationTimestamp.Time, status: readNodeStatus(n)}
 	kinds := []corev1.NodeAddressType{corev1.NodeInternalIP, corev1.NodeExternalIP}
 	if o.PreferExternal {
 		slices.Reverse(kinds)
@@ -60,6 +63,7 @@ type pod struct {
 	addrs   []netip.Addr
 	// ports are those with a name.
 	ports []policy.Port
+	hook  *hook
 }
 
 var protocols = map[corev1.Protocol]policy.Protocol{corev1.ProtocolTCP: policy.TCP, corev1.ProtocolUDP: policy.UDP, corev1.ProtocolSCTP: policy.SCTP}
@@ -75,6 +79,7 @@ func readPod(p *corev1.Pod) *pod {
 			out.addrs = append(out.addrs, addr)
 		}
 	}
+	out.hook = readHook(p, out.addrs)
 	for _, container := range slices.Concat(p.Spec.Containers, p.Spec.InitContainers) {
 		for _, port := range container.Ports {
 			if number := uint16(port.ContainerPort); port.Name != "" {
@@ -97,6 +102,10 @@ func parsePrefix(text string) netip.Prefix {
 	_, network, err := netutils.ParseCIDRSloppy(text)
 	if err != nil {
 		return netip.Prefix{}
+	}
+	// Kubernetes reads ::ffff:192.0.2.0/120 as 192.0.2.0/24.
+	if network.IP.To4() != nil {
+		network.Mask = network.Mask[len(network.Mask)-net.IPv4len:]
 	}
 	return ipconv.Prefix(*network)
 }

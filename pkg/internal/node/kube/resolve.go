@@ -12,7 +12,8 @@ import (
 )
 
 // attachment is one of gangway's veths on this node. Its record has a pod's
-// addresses well before the API server does.
+// addresses well before the API server does. A pod that another plugin attached
+// is one with no veth.
 type attachment struct {
 	veth  string
 	addrs []netip.Addr
@@ -20,6 +21,8 @@ type attachment struct {
 	// otherNetwork says that it is not on the cluster's, so that no NetworkPolicy covers it.
 	otherNetwork bool
 }
+
+func (a attachment) name() string { return a.pod.String() + " " + a.veth }
 
 // resolver turns selectors into the compiler's workloads. It keeps only the
 // policies that select a pod on this node, and only the pods that those mention.
@@ -65,7 +68,7 @@ func (r *resolver) refresh(attachments []attachment) delta {
 
 	local, addrs := map[string]policy.Workload{}, map[netip.Addr]bool{}
 	for _, a := range attachments {
-		if w, known := r.localWorkload(a, selecting[a.veth]); known {
+		if w, known := r.localWorkload(a, selecting[a.name()]); known {
 			local[w.Name] = w
 		}
 		for _, addr := range a.addrs {
@@ -131,17 +134,17 @@ func (r *resolver) localPod(a attachment) *pod {
 	return nil
 }
 
-// selecting returns the names of the policies that select each veth, and all those policies.
+// selecting returns the names of the policies that select each attachment, and all those policies.
 func (r *resolver) selecting(attachments []attachment) (map[string][]string, []*networkPolicy) {
 	names, active := map[string][]string{}, map[*networkPolicy]bool{}
 	for _, a := range attachments {
 		p := r.localPod(a)
 		for _, np := range r.cluster.policiesIn[a.pod.Namespace] {
 			if p != nil && np.selects.Matches(p.labels) {
-				names[a.veth], active[np] = append(names[a.veth], np.Name), true
+				names[a.name()], active[np] = append(names[a.name()], np.Name), true
 			}
 		}
-		slices.Sort(names[a.veth])
+		slices.Sort(names[a.name()])
 	}
 	return names, slices.SortedFunc(maps.Keys(active), func(a, b *networkPolicy) int { return cmp.Compare(a.Name, b.Name) })
 }
@@ -195,10 +198,11 @@ func (r *resolver) localWorkload(a attachment, policies []string) (policy.Worklo
 	if p == nil {
 		return policy.Workload{}, false
 	}
-	return policy.Workload{
-		Name: a.pod.String() + " " + a.veth, Addrs: a.addrs, Groups: r.groupsOf(a.pod.Namespace, p), Ports: p.ports,
-		Policies: policies, Veth: a.veth, Bridge: bridgeName,
-	}, true
+	w := policy.Workload{Name: a.name(), Addrs: a.addrs, Groups: r.groupsOf(a.pod.Namespace, p), Ports: p.ports, Policies: policies, Veth: a.veth}
+	if a.veth != "" {
+		w.Bridge = bridgeName
+	}
+	return w, true
 }
 
 // remoteWorkload returns the zero value unless the pod is on another node, and a policy here mentions it.

@@ -37,6 +37,10 @@ func TestReadPolicy(t *testing.T) {
 		`{ports: [{port: 80}, {protocol: SCTP, port: 1, endPort: 9}, {protocol: UDP}, {port: web}]}`: {{Ports: []policy.Port{
 			{Protocol: policy.TCP, First: 80, Last: 80}, {Protocol: policy.SCTP, First: 1, Last: 9}, {Protocol: policy.UDP}, {Protocol: policy.TCP, Name: "web"},
 		}}},
+		`{from: [{ipBlock: {cidr: "::ffff:10.0.0.0/104", except: ["::ffff:a01:0/112"]}}]}`: {{Peers: []policy.Peer{block, host}}},
+		// What cannot be read leaves the other peers and rules alone.
+		`{from: [{ipBlock: {cidr: lan}}, {podSelector: {}}]}`: {{Peers: []policy.Peer{group("pods {} in x")}}},
+		`{from: [{}]}, {}`: {{}},
 		// What cannot be read must not turn into a rule that allows anyone.
 		`{from: [{}]}`:                     nil,
 		`{from: [{ipBlock: {cidr: lan}}]}`: nil,

@@ -1,9 +1,11 @@
 package kube
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"runtime/debug"
+	"slices"
 	"time"
 
 	loop "github.com/gangway-cni/gangway/pkg/internal/node"
@@ -11,16 +13,19 @@ import (
 
 // The agent's tasks, by the names that the log and the metrics show.
 const (
-	taskTakeOver = "takeover"
-	taskPlugin   = "plugin"
-	taskList     = "list"
-	taskModule   = "module"
-	taskPolicy   = "policy"
-	taskTopology = "nodes"
-	taskGuard    = "guard"
-	taskRoutes   = "routes"
-	taskNetwork  = "network"
-	taskProxy    = "proxy"
+	taskTakeOver   = "takeover"
+	taskPlugin     = "plugin"
+	taskList       = "list"
+	taskModule     = "module"
+	taskPolicy     = "policy"
+	taskTopology   = "nodes"
+	taskGuard      = "guard"
+	taskRoutes     = "routes"
+	taskNetwork    = "network"
+	taskProxy      = "proxy"
+	taskForeign    = "foreign-pods"
+	taskPlanStatus = "status"
+	taskSendStatus = "send-status"
 )
 
 const (
@@ -42,11 +47,14 @@ func (a *agent) tasks(ctx context.Context) []loop.Task {
 		{Name: taskList, Run: func() error { return a.awaitLists(ctx) }, Background: true},
 		{Name: taskModule, Run: a.syncModule, Needs: begun},
 		{Name: taskTopology, Run: a.syncTopology, Needs: begun},
+		{Name: taskForeign, Run: a.findForeignPods, Needs: begun, Every: resync},
 		{Name: taskPolicy, Run: a.syncPolicy, Needs: begun},
 		{Name: taskGuard, Run: a.syncGuard, Needs: []string{taskTopology, taskPolicy}, Every: resync},
 		{Name: taskRoutes, Run: a.syncRoutes, Needs: []string{taskGuard}, Every: resync},
 		{Name: taskNetwork, Run: a.syncNetwork, Needs: []string{taskGuard}, Every: resync, Paths: []string{a.ConfDir}},
 		{Name: taskProxy, Run: a.checkProxy, Needs: []string{taskPolicy}},
+		{Name: taskPlanStatus, Run: a.planStatus, Needs: []string{taskNetwork}},
+		{Name: taskSendStatus, Run: func() error { return a.sendStatus(ctx) }, Needs: []string{taskPlanStatus}, Background: true},
 	}
 }
 
@@ -74,14 +82,19 @@ func (a *agent) syncPolicy() error {
 	e := a.enforcer
 	if a.vethsChanged.Swap(false) {
 		e.current = false
+		a.loop.Request(taskPlanStatus)
 	}
 	if a.policyTableChanged.Swap(false) {
 		e.program = nil
 	}
 	if e.enforcing != (len(a.cluster.policies) > 0) {
-		a.loop.Request(taskNetwork, taskProxy)
+		a.loop.Request(taskNetwork, taskProxy, taskPlanStatus)
 	}
-	return e.sync()
+	if err := e.sync(); err != nil {
+		return err
+	}
+	_ = e.podPolicies().Save() // only ls would miss it
+	return nil
 }
 
 // ipvsLink is where kube-proxy keeps Services' addresses in its ipvs mode.
@@ -107,6 +120,7 @@ func (a *agent) syncTopology() error {
 	}
 	a.topology = t
 	a.mesh.Set(t)
+	a.loop.Admit(slices.Concat(t.NodeAddrs(), t.PodSubnets(), t.Strays, a.Mesh.IngressCIDRs))
 	if a.enforcer.setGateways(t.Gateways()) {
 		a.loop.Request(taskPolicy)
 	}
@@ -139,10 +153,10 @@ func (a *agent) syncNetwork() error {
 		return err
 	}
 	if err := setUp(file); err != nil {
-		return err
+		return cmp.Or(refuseLeftoverLink(a.topology.Self.Subnets), err)
 	}
 	if err := filterBridge(a.links); err != nil {
 		return err
 	}
-	return installConflist(file, a.ConfDir)
+	return a.installConflist(e)
 }

@@ -10,6 +10,7 @@ import (
 	"maps"
 	"net"
 	"net/http"
+	"net/netip"
 	"slices"
 	"strings"
 	"sync/atomic"
@@ -18,6 +19,7 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/attach"
 	"github.com/gangway-cni/gangway/pkg/internal/daemon"
 	"github.com/gangway-cni/gangway/pkg/internal/drift"
+	"github.com/gangway-cni/gangway/pkg/internal/ipconv"
 	"github.com/gangway-cni/gangway/pkg/internal/node"
 	"github.com/gangway-cni/gangway/pkg/internal/ops/metrics"
 )
@@ -26,11 +28,13 @@ import (
 type Loop struct {
 	*node.Loop
 	repairs atomic.Int64
+	clients atomic.Pointer[[]netip.Prefix]
 }
 
 // New returns the loop of an agent.
 func New(name daemon.Name) *Loop {
 	l := &Loop{}
+	l.Admit(nil)
 	l.Loop = node.New(node.Options{Name: name, Report: l.logRepair, StatusChanged: logStatus})
 	return l
 }
@@ -47,7 +51,7 @@ func (l *Loop) logRepair(mended []drift.Fault, err error) {
 
 func logStatus(before, after daemon.Status) {
 	for _, problem := range after.Problems {
-		if problem != node.Starting && !slices.Contains(before.Problems, problem) {
+		if problem != daemon.Starting && !slices.Contains(before.Problems, problem) {
 			slog.Error("not ready, and will try again", "reason", problem)
 		}
 	}
@@ -66,12 +70,26 @@ func logStatus(before, after daemon.Status) {
 	}
 }
 
-// Server says where an agent serves, and what. Its functions are called from any goroutine.
+// Server says where an agent serves, and what. Collect is called from any goroutine.
 type Server struct {
 	// Address is empty for none.
 	Address string
 	// Collect adds the agent's own metrics to those of the host and the loop.
 	Collect func(*metrics.Page)
+}
+
+// Admit says who may read the metrics, which name workloads and count their
+// traffic: the cluster's nodes and workloads. The node itself always may.
+func (l *Loop) Admit(clients []netip.Prefix) { l.clients.Store(&clients) }
+
+func (l *Loop) admits(r *http.Request) bool {
+	remote, _ := netip.ParseAddrPort(r.RemoteAddr) // the zero value matches nothing
+	client := remote.Addr().Unmap().WithZone("")
+	local := r.Context().Value(http.LocalAddrContextKey).(*net.TCPAddr)
+	if client.IsLoopback() || client == ipconv.Addr(local.IP) {
+		return true
+	}
+	return slices.ContainsFunc(*l.clients.Load(), func(p netip.Prefix) bool { return p.Contains(client) })
 }
 
 // Serve starts to answer /readyz and /metrics, until ctx ends.
@@ -84,14 +102,21 @@ func (l *Loop) Serve(ctx context.Context, s Server) error {
 		return fmt.Errorf("%w; give --listen another port, and the readiness probe too", err)
 	}
 	mux := http.NewServeMux()
-	mux.HandleFunc("GET /readyz", func(w http.ResponseWriter, _ *http.Request) {
-		if problems := l.Status().Problems; problems != nil {
+	mux.HandleFunc("GET /readyz", func(w http.ResponseWriter, r *http.Request) {
+		switch problems := l.Status().Problems; {
+		case problems == nil:
+			fmt.Fprintln(w, "ok")
+		case l.admits(r):
 			http.Error(w, strings.Join(problems, "\n"), http.StatusServiceUnavailable)
+		default:
+			http.Error(w, "not ready", http.StatusServiceUnavailable)
+		}
+	})
+	mux.HandleFunc("GET /metrics", func(w http.ResponseWriter, r *http.Request) {
+		if !l.admits(r) {
+			http.Error(w, r.RemoteAddr+" is outside the cluster; to let it read the metrics, give the agent --ingress-cidr", http.StatusForbidden)
 			return
 		}
-		fmt.Fprintln(w, "ok")
-	})
-	mux.HandleFunc("GET /metrics", func(w http.ResponseWriter, _ *http.Request) {
 		page, err := attach.With(metrics.Collect)
 		if err != nil {
 			slog.Error("cannot read the host's metrics", "err", err)

@@ -6,6 +6,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/gangway-cni/gangway/pkg/internal/attach"
+	"github.com/gangway-cni/gangway/pkg/internal/daemon"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nft"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/overlay"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/ruleset"
@@ -26,6 +27,21 @@ func (e *exam) standing(a attach.Attachment) policy.Standing {
 		return policy.Standing{}
 	}
 	return s
+}
+
+// stoppedAgent finds a node that has NetworkPolicy, and no agent to apply it to new pods.
+func (e *exam) stoppedAgent() []Finding {
+	table, err := e.host.Ruleset().Table(ruleset.Table{Family: unix.NFPROTO_BRIDGE, Name: overlay.PolicyTable})
+	if e.failed(err) || !table.Exists {
+		return nil
+	}
+	if status, err := daemon.Find(daemon.Kubernetes); status != nil || err != nil {
+		return nil
+	}
+	return []Finding{{
+		Check: "agent", Severity: Fault, Message: "this node has NetworkPolicy, and gangway-agent does not run",
+		Effect: "running pods keep their rules, and no new pod can start", Remedy: "read the log of this node's pod in the DaemonSet gangway",
+	}}
 }
 
 // closedPods finds the pods that the agent has not given their rules.
