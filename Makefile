@@ -53,6 +53,12 @@ agent: build
 image:
 	GO='$(GO)' VERSION='$(VERSION)' ARCHES='$(ARCHES)' IMAGE='$(IMAGE)' scripts/image.sh 'dist/gangway_$(VERSION:v%=%)_image.tar'
 
+# The Kubernetes manifest, from the Helm chart. It needs helm.
+.PHONY: manifest
+manifest:
+	sed -i -E 's/^(version|appVersion): .*/\1: $(VERSION:v%=%)/' conflist-examples/chart/Chart.yaml
+	manifest=$$(scripts/manifest.sh) && printf '%s\n' "$$manifest" >conflist-examples/kubernetes-daemonset.yaml
+
 # The image for this machine, and one to upgrade to.
 .PHONY: test-images
 test-images:

@@ -1,5 +1,5 @@
-# A cluster's pod network and NetworkPolicy. docs/kubernetes.md says how to get
-# the image to the nodes, and lists the flags.
+# A cluster's pod network and NetworkPolicy, for Kubernetes 1.30 and later. See docs/kubernetes.md.
+# "make manifest" writes this file from the Helm chart in conflist-examples/chart.
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -17,6 +17,10 @@ rules:
   - apiGroups: [networking.k8s.io]
     resources: [networkpolicies]
     verbs: [list, watch]
+  # The ValidatingAdmissionPolicy gangway confines this right. Never grant one without the other.
+  - apiGroups: [""]
+    resources: [nodes/status]
+    verbs: [patch]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
@@ -64,13 +68,14 @@ spec:
       hostPID: true
       containers:
         - name: agent
-          image: localhost/gangway:0.3.0
-          imagePullPolicy: IfNotPresent
+          image: gangway.invalid/gangway:0.3.0
+          imagePullPolicy: Never
           args:
-            - --tunnel=auto
-            - --network-policy=true
             - --cni-bin-dir=/opt/cni/bin
             - --cni-conf-dir=/etc/cni/net.d
+            - --listen=:9642
+            - --network-policy=true
+            - --tunnel=auto
           env:
             - name: NODE_NAME
               valueFrom:
@@ -96,3 +101,48 @@ spec:
               cpu: 10m
               memory: 40Mi
           terminationMessagePolicy: FallbackToLogsOnError
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: gangway
+spec:
+  failurePolicy: Fail
+  matchConstraints:
+    resourceRules:
+      - apiGroups: [""]
+        apiVersions: [v1]
+        operations: [UPDATE]
+        resources: [nodes/status]
+  matchConditions:
+    - name: agent
+      expression: request.userInfo.username == "system:serviceaccount:kube-system:gangway"
+  variables:
+    - name: both
+      expression: "[dyn(object), dyn(oldObject)]"
+    - name: annotations
+      expression: variables.both.map(node, node.metadata.?annotations.orValue({}))
+    - name: conditions
+      expression: variables.both.map(node, node.status.?conditions.orValue([]).filter(c, c.type != "NetworkUnavailable"))
+  validations:
+    - message: gangway's agent may change only its own node
+      expression: request.userInfo.?extra[?"authentication.kubernetes.io/node-name"].orValue([]) == [object.metadata.name]
+    - message: gangway's agent may change only its own annotation
+      expression: >-
+        variables.both.all(a, variables.both.all(b,
+          a.metadata.all(k, k in ["annotations", "managedFields"] || a.metadata[?k] == b.metadata[?k]))) &&
+        variables.annotations.all(a, variables.annotations.all(b,
+          a.all(k, k == "gangway-cni.github.io/pod-addresses" || a[?k] == b[?k])))
+    - message: gangway's agent may change only the condition NetworkUnavailable
+      expression: >-
+        variables.both.all(a, variables.both.all(b,
+          a.status.all(k, k == "conditions" || a.status[?k] == b.status[?k]))) &&
+        variables.conditions[0] == variables.conditions[1]
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: gangway
+spec:
+  policyName: gangway
+  validationActions: [Deny]

@@ -9,7 +9,9 @@ out=${1:?is not given; run make image}
 : "${VERSION:?is not set; run make image}"
 VERSION=${VERSION#v}
 arches=${ARCHES:-amd64 arm64 arm}
-image=${IMAGE:-localhost/gangway:$VERSION}
+# No registry can have this name. A node would ask its own port 80 for one under
+# localhost, and any pod can have that port.
+image=${IMAGE:-gangway.invalid/gangway:$VERSION}
 epoch=${SOURCE_DATE_EPOCH:-$(git log -1 --format=%ct 2>/dev/null || echo 1)}
 export CGO_ENABLED=0 LC_ALL=C TZ=UTC
 umask 022

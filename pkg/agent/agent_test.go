@@ -36,8 +36,8 @@ func TestManifestIsThisRelease(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	if image := "image: localhost/gangway:" + version.Version + "\n"; !strings.Contains(string(manifest), image) {
-		t.Errorf("the manifest lacks %q", image)
+	if image := "image: gangway.invalid/gangway:" + version.Version + "\n"; !strings.Contains(string(manifest), image) {
+		t.Errorf("the manifest lacks %q; run make manifest", image)
 	}
 	args := regexp.MustCompile(`--[a-z-]+=\S+`).FindAllString(string(manifest), -1)
 	if _, _, err := parse(args); err != nil || len(args) == 0 {

@@ -49,6 +49,7 @@ func TestKubernetesAgent(t *testing.T) {
 				{"bandwidth", s.bandwidth, "iptables"},
 				{"NetworkPolicy", s.truthTables, ""},
 				{"new pods under policy", s.newPods, "iptables"},
+				{"a postStart hook", s.postStart, "iptables"},
 				{"while the agent is down", s.agentDown, "iptables"},
 				{"damage, with the API server lost", s.damage, "nftables"},
 				{"a rolling upgrade", s.upgrade, "nftables"},
@@ -91,7 +92,11 @@ func (s *kubeStory) install() {
 	s.node2.WriteFile(other, rig.Chain("1.0.0", "other", `{"type": "other"}`))
 	s.join(s.node1, 1)
 	s.join(s.node2, 2)
-	s.kubectl("", "apply", "-f", rig.Path(s.t, "conflist-examples", "kubernetes-daemonset.yaml"))
+	if s.proxyMode == "nftables" {
+		s.helm("install")
+	} else {
+		s.kubectl("", "apply", "-f", manifestPath(s.t))
+	}
 
 	s.node2.awaitAgentSays("/readyz", other+" sorts before 10-gangway.conflist")
 	if made := s.node2.Snapshot().Matching("gangway", "route 10.244."); len(made) > 0 {
@@ -110,6 +115,11 @@ func (s *kubeStory) install() {
 	s.expectIn(s.c, 2)
 }
 
+func (s *kubeStory) helm(verb string, flags ...string) {
+	s.t.Helper()
+	s.host.Run("env", append([]string{"HOME=/run/helm", "helm", verb, "gangway", chartPath(s.t), "--namespace", "kube-system", "--kubeconfig", s.kubeconfig}, flags...)...)
+}
+
 func (s *kubeStory) expectIn(pod *rig.Node, number int) {
 	s.t.Helper()
 	if subnets := kubeSubnets(number); !subnets[0].Contains(pod.IPv4) || !subnets[1].Contains(pod.IPv6) {
@@ -120,7 +130,11 @@ func (s *kubeStory) expectIn(pod *rig.Node, number int) {
 func (s *kubeStory) lateNode() {
 	s.node3 = s.agentNode(s.lan.RemoteHost, "node3")
 	s.nodes = append(s.nodes, s.node3)
+	image := strings.TrimSpace(s.node3.Sh("ctr -n k8s.io images ls -q | grep /gangway:"))
+	s.node3.Run("ctr", "-n", "k8s.io", "images", "rm", image)
 	s.join(s.node3, 3)
+	s.await("ErrImageNeverPull", "-n", "kube-system", "get", "pods", "--field-selector", "spec.nodeName=node3")
+	s.node3.importImage(testImage(s.t, "image.tar"))
 	s.awaitAgents(s.nodes...)
 	s.service = s.expose("anywhere", s.a, 30080, "type: NodePort")
 	s.client.ReachesAll(s.node3.Port(30080), "a") // though it has had no pod
@@ -192,10 +206,7 @@ func (s *kubeStory) upgrade() {
 	}
 	version := strings.Fields(s.node1.MustGangway("version"))[1] + "-next"
 	check := s.keepTalking()
-	s.kubectl("", "-n", "kube-system", "patch", "daemonset", "gangway", "--type=json", "-p", fmt.Sprintf(`[
-		{"op": "replace", "path": "/spec/template/spec/containers/0/image", "value": "localhost/gangway:%s"},
-		{"op": "add", "path": "/spec/template/spec/containers/0/args/-", "value": "--ingress-cidr=%s/32,%s/128"}]`,
-		strings.TrimPrefix(version, "v"), s.client.IPv4, s.client.IPv6))
+	s.helm("upgrade", "--set", "image.tag="+strings.TrimPrefix(version, "v"), "--set", fmt.Sprintf("flags.ingress-cidr={%s/32,%s/128}", s.client.IPv4, s.client.IPv6))
 	s.awaitAgents(s.nodes...)
 	check()
 	for _, node := range s.nodes {
@@ -278,7 +289,7 @@ func (s *kubeStory) removal() {
 	s.kubectl("", "delete", "node", "node2")
 	s.awaitNoRoute(s.node1, kubeSubnets(2))
 
-	s.kubectl("", "delete", "--cascade=foreground", "-f", rig.Path(s.t, "conflist-examples", "kubernetes-daemonset.yaml"), "--timeout", kubePatience.String())
+	s.kubectl("", "delete", "--cascade=foreground", "-f", manifestPath(s.t), "--timeout", kubePatience.String())
 	s.node1.expectNothingLeft()
 	s.node3.expectNothingLeft()
 }

@@ -170,6 +170,23 @@ spec:
 	}
 }
 
+// postStart runs a pod whose hook waits for a server on another node. It keeps the policy that newPods left.
+func (s *kubeStory) postStart() {
+	s.create(fmt.Sprintf(`apiVersion: v1
+kind: Pod
+metadata: {name: hooked, labels: {app: c}}
+spec:
+  nodeName: node3
+  automountServiceAccountToken: false
+  terminationGracePeriodSeconds: 1
+  containers:
+    - name: idle
+      image: %s
+      lifecycle: {postStart: {exec: {command: [sh, -c, "until nc -w 1 %s %d -e true; do sleep 0.1; done"]}}}
+`, busyboxImage, s.a.IPv4, kubePodPort))
+	s.await("Running", "get", "pod", "hooked", "-o", "jsonpath={.status.phase}")
+}
+
 func (s *kubeStory) agentDown() {
 	s.enforce(onlyCAndD)
 	s.node1.Run("grep", "needsAgent", kubeConfDir+"/10-gangway.conflist")

@@ -30,6 +30,7 @@ type APIServer struct {
 	// Kubeconfig has an administrator's credentials.
 	Kubeconfig, CAFile string
 
+	host       *Host
 	url, token string
 	client     http.Client
 }
@@ -38,18 +39,12 @@ type APIServer struct {
 func (h *Host) StartAPIServer(start func(argv ...string), flags ...string) *APIServer {
 	h.t.Helper()
 	dir := h.t.TempDir()
-	s := &APIServer{Kubeconfig: dir + "/kubeconfig", CAFile: dir + "/apiserver.crt", url: fmt.Sprintf("https://%s:6443", h.IPv4), token: rand.Text()}
+	s := &APIServer{host: h, CAFile: dir + "/apiserver.crt", url: fmt.Sprintf("https://%s:6443", h.IPv4), token: rand.Text()}
 	key, err := rsa.GenerateKey(rand.Reader, 2048)
 	must(h.t, err)
 	h.WriteFile("/run/accounts.key", string(pem.EncodeToMemory(&pem.Block{Type: "RSA PRIVATE KEY", Bytes: x509.MarshalPKCS1PrivateKey(key)})))
 	h.WriteFile("/run/tokens.csv", s.token+",admin,admin,system:masters\n")
-	h.WriteFile(s.Kubeconfig, fmt.Sprintf(`apiVersion: v1
-kind: Config
-current-context: test
-contexts: [{name: test, context: {cluster: test, user: admin}}]
-clusters: [{name: test, cluster: {server: %q, certificate-authority: apiserver.crt}}]
-users: [{name: admin, user: {token: %q}}]
-`, s.url, s.token))
+	s.Kubeconfig = s.KubeconfigWith(s.token)
 
 	start("etcd", "--data-dir", "/var/lib/etcd", "--listen-peer-urls", "http://127.0.0.1:2380",
 		"--listen-client-urls", "http://127.0.0.1:2379", "--advertise-client-urls", "http://127.0.0.1:2379")
@@ -75,6 +70,27 @@ users: [{name: admin, user: {token: %q}}]
 		return s.Send(http.MethodGet, "/readyz", "")
 	})
 	return s
+}
+
+// KubeconfigWith writes a file of credentials that has a token, and returns its path.
+func (s *APIServer) KubeconfigWith(token string) string {
+	s.host.t.Helper()
+	path := s.host.t.TempDir() + "/kubeconfig"
+	s.host.WriteFile(path, fmt.Sprintf(`apiVersion: v1
+kind: Config
+current-context: test
+contexts: [{name: test, context: {cluster: test, user: test}}]
+clusters: [{name: test, cluster: {server: %q, certificate-authority: %q}}]
+users: [{name: test, user: {token: %q}}]
+`, s.url, s.CAFile, token))
+	return path
+}
+
+// As returns the server as the holder of another token sees it.
+func (s *APIServer) As(token string) *APIServer {
+	other := *s
+	other.token = token
+	return &other
 }
 
 // Send makes one request. A PATCH is a JSON merge patch.

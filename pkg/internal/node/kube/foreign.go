@@ -37,7 +37,7 @@ func (a *agent) findForeignPods() error {
 	if found != nil {
 		warning = &daemon.Warning{
 			Message: "another network plugin attached these pods: " + strings.Join(names, ", "),
-			Effect:  "NetworkPolicy holds only for what the node routes for them, and they can send from other pods' addresses",
+			Effect:  "this node's new pods may not reach them, and NetworkPolicy holds only for what the node routes from their own addresses",
 			Remedy:  "delete them, so that they start again on gangway's network",
 		}
 	}
