@@ -83,7 +83,11 @@ func TestANodeIsItselfWhicheverAddressItSendsFrom(t *testing.T) {
 	laptop.Blocked(slices.Concat(near.pod.Port(80), far.pod.Port(80))...)
 
 	far.await(4, 0, "")
-	far.host.Diagnose().WantNone()
+	for _, f := range far.host.Diagnose().Findings {
+		if f.Check != "br-netfilter" { // which is an agent's to load
+			t.Errorf("doctor raised an alarm: %+v", f)
+		}
+	}
 }
 
 func TestADeadNodeTakesNothingFromALiveOne(t *testing.T) {
