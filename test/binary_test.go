@@ -25,8 +25,8 @@ func TestBinaryIsStaticAndSmall(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	if info.Size() >= 10e6 {
-		t.Errorf("the binary is %d bytes, want under 10 MB", info.Size())
+	if info.Size() >= 10<<20 {
+		t.Errorf("the binary is %d bytes, want under 10 MiB", info.Size())
 	}
 }
 

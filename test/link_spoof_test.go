@@ -30,7 +30,7 @@ func TestIPSpoofCheckLetsOwnTrafficPass(t *testing.T) {
 
 	web.MustDel(conflist)
 	neighbour.MustDel(conflist)
-	wantNoText(t, s.host.Nft("ruleset"), "table bridge")
+	wantNoText(t, s.host.Nft("ruleset"), "vethg")
 }
 
 func TestNeighbourCannotTakeAnAddress(t *testing.T) {

@@ -127,7 +127,8 @@ func TestPolicyChangesInOneTransaction(t *testing.T) {
 	s.host.Run("rm", rig.PolicyDir+"/jobs.json")
 	s.job("team-a", "next")
 	s.other.ReachesAll(s.everyWayTo(s.db), s.db.Name)
-	wantNoText(t, s.host.Nft("ruleset"), "gangway_policy", "table bridge")
+	wantNoText(t, s.host.Nft("ruleset"), "gangway_policy")
+	wantNoText(t, s.host.Nft("set", "bridge", "gangway", "ip_checked"), "vethg")
 }
 
 func (s *tenancy) repairCommand() *exec.Cmd { return exec.Command(rig.Gangway(s.t), "repair") }

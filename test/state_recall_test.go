@@ -50,3 +50,26 @@ func TestSettingsOutliveBothStateFolders(t *testing.T) {
 		})
 	}
 }
+
+func TestLostNetworkStaysClosedBesideANewOne(t *testing.T) {
+	s := newSite(t)
+	admitted := s.lan.Client("admitted")
+	conflist := mynetWith(ipamV4, `"conditionsV4": ["-s", "`+admitted.IPv4.String()+`"]`)
+	web, port := s.attach("web", conflist, rig.Publish(8080, 80)), rig.TCP(s.host.IPv4, 8080)
+	s.host.Sh("rm -r /run/gangway /var/lib/cni/*")
+
+	s.wantWorking(s.attach("db", othernet, rig.Publish(9090, 80)), 9090)
+	admitted.Reaches(port, "web")
+	s.client.Blocked(port)
+	s.wantEgress(web)
+
+	// With the rules gone too, nothing tells who was admitted.
+	s.host.Sh("nft delete table inet gangway")
+	s.host.MustGangway("repair")
+	s.wantEgress(web)
+	s.client.Blocked(port)
+
+	s.attach("next", conflist)
+	admitted.Reaches(port, "web")
+	s.client.Blocked(port)
+}

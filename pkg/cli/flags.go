@@ -12,7 +12,7 @@ import (
 
 	"github.com/gangway-cni/gangway/pkg/internal/attach"
 	"github.com/gangway-cni/gangway/pkg/internal/config"
-	"github.com/gangway-cni/gangway/pkg/internal/store"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel"
 )
 
 // portFlag is a host port, with a protocol of 0 for any.
@@ -35,7 +35,7 @@ func (f *portFlag) Set(text string) error {
 	return nil
 }
 
-func (f *portFlag) within(run store.PortRun) bool {
+func (f *portFlag) within(run kernel.PortRun) bool {
 	return (f.protocol == 0 || f.protocol == run.Protocol) && f.number >= run.HostPort && f.number-run.HostPort < run.Count
 }
 

@@ -12,10 +12,9 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/gangway-cni/gangway/pkg/internal/attach"
-	"github.com/gangway-cni/gangway/pkg/internal/attach/policies"
 	"github.com/gangway-cni/gangway/pkg/internal/config"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel"
 	"github.com/gangway-cni/gangway/pkg/internal/policy"
-	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // lsReport is the output of ls --json.
@@ -89,9 +88,9 @@ that select it, and the packets that they dropped as ingress/egress. Filters mus
 		listed := slices.DeleteFunc(view.Attachments, func(a attach.Attachment) bool {
 			return *network != "" && a.Network.Name != *network ||
 				port.number != 0 && !slices.ContainsFunc(a.Ports, port.within) ||
-				within.IsValid() && !slices.ContainsFunc(a.Addresses, func(held store.Address) bool { return within.Contains(held.Prefix.Addr()) })
+				within.IsValid() && !slices.ContainsFunc(a.Addresses, func(held kernel.Address) bool { return within.Contains(held.Prefix.Addr()) })
 		})
-		statuses, err := attach.With(func(h *attach.Host) (map[string]policies.Status, error) { return h.Policies(listed...) })
+		statuses, err := attach.With(func(h *attach.Host) (map[string]attach.PolicyStatus, error) { return h.Policies(listed...) })
 		if err != nil {
 			return err
 		}
@@ -109,7 +108,7 @@ that select it, and the packets that they dropped as ingress/egress. Filters mus
 	return cmd
 }
 
-func newLsReport(attachments []attach.Attachment, statuses map[string]policies.Status) lsReport {
+func newLsReport(attachments []attach.Attachment, statuses map[string]attach.PolicyStatus) lsReport {
 	report := lsReport{Attachments: []listedAttachment{}}
 	for _, a := range attachments {
 		listed := listedAttachment{
@@ -135,7 +134,7 @@ func newLsReport(attachments []attach.Attachment, statuses map[string]policies.S
 	return report
 }
 
-func printAttachments(p *printer, attachments []attach.Attachment, statuses map[string]policies.Status, now time.Time) {
+func printAttachments(p *printer, attachments []attach.Attachment, statuses map[string]attach.PolicyStatus, now time.Time) {
 	header := []string{"NETWORK", "WORKLOAD", "CONTAINER", "ADDRESSES", "PORTS", "AGE", "STATE"}
 	stateColumn := len(header) - 1
 	if len(statuses) > 0 {
@@ -159,7 +158,7 @@ func printAttachments(p *printer, attachments []attach.Attachment, statuses map[
 	})
 }
 
-func policyNames(status policies.Status) []string {
+func policyNames(status attach.PolicyStatus) []string {
 	names := []string{}
 	for _, p := range status.Selecting {
 		names = append(names, p.Name)
@@ -177,9 +176,9 @@ func addressesOf(a attach.Attachment) []string {
 
 // formatPorts writes runs as Docker does, but once for all of their protocols:
 // 8000-8009->80-89/tcp+udp.
-func formatPorts(ports store.Ports) string {
+func formatPorts(ports kernel.Ports) string {
 	ports = slices.Clone(ports)
-	slices.SortStableFunc(ports, func(a, b store.PortRun) int { return cmp.Compare(a.HostPort, b.HostPort) })
+	slices.SortStableFunc(ports, func(a, b kernel.PortRun) int { return cmp.Compare(a.HostPort, b.HostPort) })
 	var texts []string
 	written := map[string]int{}
 	for _, run := range ports {

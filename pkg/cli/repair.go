@@ -13,7 +13,6 @@ import (
 
 	"github.com/gangway-cni/gangway/pkg/internal/attach"
 	"github.com/gangway-cni/gangway/pkg/internal/config"
-	"github.com/gangway-cni/gangway/pkg/internal/drift"
 	"github.com/gangway-cni/gangway/pkg/internal/node"
 	"github.com/gangway-cni/gangway/pkg/internal/ops/doctor"
 	"github.com/gangway-cni/gangway/pkg/internal/ops/validate"
@@ -21,8 +20,9 @@ import (
 
 // repairReport is the output of repair --json.
 type repairReport struct {
-	Mended []mendedFault `json:"mended"`
-	Error  string        `json:"error"`
+	Mended  []mendedFault `json:"mended"`
+	Applied []string      `json:"applied,omitempty"`
+	Error   string        `json:"error"`
 }
 
 type mendedFault struct {
@@ -58,19 +58,20 @@ A Kubernetes node then forwards NodePorts before it has had a pod.`,
 		p := newPrinter(cmd.OutOrStdout())
 		if *conflist != "" {
 			if err := setUp(newPrinter(cmd.ErrOrStderr()), *conflist); err != nil {
-				printRepair(p, *asJSON, nil, err)
+				printRepair(p, *asJSON, attach.Repaired{}, err)
 				return err
 			}
 		}
 		if *stay {
 			return keepRepairing(cmd, *asJSON)
 		}
-		mended, err := attach.With(func(h *attach.Host) ([]drift.Fault, error) {
-			mended, err := h.Repair()
+		done, err := attach.With(func(h *attach.Host) (attach.Repaired, error) {
+			done, err := h.Repair()
 			resumed, resumeErr := h.Resume(nil)
-			return append(mended, resumed.Mended...), errors.Join(err, resumeErr)
+			done.Mended = append(done.Mended, resumed.Mended...)
+			return done, errors.Join(err, resumeErr)
 		})
-		printRepair(p, *asJSON, mended, err)
+		printRepair(p, *asJSON, done, err)
 		return cmp.Or(err, p.err)
 	}
 	return cmd
@@ -105,10 +106,10 @@ func keepRepairing(cmd *cobra.Command, asJSON bool) error {
 	defer stop()
 	out, notes := newPrinter(cmd.OutOrStdout()), newPrinter(cmd.ErrOrStderr())
 	var printing sync.Mutex
-	report := func(mended []drift.Fault, err error) {
+	report := func(done attach.Repaired, err error) {
 		printing.Lock()
 		defer printing.Unlock()
-		printRepair(out, asJSON, mended, err)
+		printRepair(out, asJSON, done, err)
 		if err != nil {
 			notes.printf("gangway: %s\n", escapeLines(err.Error()))
 		}
@@ -119,20 +120,23 @@ func keepRepairing(cmd *cobra.Command, asJSON bool) error {
 	})
 }
 
-func printRepair(p *printer, asJSON bool, mended []drift.Fault, failure error) {
+func printRepair(p *printer, asJSON bool, done attach.Repaired, failure error) {
 	if asJSON {
-		report := repairReport{[]mendedFault{}, errorText(failure)}
-		for _, f := range mended {
+		report := repairReport{[]mendedFault{}, done.Applied, errorText(failure)}
+		for _, f := range done.Mended {
 			check, _ := doctor.CheckOf(f.Piece)
 			report.Mended = append(report.Mended, mendedFault{check, f.Network, f.Text})
 		}
 		p.err = p.json(report)
 		return
 	}
-	for _, f := range mended {
+	for _, f := range done.Mended {
 		p.printf("%s: %s\n", p.paint(green, "mended"), escape(f.Text))
 	}
-	if len(mended) == 0 && failure == nil {
+	for _, text := range done.Applied {
+		p.printf("%s: %s\n", p.paint(green, "applied"), escape(text))
+	}
+	if len(done.Mended)+len(done.Applied) == 0 && failure == nil {
 		p.printf("nothing to mend\n")
 	}
 }

@@ -24,7 +24,7 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/cnierr"
 	"github.com/gangway-cni/gangway/pkg/internal/config"
 	"github.com/gangway-cni/gangway/pkg/internal/journal"
-	"github.com/gangway-cni/gangway/pkg/internal/store"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel"
 	"github.com/gangway-cni/gangway/pkg/internal/version"
 )
 
@@ -45,7 +45,7 @@ func StandsIn(name string) bool {
 func Main(name string) int {
 	r := &request{command: os.Getenv("CNI_COMMAND"), Call: attach.Call{
 		Role:  config.RoleGangway,
-		Key:   store.Key{ContainerID: os.Getenv("CNI_CONTAINERID"), IfName: os.Getenv("CNI_IFNAME")},
+		Key:   kernel.Key{ContainerID: os.Getenv("CNI_CONTAINERID"), IfName: os.Getenv("CNI_IFNAME")},
 		Netns: os.Getenv("CNI_NETNS"), Path: os.Getenv("CNI_PATH"), Args: os.Getenv("CNI_ARGS"),
 	}}
 	if StandsIn(name) {

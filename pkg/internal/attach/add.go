@@ -1,25 +1,24 @@
 package attach
 
 import (
-	"errors"
-	"slices"
+	"fmt"
+	"os"
+	"strings"
 	"time"
 
 	"github.com/containernetworking/cni/pkg/types"
+	types100 "github.com/containernetworking/cni/pkg/types/100"
 
-	"github.com/gangway-cni/gangway/pkg/internal/attach/address"
 	"github.com/gangway-cni/gangway/pkg/internal/attach/compat"
 	"github.com/gangway-cni/gangway/pkg/internal/attach/inventory"
-	"github.com/gangway-cni/gangway/pkg/internal/attach/network"
 	"github.com/gangway-cni/gangway/pkg/internal/attach/nomad"
-	"github.com/gangway-cni/gangway/pkg/internal/attach/policies"
-	"github.com/gangway-cni/gangway/pkg/internal/attach/ports"
-	"github.com/gangway-cni/gangway/pkg/internal/cnierr"
 	"github.com/gangway-cni/gangway/pkg/internal/config"
+	"github.com/gangway-cni/gangway/pkg/internal/drift"
 	"github.com/gangway-cni/gangway/pkg/internal/ipam"
 	"github.com/gangway-cni/gangway/pkg/internal/journal"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/link"
-	"github.com/gangway-cni/gangway/pkg/internal/kernel/nat"
+	"github.com/gangway-cni/gangway/pkg/internal/model"
 	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
@@ -31,77 +30,50 @@ type Outcome struct {
 	Pair *link.Pair
 }
 
-// addition is the input of an ADD. Nothing in it changes while claims are heard.
+// addition is one ADD.
 type addition struct {
-	host    *inventory.Host
-	call    Call
+	host *inventory.Host
+	call Call
+	// request is as the runtime sent it.
 	request *config.Request
-	parts   config.Parts
+	// sandbox is nil unless the ADD makes a link.
 	sandbox *link.Sandbox
 	compat  *compat.Addition
 	nomad   nomad.Addition
-	// grant has the DNS of ipam.resolvConf, or all that an IPAM plugin gave.
-	grant ipam.Grant
-	// reservation is the first pass of an ADD that has asked an IPAM plugin. The
-	// key's record and veth are then this ADD's own.
-	reservation *draft
 	// resumed is the record that this ADD takes again, or nil. See resume.go.
 	resumed *store.Record
-	// policyFiles may have been read ahead. See policyDrifted.
-	policyFiles policies.Reading
+	// dns is that of ipam.resolvConf.
+	dns types.DNS
+	// announced says that the network managers have heard of its bridge.
+	announced bool
+
+	progress
 }
 
-// draft is what one hearing of the claims would take. Each hearing has a new one.
-type draft struct {
-	addition
-	// record replaces previous, which may be nil.
-	record, previous *store.Record
+// progress is what an ADD has done so far. rollBack takes it back.
+type progress struct {
+	// Admission is zero until the ADD has begun to write.
+	model.Admission
+	// earlier and earlierNetwork are what it has replaced. Either may be nil.
+	earlier        *store.Record
+	earlierNetwork *store.Network
+	changedNetwork bool
 
-	change    network.Change
-	addresses address.Claimed
-	ports     ports.Claimed
-	// routes are those to report.
-	routes []config.Route
-
-	// applied says that the claims were granted, so that a failure has something to take back.
-	applied bool
-	// opens says that the host's firewalls are to be opened for the record's addresses.
-	opens bool
-	// plan is as the transaction left it.
-	plan     *store.Plan
-	pair     *link.Pair
-	announce bool
-}
-
-func (a addition) newDraft(tx *inventory.Tx) *draft {
-	r := &store.Record{
-		Key: a.call.Key, Name: a.compat.Name, Network: a.request.Network, Workload: a.request.Workload,
-		Created: time.Now().UTC(), Origin: tx.Links.Origin, Epoch: tx.Plan.Epoch, Sandbox: store.Sandbox{Path: a.call.Netns},
-		LeaseDir: a.request.IPAM.LeaseDir, Delegate: a.call.Delegate(a.request.IPAM.Delegate),
-	}
-	if a.sandbox != nil {
-		r.Sandbox = a.sandbox.Sandbox
-	}
-	if a.resumed != nil {
-		r.Created, r.NoResolver = a.resumed.Created, a.resumed.NoResolver
-	} else if a.lacksResolver() {
-		r.NoResolver = a.request.IPAM.ResolvConf
-	}
-	return &draft{addition: a, record: r, routes: a.request.IPAM.Routes, plan: tx.Plan}
+	network *kernel.Network
+	pair    *link.Pair
+	// grant is what an IPAM plugin gave, once it has been asked.
+	grant *ipam.Grant
+	// plan is as the last transaction left it.
+	plan *store.Plan
 }
 
 // Add attaches a container, or does the part of that which is the role's. It
 // does all of it or none.
 func (h *Host) Add(call Call, request *config.Request) (Outcome, error) {
-	a := addition{host: h.inv, call: call, request: request, parts: call.Role.Parts()}
-	if a.parts.Has(config.PartLink) {
-		a.policyFiles = policies.ReadAhead()
-	}
-	err := a.open()
-	if a.sandbox != nil {
-		defer a.sandbox.Close()
-	}
-	if err != nil {
+	h.inv.ReadAhead()
+	a := &addition{host: h.inv, call: call, request: request}
+	defer a.close()
+	if err := a.open(); err != nil {
 		return Outcome{}, err
 	}
 	name, lock, err := compat.Lock(h.inv, call, request.IPAM.LeaseDir)
@@ -115,29 +87,71 @@ func (h *Host) Add(call Call, request *config.Request) (Outcome, error) {
 	if a.compat, err = compat.Add(h.inv, call, name, request); err != nil {
 		return Outcome{}, err
 	}
-	d, err := a.allOrNothing(stepsOf(a.parts))
-	if err != nil {
+	if err := a.run(); err != nil {
 		return Outcome{}, err
 	}
-	if path := d.record.NoResolver; path != "" {
-		journal.Notice("%s gets no name server, since ipam.resolvConf %s lists none that a container can reach; name one in dns.nameservers", d.record, path)
+	sweep(h.inv, a.plan, request.Network.Name)
+	return a.outcome(), nil
+}
+
+// attach is ADD. It fails with conflicts if something is in the way, and run then
+// calls it again once that has gone.
+func (a *addition) attach() error {
+	if err := a.askIPAMPlugin(); err != nil {
+		return err
 	}
-	sweep(h.inv, d.plan, d.record.Network.Name)
-	return Outcome{ipam.Grant{Addresses: d.record.Addresses, Routes: d.routes, DNS: d.grant.DNS}, d.pair}, nil
+	if err := a.requireFirewalls(); err != nil {
+		return err
+	}
+	if err := a.host.Update(func(tx *inventory.Tx) error { return a.admitAndApply(tx, a.request) }); err != nil {
+		return err
+	}
+	// What follows may wait for others, and so comes after the host's lock.
+	if err := a.openFirewalls(); err != nil {
+		return err
+	}
+	// Forwarding is the last change to the host, being the one that a failed ADD could not safely take back.
+	if a.network != nil {
+		if err := drift.Ensure(link.VerifyRouting(a.network), nil); err != nil {
+			return err
+		}
+	}
+	return a.awaitLink()
+}
+
+// admitAndApply is the part of ADD that holds the host's lock.
+func (a *addition) admitAndApply(tx *inventory.Tx, request *config.Request) error {
+	a.plan = tx.Plan
+	if err := refresh(tx, request.Network); err != nil {
+		return err
+	}
+	asked, err := a.ask(tx, request)
+	if err != nil {
+		return err
+	}
+	state, facts, err := tx.Survey(asked, a.sandbox)
+	if err != nil {
+		return err
+	}
+	admitted, inTheWay := model.Admit(state, facts, asked)
+	if err := a.checkConflicts(tx, admitted, facts, inTheWay); err != nil {
+		return err
+	}
+	return a.apply(tx, asked, admitted, state.Record(asked.Record.Name))
 }
 
 // SetUp gives a network the bridge and rules that its first ADD would, and
 // reports whether that was needed. A cluster's node forwards Service traffic
 // before it has a pod, and no runtime calls a plugin for that.
 func (h *Host) SetUp(request *config.Request) (bool, error) {
-	a := addition{host: h.inv, call: Call{Role: request.Role}, request: request, parts: request.Role.Parts(), compat: &compat.Addition{}}
-	d, err := a.allOrNothing(in(stepsOf(a.parts), ofNetwork, ofHost))
-	return err == nil && d.change.Differs, err
+	a := &addition{host: h.inv, call: Call{Role: request.Role}, request: request, compat: &compat.Addition{}}
+	err := a.run()
+	return err == nil && a.changedNetwork, err
 }
 
 // open checks the input that config could not, having no I/O.
 func (a *addition) open() (err error) {
-	if a.parts.Has(config.PartLink) {
+	if a.request.Network.OwnsLinks() {
 		if a.sandbox, err = link.OpenNetns(a.call.Netns); err != nil {
 			return err
 		}
@@ -147,7 +161,7 @@ func (a *addition) open() (err error) {
 		if a.call.Role == config.RoleGangway {
 			read = ipam.ReadResolvers
 		}
-		if a.grant.DNS, err = read(path); err != nil {
+		if a.dns, err = read(path); err != nil {
 			return err
 		}
 	}
@@ -157,81 +171,89 @@ func (a *addition) open() (err error) {
 	return nil
 }
 
-// lacksResolver reports whether the container's name servers were to come from
-// ipam.resolvConf, which has none.
-func (a addition) lacksResolver() bool {
-	return a.request.IPAM.ResolvConf != "" && a.request.DNS.IsEmpty() && len(a.grant.DNS.Nameservers) == 0
-}
-
-// startOverFor bounds how long an ADD keeps trying while others flush or wipe.
-const startOverFor = 5 * time.Second
-
-// allOrNothing takes some steps, and takes them back if any fails. If the cause
-// was a flush or a deletion of state under its feet, it starts over.
-func (a addition) allOrNothing(some []step) (*draft, error) {
-	var deadline time.Time
-	for {
-		d, err := a.take(some)
-		if err == nil {
-			return d, nil
-		}
-		rollBack(d, some)
-		if !errors.Is(err, nat.ErrChanged) && !errors.Is(err, store.ErrChanged) && !store.IsBusy(err) {
-			return nil, err
-		}
-		if deadline.IsZero() {
-			deadline = time.Now().Add(startOverFor)
-		} else if time.Now().After(deadline) {
-			return nil, cnierr.New(types.ErrTryAgainLater, "%w; try again", err)
-		}
+func (a *addition) close() {
+	if a.sandbox != nil {
+		a.sandbox.Close()
 	}
 }
 
-// take is one ADD from start to end. With an error, it returns the draft that got
-// furthest, if there is one.
-func (a addition) take(some []step) (*draft, error) {
-	if a.awaitsGrant() {
-		var err error
-		if a.reservation, a.grant, err = a.reserve(some); err != nil {
-			return a.reservation, err
-		}
+// ask returns request as the model takes it.
+func (a *addition) ask(tx *inventory.Tx, request *config.Request) (model.Request, error) {
+	asked := model.Request{Request: request, Record: a.draft(tx, request), Resumed: a.resumed, IsolationChain: a.compat.IsolationChain}
+	if a.grant != nil {
+		asked.Reserved, asked.Granted, asked.GrantedRoutes = true, a.grant.Addresses, a.grant.Routes
+		asked.Record.MAC = a.Record.MAC
 	}
-	if err := a.requireFirewalls(); err != nil {
-		return a.reservation, err
+	if request.Network.Parts.Has(config.PartAddress) {
+		return asked, nil
 	}
-	d, err := a.settle(some)
-	if a.reservation != nil && (d == nil || !d.applied) {
-		d = a.reservation
-	} else if a.reservation != nil {
-		d.change.Follow(a.reservation.change)
-	}
-	for _, s := range some {
-		if err == nil && s.finish != nil {
-			err = s.finish(a.host, d)
-		}
-	}
-	return d, err
+	var err error
+	asked.Record, err = a.compat.Follow(tx, asked.Record)
+	return asked, err
 }
 
-func (a addition) requireFirewalls() error {
-	given := slices.Concat(a.grant.Addresses, address.InResult(a.request.Prev, a.call.Key.IfName))
-	if a.parts.Has(config.PartLink) {
-		given = a.grant.Addresses
+// draft returns the record as far as request alone tells.
+func (a *addition) draft(tx *inventory.Tx, request *config.Request) *store.Record {
+	settings := request.Interface
+	r := &store.Record{
+		Attachment: kernel.Attachment{
+			Key: a.call.Key, Name: a.compat.Name, Network: request.Network, Workload: request.Workload, Ports: kernel.FoldPorts(request.Ports),
+			SpoofCheck: settings.SpoofCheck, IPSpoofCheck: settings.IPSpoofCheck, LeaveDown: settings.LeaveDown, VLANs: settings.VLANs, Bandwidth: settings.Bandwidth,
+		},
+		Parts: request.Network.Parts, Created: time.Now().UTC(), Origin: tx.Links.Origin, Epoch: tx.Plan.Epoch, Sandbox: kernel.Sandbox{Path: a.call.Netns},
+		LeaseDir: request.IPAM.LeaseDir, Delegate: a.call.Delegate(request.IPAM.Delegate),
 	}
-	return network.RequireFirewalls(a.host, a.request.Network, append(network.Subnets(a.request.IPAM.Ranges), store.SubnetsOf(given)...))
+	if a.sandbox != nil {
+		r.Sandbox, r.MAC = a.sandbox.Sandbox, link.NewMAC(settings).String()
+	}
+	if a.resumed != nil {
+		r.Created, r.NoResolver = a.resumed.Created, a.resumed.NoResolver
+	} else if request.DNS.IsEmpty() && len(a.dns.Nameservers) == 0 {
+		r.NoResolver = request.IPAM.ResolvConf
+	}
+	return r
 }
 
-// rollBack is a DEL that also takes back what the ADD changed of its network.
-func rollBack(d *draft, some []step) {
-	if d == nil {
-		return
+// awaitLink waits until the first packet will get through, and marks the attachment as finished.
+func (a *addition) awaitLink() error {
+	if a.pair == nil {
+		return nil
 	}
-	if d.applied {
-		if err := undo(d.host, removal{record: d.record, parts: d.parts, change: d.change, resumed: d.resumed}, some); err != nil {
-			journal.Failure("undo the failed ADD of %s: %v", d.record, err)
+	// Known flows pass every policy, and the agent may have been down when the address's last pod went.
+	if a.request.NeedsAgent && a.Reused {
+		if err := a.host.Tables.ForgetAddresses(kernel.Addrs(a.Record.Addresses)); err != nil {
+			return err
 		}
 	}
-	if d.plan.FirewallsDue != 0 { // a repair on the way has left its other half
-		catchUp(d.host).log()
+	// An announcement goes to every port of the bridge, so it is saved for the
+	// addresses that may have been there before.
+	if err := a.pair.Settle(a.Reused); err != nil {
+		return err
 	}
+	if len(a.pair.Unset) > 0 {
+		warn("/proc/sys is read-only, so %s lacks %s", a.Record, strings.Join(a.pair.Unset, ", "))
+	}
+	return a.pair.Commit()
+}
+
+func (a *addition) outcome() Outcome {
+	if path := a.Record.NoResolver; path != "" {
+		journal.Notice("%s gets no name server, since ipam.resolvConf %s lists none that a container can reach; name one in dns.nameservers", a.Record, path)
+	}
+	if a.grant != nil {
+		a.dns = a.grant.DNS
+	}
+	return Outcome{ipam.Grant{Addresses: a.Record.Addresses, Routes: a.Routes, DNS: a.dns}, a.pair}
+}
+
+// warn tells of something that an ADD goes on without. Some runtimes discard stderr.
+func warn(format string, args ...any) {
+	journal.Notice(format, args...)
+	fmt.Fprintln(os.Stderr, "gangway:", journal.OneLine(fmt.Sprintf(format, args...)))
+}
+
+// ContainerAddresses returns the addresses that a result gives to the
+// container's interface, or to no interface in particular.
+func ContainerAddresses(result *types100.Result, ifName string) []kernel.Address {
+	return ipam.InResult(result, ifName)
 }

@@ -9,7 +9,6 @@ import (
 	"github.com/containernetworking/cni/pkg/types"
 	types100 "github.com/containernetworking/cni/pkg/types/100"
 
-	"github.com/gangway-cni/gangway/pkg/internal/attach/address"
 	"github.com/gangway-cni/gangway/pkg/internal/attach/compat"
 	"github.com/gangway-cni/gangway/pkg/internal/attach/inventory"
 	"github.com/gangway-cni/gangway/pkg/internal/cnierr"
@@ -17,19 +16,27 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/drift"
 	"github.com/gangway-cni/gangway/pkg/internal/ipam"
 	"github.com/gangway-cni/gangway/pkg/internal/ipconv"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel/firewall"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/link"
+	"github.com/gangway-cni/gangway/pkg/internal/model"
 	"github.com/gangway-cni/gangway/pkg/internal/store"
+	"github.com/gangway-cni/gangway/pkg/internal/version"
 )
 
-// Check compares an attachment with its record. It changes nothing, unless
-// hints.RepairOnCheck has it mend the host's side first.
+// Check compares an attachment with its record. It changes nothing, unless it is a
+// new release's first call, or hints.RepairOnCheck has it mend the host's side first.
 func (h *Host) Check(call Call, hints config.Hints) error {
 	name, lock, err := compat.Lock(h.inv, call, hints.LeaseDir)
 	if err != nil {
 		return err
 	}
 	defer lock.Unlock()
-	if hints.RepairOnCheck && call.Role.Parts().Has(config.PartLink) {
+	if plan, err := store.LoadPlan(h.inv.Links.Origin); err == nil && plan.Stamp.Release != "" && plan.Stamp.Release != version.Version {
+		_, _ = h.Repair() // what follows says whether that was enough for this attachment
+	}
+	makesLinks := call.Role.Parts().Has(config.PartLink)
+	if hints.RepairOnCheck && makesLinks {
 		if err := resumeOnCheck(h.inv, call, name); err != nil {
 			return err
 		}
@@ -37,49 +44,89 @@ func (h *Host) Check(call Call, hints config.Hints) error {
 	if known, err := compat.Check(h.inv, call, name, hints); known || err != nil {
 		return err
 	}
-	r, faults, err := examine(h.inv, call, name, hints)
-	if err == nil && hints.RepairOnCheck && slices.ContainsFunc(faults, func(f drift.Fault) bool { return f.Mend != nil }) {
-		_, _ = h.Repair() // the second look says whether that was enough for this attachment
-		r, faults, err = examine(h.inv, call, name, hints)
+
+	r, faults, err := examine(h.inv, call, name, (*inventory.Tx).StateOfRules)
+	if err == nil && len(faults) > 0 { // only a whole state shows who should have a port that two want
+		r, faults, err = examine(h.inv, call, name, wholeState)
 	}
-	if err != nil {
+	if err == nil && hints.RepairOnCheck && slices.ContainsFunc(faults, func(f drift.Fault) bool { return f.Mend != nil }) {
+		_, _ = h.Repair() // the next look says whether that was enough for this attachment
+		r, faults, err = examine(h.inv, call, name, wholeState)
+	}
+	if r == nil || err != nil {
 		return err
 	}
-	if err := summarize(faults); err != nil || r == nil || r.Delegate == nil || !call.Role.Parts().Has(config.PartAddress) {
+	if makesLinks && r.OwnsLink() {
+		inside, err := verifyInside(h.inv, r, call.Netns, hints)
+		if err != nil {
+			return err
+		}
+		faults = append(inside, faults...)
+	}
+	if err := summarize(faults); err != nil || r.Delegate == nil || !makesLinks {
 		return err
 	}
 	return checkDelegate(r.Delegate, call, hints)
 }
 
-// examine returns the attachment's record, and the faults that concern it.
-func examine(h *inventory.Host, call Call, name string, hints config.Hints) (r *store.Record, faults []drift.Fault, err error) {
-	parts, w := call.Role.Parts(), &walk{one: true}
-	err = look(h, w, func(tx *inventory.Tx) (err error) {
+// stateReader is one of a transaction's ways to read the state around some records.
+type stateReader func(*inventory.Tx, ...*store.Record) (model.State, model.Facts, error)
+
+func wholeState(tx *inventory.Tx, _ ...*store.Record) (model.State, model.Facts, error) {
+	return tx.WholeState()
+}
+
+// examine returns the attachment's record, and the faults on the host that concern it.
+func examine(h *inventory.Host, call Call, name string, read stateReader) (r *store.Record, _ []drift.Fault, _ error) {
+	d := &diff{host: h}
+	var want model.Host
+	var plan *store.Plan
+	err := h.Read(func(tx *inventory.Tx) (err error) {
 		// A firewall or portmap that had nothing to do has no record.
-		if r, err = tx.Find(name); err != nil || r == nil && !parts.Has(config.PartAddress) {
+		if r, err = tx.Find(name); err != nil || r == nil && !call.Role.Parts().Has(config.PartAddress) {
 			return err
 		}
 		if err := requireAlive(h, r, call.Key); err != nil {
 			return err
 		}
-		parts &= r.Parts
-		w.steps, w.records = stepsOf(parts), []*store.Record{r}
-		return tx.CompletePlan()
+		d.take(tx.VerifyLeases(r))
+		if !(r.Parts & call.Role.Parts()).Has(store.Networked) {
+			return nil
+		}
+		state, facts, err := read(tx, r)
+		if err != nil {
+			return err
+		}
+		want, plan = model.Render(state, facts), tx.Plan
+		d.compareBridges(tx, slices.DeleteFunc(slices.Clone(want.Networks), func(n *kernel.Network) bool { return !r.On(n.Network) }))
+		d.compareTables(tx, want)
+		d.compareNetfilter(tx, want, state.Policies)
+		d.compareParts(tx, slices.DeleteFunc(slices.Clone(want.Parts), func(p model.Part) bool { return p.Record.Name != r.Name }))
+		d.take(want.Denied, nil)
+		return nil
 	})
-	if err != nil || r == nil {
+	if r == nil || err != nil {
 		return nil, nil, err
 	}
-	faults = slices.DeleteFunc(w.found, func(f drift.Fault) bool {
-		return f.Network != "" && f.Network != r.Network.Name || f.Address.IsValid() && !r.Holds(f.Address)
-	})
-	if !parts.Has(config.PartLink) {
-		return r, faults, nil
+	if plan != nil {
+		d.compareOutside(want, plan, r, firewall.Quick)
 	}
-	inside, err := verifyInside(h, r, call.Netns, hints)
-	return r, append(inside, faults...), err
+	return r, slices.DeleteFunc(d.found, func(f drift.Fault) bool { return !concerns(f, r) }), d.failure()
 }
 
-func requireAlive(h *inventory.Host, r *store.Record, key store.Key) error {
+// concerns reports whether a fault is about r, or about something that it shares.
+func concerns(f drift.Fault, r *store.Record) bool {
+	switch {
+	case f.Attachment != "":
+		return f.Attachment == r.Name
+	case f.Address.IsValid() && !r.Holds(f.Address):
+		return false
+	default:
+		return f.Network == "" || f.Network == r.Network.Name
+	}
+}
+
+func requireAlive(h *inventory.Host, r *store.Record, key kernel.Key) error {
 	if r == nil {
 		return cnierr.New(types.ErrUnknownContainer, "container %s has no attachment on %s; ADD it", key.ContainerID, key.IfName)
 	}
@@ -87,7 +134,7 @@ func requireAlive(h *inventory.Host, r *store.Record, key store.Key) error {
 	case Dead:
 		return fmt.Errorf("link %s of %s is gone; ADD it again", r.Name, r)
 	case Elsewhere:
-		return inventory.ErrElsewhere(r)
+		return model.ErrElsewhere(r)
 	default:
 		return nil
 	}
@@ -106,36 +153,17 @@ func verifyInside(h *inventory.Host, r *store.Record, netns string, hints config
 		})
 	})
 	// One that changes an address says so there as well.
-	inside := *r
-	if listed := address.InResult(hints.Prev, r.IfName); len(listed) > 0 {
-		inside.Addresses = slices.DeleteFunc(listed, func(a store.Address) bool { return !r.Holds(a.Prefix.Addr()) && !onInterface(hints.Prev, a) })
+	inside := r.Attachment
+	if listed := ipam.InResult(hints.Prev, r.IfName); len(listed) > 0 {
+		inside.Addresses = slices.DeleteFunc(listed, func(a kernel.Address) bool { return !r.Holds(a.Prefix.Addr()) && !onInterface(hints.Prev, a) })
 	}
 	return h.Links.VerifyInside(&inside, sandbox, routes)
 }
 
 // onInterface reports whether a result says which interface has a. One that
 // names none may come from an earlier plugin.
-func onInterface(result *types100.Result, a store.Address) bool {
+func onInterface(result *types100.Result, a kernel.Address) bool {
 	return slices.ContainsFunc(result.IPs, func(ip *types100.IPConfig) bool { return ip.Interface != nil && ipconv.Prefix(ip.Address) == a.Prefix })
-}
-
-// checkDelegate sends the plugin what it got at ADD, with the result to check.
-// Without a result there is nothing that it could compare.
-func checkDelegate(d *store.Delegate, call Call, hints config.Hints) error {
-	if hints.Prev == nil {
-		return nil
-	}
-	result, err := hints.Prev.GetAsVersion(hints.CNIVersion)
-	if err == nil {
-		d, err = ipam.With(d, result, "prevResult")
-	}
-	if err == nil {
-		d, err = ipam.With(d, hints.CNIVersion, "cniVersion")
-	}
-	if err == nil {
-		_, err = ipam.Call(d, "CHECK", call.Key, call.Netns)
-	}
-	return err
 }
 
 // summarize makes one line of the faults that are not minor.

@@ -1,25 +1,16 @@
 package attach
 
 import (
-	"slices"
+	"errors"
 
-	"github.com/gangway-cni/gangway/pkg/internal/attach/address"
 	"github.com/gangway-cni/gangway/pkg/internal/attach/compat"
 	"github.com/gangway-cni/gangway/pkg/internal/attach/inventory"
-	"github.com/gangway-cni/gangway/pkg/internal/attach/network"
 	"github.com/gangway-cni/gangway/pkg/internal/config"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel/link"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel/nat"
+	"github.com/gangway-cni/gangway/pkg/internal/model"
 	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
-
-// removal is some parts of an attachment that are to go.
-type removal struct {
-	record *store.Record
-	parts  config.Parts
-	// change is what a failed ADD made of its network. It is zero for a DEL.
-	change network.Change
-	// resumed is the record that a failed resumption leaves, with its leases.
-	resumed *store.Record
-}
 
 // Del removes an attachment, or the role's part of it. It needs only the key:
 // hints help where the record is lost, or another program attached the container.
@@ -51,7 +42,7 @@ func (h *Host) Del(call Call, hints config.Hints) error {
 	if r.Delegate != nil && call.Path != "" {
 		r.Delegate.Path = call.Path + ":" + r.Delegate.Path
 	}
-	return remove(h.inv, removal{record: r, parts: call.Role.Parts()})
+	return detach(h.inv, r, call.Role.Parts())
 }
 
 // standIn returns a record for one that is lost or never was. It rebuilds a live
@@ -62,47 +53,129 @@ func standIn(tx *inventory.Tx, call Call, name string, hints config.Hints) (*sto
 		return r, err
 	}
 	if r != nil {
-		_ = tx.MarkDirty() // its elements have no owner now, and repair removes them
+		_ = tx.AskForDiff() // its elements have no owner now
 	}
-	r = inventory.Blank(name)
+	r = store.Blank(name)
 	r.Parts = call.Role.Parts()
 	if !r.Parts.Has(config.PartAddress) {
 		return r, nil
 	}
-	return r, address.ReleaseByKey(tx, call.Key, hints.LeaseDir)
+	return r, tx.ReleaseByKey(call.Key, hints.LeaseDir)
 }
 
-// remove undoes some parts of a record, whose lock the caller holds.
-func remove(h *inventory.Host, m removal) error { return undo(h, m, steps()) }
+// detach removes some parts of a record, whose lock the caller holds.
+func detach(h *inventory.Host, r *store.Record, parts config.Parts) error {
+	return remove(h, r, parts, func(tx *inventory.Tx) error {
+		if !takesAll(parts) {
+			return tx.Drop(r, parts)
+		}
+		// Were the lock let go between these two, an audit would give the dead record its leases back.
+		if err := tx.Release(r.LeaseDir, r.Key, r.Addresses); err != nil {
+			return err
+		}
+		return tx.Drop(r, config.AllParts)
+	})
+}
 
-// undo walks some steps backwards, twice. Without its address or its link the rest of
-// an attachment is no use, so either takes all of it.
-func undo(h *inventory.Host, m removal, some []step) error {
-	if m.parts.Has(config.PartAddress | config.PartLink) {
-		m.parts = config.AllParts
-	}
-	some = slices.DeleteFunc(slices.Clone(some), func(s step) bool { return !m.parts.Has(s.parts) })
-	for _, s := range slices.Backward(some) {
-		if s.undo != nil {
-			if err := s.undo(h, m); err != nil {
-				return err
-			}
+// takesAll reports whether all of an attachment goes with some parts. Without its address or its link, the rest is no use.
+func takesAll(parts config.Parts) bool { return parts.Has(config.PartAddress | config.PartLink) }
+
+// remove takes away what is the attachment's alone, and then has forget change the state.
+// It bears an attachment that was never finished, since a kill can come anywhere.
+//
+// The veth goes first: the kernel's slow work on it overlaps the rest, and an attachment
+// that is killed halfway is a dead one, which others reclaim. The address goes only
+// when nothing is left that leads to it.
+func remove(h *inventory.Host, r *store.Record, parts config.Parts, forget func(*inventory.Tx) error) error {
+	if takesAll(parts) {
+		parts = config.AllParts
+		// The dhcp plugin tells its server over the link. Any other frees an address only once no link has it.
+		if r.Delegate != nil && r.Delegate.Type == "dhcp" {
+			_ = giveBack(h, r) // it is asked again below, which reports a failure
+		}
+		if err := errors.Join(h.Links.Delete(r.Name), h.Links.Delete(link.IFBName(r.Name))); err != nil {
+			return err
 		}
 	}
+	var left leaving
+	if (r.Parts & parts).Has(store.Networked) {
+		if err := h.Update(func(tx *inventory.Tx) (err error) { left, err = leave(tx, r, parts); return err }); err != nil {
+			return err
+		}
+	}
+	// These take a walk of the conntrack table, another program, and a look at every record.
+	if err := h.Tables.Forget(left.ports); err != nil {
+		return err
+	}
+	if takesAll(parts) {
+		if err := giveBack(h, r); err != nil {
+			return err
+		}
+	}
+	left.needsDiff = left.needsDiff || len(left.ports) > 0 && store.Siblings(r) // its ports may pass to the container's other network
+
 	return update(h, func(tx *inventory.Tx) error {
 		// host-local does not take the key's lock, and may have served the key again.
-		if now, err := store.Load(m.record.Name); err == nil && !now.Created.Equal(m.record.Created) && !now.IsNetworked() && tx.Life(now) == Alive {
+		if now, err := store.Load(r.Name); err == nil && !now.Created.Equal(r.Created) && !now.IsNetworked() && tx.Life(now) == Alive {
 			return nil
 		}
-		for _, s := range slices.Backward(some) {
-			if s.forget != nil {
-				if err := s.forget(tx, m); err != nil {
-					return err
-				}
-			}
+		if left.needsDiff {
+			_ = tx.AskForDiff() // a DEL goes on with a full /run
 		}
-		return nil
+		if left.opened {
+			tx.AskForFirewalls()
+		}
+		return forget(tx)
 	})
+}
+
+// leaving is what is left to do once an attachment is out of the tables.
+type leaving struct {
+	// ports are the elements that published it.
+	ports []nat.Element
+	// needsDiff says that more than its own part goes with it.
+	needsDiff bool
+	// opened says that the host's firewalls have an opening for it.
+	opened bool
+}
+
+func leave(tx *inventory.Tx, r *store.Record, parts config.Parts) (left leaving, err error) {
+	state, facts, err := tx.State(r)
+	if err != nil {
+		return left, err
+	}
+	left.needsDiff, left.opened = model.NeedsDiffToLeave(state, facts, r), len(model.RenderPart(state, facts, r).Opened) > 0
+	if left.ports, err = withdraw(tx, r, parts); err != nil || tx.Life(r) != Alive {
+		return left, err
+	}
+	// A repair would put the elements back for as long as the record has them.
+	rest := *r
+	return left, tx.Drop(&rest, parts&store.Networked)
+}
+
+// withdraw takes some parts of r out of the tables, and returns the elements of the
+// ports among them. Where others have some of its keys, it asks for a full diff.
+func withdraw(tx *inventory.Tx, r *store.Record, parts config.Parts) ([]nat.Element, error) {
+	if here := r.Origin == tx.Links.Origin || tx.Life(r) == Alive; !here || !r.IsNetworked() {
+		return nil, nil
+	}
+	state, facts, err := tx.State(r)
+	if err != nil {
+		return nil, err
+	}
+	part := model.RenderPart(state, facts, r)
+	if !parts.Has(config.PartPorts) {
+		part.Ports = nil
+	}
+	tables := part.PortTables()
+	if !(r.Parts &^ parts).Has(store.Networked) {
+		tables = part.Tables(state.Policies)
+	}
+	if err = tx.Tables.Remove(tables); errors.Is(err, nat.ErrChanged) {
+		_ = tx.AskForDiff() // a DEL goes on with a full /run
+		return part.Ports, nil
+	}
+	return part.Ports, err
 }
 
 // reread returns a record that was read without its lock, which the caller now holds.
@@ -133,6 +206,6 @@ func removeListed(h *inventory.Host, r *store.Record, role config.Role, bridge s
 			return false, err
 		}
 	}
-	err = remove(h, removal{record: r, parts: role.Parts()})
+	err = detach(h, r, role.Parts())
 	return err == nil, err
 }

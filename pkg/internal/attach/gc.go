@@ -9,9 +9,8 @@ import (
 
 	"github.com/gangway-cni/gangway/pkg/internal/attach/compat"
 	"github.com/gangway-cni/gangway/pkg/internal/config"
-	"github.com/gangway-cni/gangway/pkg/internal/ipam"
 	"github.com/gangway-cni/gangway/pkg/internal/journal"
-	"github.com/gangway-cni/gangway/pkg/internal/store"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel"
 )
 
 // GC removes the attachments of one network that are not in hints.Valid, or
@@ -32,7 +31,7 @@ func (h *Host) GC(call Call, hints config.Hints) error {
 	kept, peers := slices.Clone(hints.Valid), sync.OnceValues(h.inv.Links.Peers)
 	for _, a := range view.Attachments {
 		listed := slices.ContainsFunc(hints.Valid, func(v types.GCAttachment) bool {
-			return store.Key(v) == a.Key || store.Key(v).Name() == a.Name || v.ContainerID == a.ContainerID && a.IfName == ""
+			return kernel.Key(v) == a.Key || kernel.Key(v).Name() == a.Name || v.ContainerID == a.ContainerID && a.IfName == ""
 		})
 		switch {
 		case a.Network.Name != hints.Network || listed:
@@ -52,13 +51,4 @@ func (h *Host) GC(call Call, hints config.Hints) error {
 		errs = append(errs, delegateGC(d, kept))
 	}
 	return errors.Join(errs...)
-}
-
-// delegateGC always sends a list, since a plugin that gets none frees everything.
-func delegateGC(d *store.Delegate, keep []types.GCAttachment) error {
-	d, err := ipam.With(d, append([]types.GCAttachment{}, keep...), "cni.dev/valid-attachments", "cni.dev/attachments")
-	if err == nil {
-		_, err = ipam.Call(d, "GC", store.Key{}, "")
-	}
-	return err
 }

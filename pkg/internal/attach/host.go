@@ -1,16 +1,16 @@
-// Package attach is the life cycle of an attachment: the verbs, the one table of
-// steps that they walk, and the loop that settles conflicts.
+// Package attach is the life cycle of an attachment: ADD, DEL, CHECK and GC, and the
+// diff that brings the host to what package model renders.
 package attach
 
 import (
-	"github.com/gangway-cni/gangway/pkg/internal/attach/address"
 	"github.com/gangway-cni/gangway/pkg/internal/attach/inventory"
-	"github.com/gangway-cni/gangway/pkg/internal/attach/network"
 	"github.com/gangway-cni/gangway/pkg/internal/config"
 	"github.com/gangway-cni/gangway/pkg/internal/ipam"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/firewall"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/link"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/ruleset"
+	"github.com/gangway-cni/gangway/pkg/internal/model"
 	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
@@ -19,16 +19,14 @@ type (
 	// Call is what a runtime says of every request, outside its JSON.
 	Call = inventory.Call
 	// Life says whether an attachment's container is still there.
-	Life = inventory.Life
-	// Usage counts the addresses of one subnet.
-	Usage = address.Usage
+	Life = model.Life
 )
 
 // The values of Life.
 const (
-	Alive     = inventory.Alive
-	Dead      = inventory.Dead
-	Elsewhere = inventory.Elsewhere
+	Alive     = model.Alive
+	Dead      = model.Dead
+	Elsewhere = model.Elsewhere
 	// Waiting is how a View shows one that is dead until Docker starts it again.
 	Waiting Life = "waiting"
 )
@@ -71,7 +69,7 @@ func (h *Host) Status(call Call, request *config.Request) error {
 		if _, err := h.inv.Ruleset.Generation(); err != nil {
 			return err
 		}
-		if err := firewall.Require(&store.Network{Network: request.Network, Subnets: network.Subnets(request.IPAM.Ranges)}); err != nil {
+		if err := firewall.Require(&kernel.Network{Network: request.Network, Subnets: kernel.SubnetsIn(request.IPAM.Ranges)}); err != nil {
 			return err
 		}
 	}
@@ -79,7 +77,7 @@ func (h *Host) Status(call Call, request *config.Request) error {
 		return err
 	}
 	if d := call.Delegate(request.IPAM.Delegate); d != nil {
-		_, err := ipam.Call(d, "STATUS", store.Key{}, "")
+		_, err := ipam.Call(d, "STATUS", kernel.Key{}, "")
 		return err
 	}
 	return nil

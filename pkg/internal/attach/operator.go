@@ -6,10 +6,9 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/gangway-cni/gangway/pkg/internal/attach/address"
 	"github.com/gangway-cni/gangway/pkg/internal/attach/inventory"
-	"github.com/gangway-cni/gangway/pkg/internal/attach/network"
 	"github.com/gangway-cni/gangway/pkg/internal/config"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel"
 	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
@@ -63,7 +62,7 @@ func (v View) match(id string) ([]Attachment, error) {
 // NoteLeases notes the leases that other programs have written in a network's
 // folder, so that they can be freed after the next reboot.
 func (h *Host) NoteLeases(network, dir string) error {
-	return h.inv.Update(func(tx *inventory.Tx) error { return address.Audit(tx, dir, network) })
+	return h.inv.Update(func(tx *inventory.Tx) error { return tx.Audit(dir, network) })
 }
 
 // Purge removes the rules, bridges and state that gangway made. It refuses
@@ -100,7 +99,13 @@ func (h *Host) Purge() error {
 		if err != nil {
 			return err
 		}
-		return network.RemoveAll(tx, live)
+		// The containers in live, which are other plugins', keep the gateways that they use.
+		tx.Plan.Undo.Gateways = slices.DeleteFunc(tx.Plan.Undo.Gateways, func(g store.Gateway) bool {
+			return slices.ContainsFunc(live, func(r *store.Record) bool { return slices.ContainsFunc(kernel.Addrs(r.Addresses), g.Address.Contains) })
+		})
+		tx.Plan.Networks = nil
+		_ = tx.AskForDiff() // a full /run is no reason to stay installed
+		return nil
 	})
 	if err != nil {
 		return err

@@ -42,7 +42,7 @@ func evict(h *inventory.Host, r *store.Record, expected Life, why string) (bool,
 	if now == nil || h.Life(now) != expected && h.Life(now) != Dead {
 		return false, err
 	}
-	if err := remove(h, removal{record: now, parts: config.AllParts}); err != nil {
+	if err := detach(h, now, config.AllParts); err != nil {
 		return false, fmt.Errorf("reclaim %s: %w", r, err)
 	}
 	journal.Reclaim.Count()
@@ -77,7 +77,7 @@ func sweep(h *inventory.Host, plan *store.Plan, network string) {
 			continue
 		}
 		if r, err := store.Load(name); errors.Is(err, store.ErrTorn) {
-			dead = append(dead, inventory.Blank(name))
+			dead = append(dead, store.Blank(name))
 		} else if err == nil && h.Life(r) == Dead && !r.InDocker() {
 			dead = append(dead, r)
 		}
@@ -108,7 +108,7 @@ func surplus(dead []*store.Record, epoch int64, now time.Time) (old []*store.Rec
 	if now.Sub(time.Unix(0, epoch)) > returnWindow {
 		returning = 0
 	}
-	for _, r := range slices.Backward(inventory.OldestFirst(slices.Values(dead))) {
+	for _, r := range slices.Backward(store.OldestFirst(slices.Values(dead))) {
 		switch {
 		case r.Epoch != epoch && returning > 0:
 			returning--

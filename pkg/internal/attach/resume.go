@@ -14,7 +14,7 @@ import (
 )
 
 // To resume an attachment is to take its ADD again, into the namespace that Docker
-// has made in place of the old one. It takes every step, so whatever an ADD gives
+// has made in place of the old one. It is a whole ADD, so whatever an ADD gives
 // comes back.
 
 // Resumed is the outcome of Resume.
@@ -28,6 +28,7 @@ type Resumed struct {
 // that Docker no longer has, but for those that spare, if given, keeps waiting. It asks
 // Docker nothing unless one is waiting.
 func (h *Host) Resume(spare func(name string) bool) (out Resumed, errs error) {
+	h.inv.Resident = spare != nil
 	sandboxes, errs := nomad.Repair(h.inv)
 	var unanswered error
 	for _, s := range sandboxes {
@@ -104,15 +105,12 @@ func resume(h *inventory.Host, s nomad.Sandbox) error {
 
 func retake(h *inventory.Host, s nomad.Sandbox) (err error) {
 	r := s.Record
-	a := addition{host: h, parts: r.Parts, resumed: r}
+	a := &addition{host: h, resumed: r}
 	if a.call, a.request, err = s.ADD(h); err != nil {
 		return err
 	}
-	err = a.open()
-	if a.sandbox != nil {
-		defer a.sandbox.Close()
-	}
-	if err != nil {
+	defer a.close()
+	if err := a.open(); err != nil {
 		return err
 	}
 	if a.compat, err = compat.Add(h, a.call, r.Name, a.request); err != nil {
@@ -122,21 +120,7 @@ func retake(h *inventory.Host, s nomad.Sandbox) (err error) {
 	if err := h.Links.Delete(r.Name); err != nil {
 		return err
 	}
-	_, err = a.allOrNothing(stepsOf(a.parts))
-	return err
-}
-
-// requireSameAddresses fails where an IPAM plugin gives a resumed attachment others.
-func (d *draft) requireSameAddresses() error {
-	if d.resumed == nil {
-		return nil
-	}
-	for _, given := range d.record.Addresses {
-		if !d.resumed.Holds(given.Prefix.Addr()) {
-			return fmt.Errorf("it would get %s, and Nomad knows it by another address; run `nomad alloc stop %s` to have it replaced", given.Prefix.Addr(), d.record.ContainerID)
-		}
-	}
-	return nil
+	return a.run()
 }
 
 // Sandboxes says what has become of the namespace of every allocation in Docker.

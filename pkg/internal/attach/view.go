@@ -4,8 +4,9 @@ import (
 	"net/netip"
 	"slices"
 
-	"github.com/gangway-cni/gangway/pkg/internal/attach/address"
 	"github.com/gangway-cni/gangway/pkg/internal/attach/inventory"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel"
+	"github.com/gangway-cni/gangway/pkg/internal/model"
 	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
@@ -21,9 +22,11 @@ type Attachment struct {
 type View struct {
 	// Attachments are oldest first. One whose record is torn has only its Name.
 	Attachments []Attachment
-	Networks    []*store.Network
+	Networks    []*kernel.Network
 	// Unreadable names the records that a newer release wrote.
 	Unreadable []string
+
+	planned []*store.Network
 }
 
 // View reads the attachments and the networks. It changes nothing.
@@ -34,14 +37,15 @@ func (h *Host) Peek() (View, error) { return viewBy(h.inv.Peek) }
 
 func viewBy(read func(func(*inventory.Tx) error) error) (view View, err error) {
 	err = read(func(tx *inventory.Tx) error {
-		all, err := tx.All()
+		state, facts, err := tx.WholeState()
 		if err != nil {
 			return err
 		}
-		view.Networks, view.Unreadable = tx.Plan.Networks, tx.Unreadable()
-		for _, r := range all {
-			a := Attachment{r, tx.Life(r), store.Busy(r.Name)}
-			if tx.Waiting(r) {
+		state.Policies = model.Policies{}
+		view.Networks, view.planned, view.Unreadable = model.Render(state, facts).Networks, state.Networks, state.Newer
+		for _, r := range state.Records {
+			a := Attachment{r, facts.Presence[r.Name].Life, facts.Presence[r.Name].Busy}
+			if a.Life == Dead && r.InDocker() {
 				a.Life = Waiting
 			}
 			view.Attachments = append(view.Attachments, a)
@@ -52,17 +56,17 @@ func viewBy(read func(func(*inventory.Tx) error) error) (view View, err error) {
 }
 
 // On returns the attachments of a network.
-func (v View) On(n *store.Network) []Attachment {
-	return slices.DeleteFunc(slices.Clone(v.Attachments), func(a Attachment) bool { return !a.On(n) })
+func (v View) On(n *kernel.Network) []Attachment {
+	return slices.DeleteFunc(slices.Clone(v.Attachments), func(a Attachment) bool { return !a.On(n.Network) })
 }
 
 // Usage counts the addresses in each subnet of n, other programs' leases included.
-func (v View) Usage(n *store.Network) ([]Usage, error) {
+func (v View) Usage(n *kernel.Network) ([]Usage, error) {
 	held := map[netip.Addr]bool{}
 	for _, a := range v.On(n) {
 		for _, own := range a.Addresses {
 			held[own.Prefix.Addr()] = a.Life == Dead || a.Life == Waiting
 		}
 	}
-	return address.Count(n, held)
+	return countAddresses(store.Find(v.planned, n.Network), held)
 }

@@ -14,6 +14,8 @@ type Network struct {
 	Egress   Egress   `json:"egress,omitzero"`
 	Firewall Firewall `json:"firewall,omitzero"`
 	Publish  Publish  `json:"publish,omitzero"`
+	// Lost says which sections only stand in for settings that were lost with gangway's state.
+	Lost Parts `json:"lost,omitzero"`
 }
 
 // Link holds the settings of PartLink.
@@ -59,10 +61,8 @@ type Firewall struct {
 
 // Publish holds the settings of PartPorts.
 type Publish struct {
-	SNAT    bool `json:"snat,omitzero"`
-	MasqAll bool `json:"masqAll,omitzero"`
-	// MarkBit has no effect. It is stored for release 0.1.0, which reads it.
-	MarkBit      uint8      `json:"markBit,omitzero"`
+	SNAT         bool       `json:"snat,omitzero"`
+	MasqAll      bool       `json:"masqAll,omitzero"`
 	ConditionsV4 Conditions `json:"conditionsV4,omitzero"`
 	ConditionsV6 Conditions `json:"conditionsV6,omitzero"`
 }
@@ -120,6 +120,9 @@ const (
 	PolicyIsolated   Policy = "isolated"
 )
 
+// OwnsLinks reports whether gangway makes the veths of n's containers.
+func (n Network) OwnsLinks() bool { return n.Parts.Has(PartLink) }
+
 // Isolated reports whether n's containers are kept from their neighbours.
 func (n Network) Isolated() bool {
 	return n.Link.PortIsolation || n.Firewall.Policy == PolicyIsolated
@@ -133,6 +136,7 @@ func (n Network) Closed() bool {
 // Merge returns n with the sections that newer sets replaced by newer's.
 func (n Network) Merge(newer Network) Network {
 	n.Parts |= newer.Parts
+	n.Lost = n.Lost&^newer.Parts | newer.Lost&newer.Parts
 	if newer.Parts.Has(PartLink) {
 		n.Link, n.Egress = newer.Link, newer.Egress
 	}

@@ -116,9 +116,9 @@ func (p *parser) version(v gjson.Result) string {
 
 func (p *parser) publish(top fields) Publish {
 	p.text(top["externalSetMarkChain"])
-	publish := Publish{SNAT: p.flag(top["snat"], true), MasqAll: p.flag(top["masqAll"], false), MarkBit: 13}
+	publish := Publish{SNAT: p.flag(top["snat"], true), MasqAll: p.flag(top["masqAll"], false)}
 	if top.has("markMasqBit") {
-		publish.MarkBit = uint8(p.number(top["markMasqBit"], 0, 31))
+		p.number(top["markMasqBit"], 0, 31) // which has no effect
 	}
 	publish.ConditionsV4, publish.ConditionsV6 = p.conditions(top["conditionsV4"], false), p.conditions(top["conditionsV6"], true)
 	return publish

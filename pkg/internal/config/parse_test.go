@@ -48,7 +48,7 @@ func TestDefaultsOfEachRole(t *testing.T) {
 		LeaseDir: "/var/lib/cni/networks/net",
 		Ranges:   []RangeSet{{{Subnet: prefix("10.1.0.0/24"), Start: addr("10.1.0.1"), End: addr("10.1.0.254"), Gateway: addr("10.1.0.1")}}},
 	}
-	publish := Publish{SNAT: true, MarkBit: 13}
+	publish := Publish{SNAT: true}
 	for role, want := range map[Role]Request{
 		RoleGangway: {
 			Network: Network{

@@ -100,6 +100,8 @@ type Interface struct {
 	Bandwidth                Bandwidth
 	// HearRouters leaves the container's accept_ra as it is, as the reference does.
 	HearRouters bool
+	// Delegated says that an IPAM plugin gives the addresses, once the link is there.
+	Delegated bool
 	// LeaveDown is disableContainerInterface.
 	LeaveDown bool
 }

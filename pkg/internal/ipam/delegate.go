@@ -1,3 +1,5 @@
+// Package ipam asks other IPAM plugins for addresses, and reads what results and
+// resolv.conf say of them.
 package ipam
 
 import (
@@ -17,6 +19,7 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/cnierr"
 	"github.com/gangway-cni/gangway/pkg/internal/config"
 	"github.com/gangway-cni/gangway/pkg/internal/ipconv"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel"
 	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
@@ -25,7 +28,7 @@ const delegateTimeout = 4 * time.Minute
 
 // Grant is what an IPAM gave.
 type Grant struct {
-	Addresses []store.Address
+	Addresses []kernel.Address
 	Routes    []config.Route
 	DNS       types.DNS
 }
@@ -34,7 +37,7 @@ type Grant struct {
 //
 // libcni's pkg/invoke does the same, but links OpenTelemetry and TLS, which
 // would add 0.8 ms to every start of gangway.
-func Call(d *store.Delegate, command string, key store.Key, netns string) ([]byte, error) {
+func Call(d *store.Delegate, command string, key kernel.Key, netns string) ([]byte, error) {
 	program, err := find(d)
 	if err != nil {
 		return nil, err
@@ -76,7 +79,7 @@ func find(d *store.Delegate) (string, error) {
 }
 
 // Ask gets addresses from a delegated plugin.
-func Ask(d *store.Delegate, key store.Key, netns string) (Grant, error) {
+func Ask(d *store.Delegate, key kernel.Key, netns string) (Grant, error) {
 	out, err := Call(d, "ADD", key, netns)
 	if err != nil {
 		return Grant{}, err
@@ -104,11 +107,11 @@ func Ask(d *store.Delegate, key store.Key, netns string) (Grant, error) {
 }
 
 // Addresses converts the addresses of a result.
-func Addresses(ips []*types100.IPConfig) []store.Address {
-	var addresses []store.Address
+func Addresses(ips []*types100.IPConfig) []kernel.Address {
+	var addresses []kernel.Address
 	for _, ip := range ips {
 		if ip != nil && ipconv.Prefix(ip.Address).IsValid() {
-			addresses = append(addresses, store.Address{Prefix: ipconv.Prefix(ip.Address), Gateway: ipconv.Addr(ip.Gateway)})
+			addresses = append(addresses, kernel.Address{Prefix: ipconv.Prefix(ip.Address), Gateway: ipconv.Addr(ip.Gateway)})
 		}
 	}
 	return addresses

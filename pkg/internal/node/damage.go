@@ -7,14 +7,14 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/gangway-cni/gangway/pkg/internal/attach"
-	"github.com/gangway-cni/gangway/pkg/internal/attach/policies"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/link"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nat"
-	"github.com/gangway-cni/gangway/pkg/internal/store"
+	"github.com/gangway-cni/gangway/pkg/internal/model"
 )
 
 var (
-	ownTables = []string{nat.Inet.Name, policies.Table}
+	ownTables = []string{nat.Inet.Name, model.PolicyTable}
 	// hostTables are others' tables that gangway depends on, unlike kube-proxy's.
 	// firewalld's changes with its zones, so a reload shows there.
 	hostTables = []string{"filter", "firewalld"}
@@ -44,7 +44,7 @@ func (s *suspects) note(event Event) bool {
 		s.Rules = s.Rules || rules
 		return rules || len(e.Owners) > 0
 	case Link:
-		if veth := cmp.Or(link.IFBOwner(e.Name), e.Name); store.IsName(veth) {
+		if veth := cmp.Or(link.IFBOwner(e.Name), e.Name); kernel.IsName(veth) {
 			s.noteOwner(veth)
 			return true
 		}
@@ -55,7 +55,7 @@ func (s *suspects) note(event Event) bool {
 }
 
 func (s *suspects) noteOwner(name string) {
-	if !store.IsName(name) {
+	if !kernel.IsName(name) {
 		s.everything = true
 		return
 	}

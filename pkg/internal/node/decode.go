@@ -78,7 +78,7 @@ func (d *commitDecoder) decode(kind uint16, body []byte) Event {
 		commit.Own, d.commit = attrs.Get(unix.NFTA_GEN_PROC_NAME).Text() == d.program, Commit{}
 		return commit
 	case ruleset.Message(unix.NFT_MSG_NEWSETELEM), ruleset.Message(unix.NFT_MSG_DELSETELEM):
-		if table == nat.Inet.Name && !nat.AboutConditions(body) {
+		if table == nat.Inet.Name {
 			for _, owner := range nat.Owners(body) {
 				d.commit.Owners[owner] = true
 			}

@@ -57,7 +57,7 @@ func (r *resumer) round(now time.Time) (spare func(name string) bool) {
 func (r *resumer) resume() error {
 	if _, err := os.Stat(docker.Socket()); err == nil || r.waiting {
 		resumed, err := attach.With(func(h *attach.Host) (attach.Resumed, error) { return h.Resume(r.round(time.Now())) })
-		r.reporter.tell(resumed.Mended, err)
+		r.reporter.tell(attach.Repaired{Mended: resumed.Mended}, err)
 		r.waiting = resumed.Waiting > 0 || err != nil
 	}
 	if r.waiting {

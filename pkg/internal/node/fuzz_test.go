@@ -5,9 +5,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/gangway-cni/gangway/pkg/internal/kernel"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nlquery"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/ruleset"
-	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // Any program may cause an event, with names and user data of its own choice.
@@ -25,7 +25,7 @@ func FuzzEvent(f *testing.F) {
 		c.note(commits.decode(ruleset.Message(unix.NFT_MSG_NEWGEN), nil))
 		c.note(decodeRouting(kind, body))
 		for name := range c.Attachments {
-			if !store.IsName(name) { // it becomes part of a path
+			if !kernel.IsName(name) { // it becomes part of a path
 				t.Errorf("the event names the attachment %q", name)
 			}
 		}

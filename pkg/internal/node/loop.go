@@ -14,8 +14,8 @@ import (
 	"sync"
 	"time"
 
+	"github.com/gangway-cni/gangway/pkg/internal/attach"
 	"github.com/gangway-cni/gangway/pkg/internal/daemon"
-	"github.com/gangway-cni/gangway/pkg/internal/drift"
 	"github.com/gangway-cni/gangway/pkg/internal/journal"
 )
 
@@ -65,8 +65,8 @@ type Options struct {
 	StatusChanged func(before, after daemon.Status)
 }
 
-// Report is told what was mended, and what could not be.
-type Report func(mended []drift.Fault, err error)
+// Report is told what was mended or applied, and what could not be.
+type Report func(attach.Repaired, error)
 
 // Loop is the event loop. Add and Listen are for the time before Run. Any
 // goroutine may call the other methods.

@@ -89,7 +89,7 @@ func (r *repairer) run() error {
 	r.suspects = suspects{}
 	r.mu.Unlock()
 	if host, err := attach.Open(); err != nil {
-		r.reporter.tell(nil, err)
+		r.reporter.tell(attach.Repaired{}, err)
 		r.backOff(nil)
 	} else {
 		r.reconcile(host, s)
@@ -113,8 +113,8 @@ func (r *repairer) reconcile(host *attach.Host, s suspects) {
 	if r.delayed(host) {
 		return
 	}
-	mended, err := host.RepairUnlogged()
-	r.reporter.tell(mended, errors.Join(err, r.recurring.note(mended, time.Now())))
+	done, err := host.RepairUnlogged()
+	r.reporter.tell(done, errors.Join(err, r.recurring.note(done.Mended, time.Now())))
 	if err != nil {
 		if left, err := mendable(host); err != nil || len(left) > 0 {
 			r.backOff(left)
@@ -160,13 +160,13 @@ type reporter struct {
 	failure string
 }
 
-func (r *reporter) tell(mended []drift.Fault, err error) {
+func (r *reporter) tell(done attach.Repaired, err error) {
 	last := r.failure
 	r.failure = ""
 	if err != nil {
 		r.failure = err.Error()
 	}
-	if len(mended) > 0 || err != nil && r.failure != last {
-		r.report(mended, err)
+	if len(done.Mended)+len(done.Applied) > 0 || err != nil && r.failure != last {
+		r.report(done, err)
 	}
 }

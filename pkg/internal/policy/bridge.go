@@ -7,8 +7,8 @@ import (
 	"github.com/google/nftables/expr"
 	"golang.org/x/sys/unix"
 
+	"github.com/gangway-cni/gangway/pkg/internal/kernel"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nft"
-	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // The bridge table shuts the ways round the inet table, by veth. It has no
@@ -71,7 +71,7 @@ func (t *builder) addBridgeChains(rs Ruleset) {
 	if rs.CloseUnknown {
 		unknown := func(port nft.Field, group expr.MetaKey) nft.Rule {
 			return nft.NewRule("a veth that is no workload's", port.Compare(nft.Is, []byte(vethPrefix)...),
-				nft.Meta(group, 4).Compare(nft.Is, nft.Word(store.VethGroup)...), nft.NotIn(vethsSet.Name, port), nft.Goto(closedChain))
+				nft.Meta(group, 4).Compare(nft.Is, nft.Word(kernel.VethGroup)...), nft.NotIn(vethsSet.Name, port), nft.Goto(closedChain))
 		}
 		input, output = append(input, unknown(nft.IIFName, expr.MetaKeyIIFGROUP)), append(output, unknown(nft.OIFName, expr.MetaKeyOIFGROUP))
 		forward = slices.Concat(input, output)

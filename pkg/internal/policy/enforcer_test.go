@@ -8,9 +8,9 @@ import (
 	"slices"
 	"testing"
 
+	"github.com/gangway-cni/gangway/pkg/internal/kernel"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nft"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/ruleset"
-	"github.com/gangway-cni/gangway/pkg/internal/store"
 	"github.com/gangway-cni/gangway/test/rig"
 )
 
@@ -64,7 +64,7 @@ func (e enforced) attach(name string, policies ...string) (*rig.Container, Workl
 	c.Serve(80, 81)
 	c.MustAdd(network)
 	e.host.Run("ip", "link", "set", "br0", "type", "bridge", "nf_call_iptables", "1", "nf_call_ip6tables", "1")
-	return c, Workload{Name: name, Addrs: c.Addrs(), Policies: policies, Bridge: "br0", Veth: store.Key{ContainerID: name, IfName: "eth0"}.Name()}
+	return c, Workload{Name: name, Addrs: c.Addrs(), Policies: policies, Bridge: "br0", Veth: kernel.Key{ContainerID: name, IfName: "eth0"}.Name()}
 }
 
 func limiting(name string, d Direction, rules ...Rule) Policy {

@@ -39,7 +39,9 @@ func groupSet(f nft.Family, group string) nft.Set {
 
 // namespaceSet exists only while it has members, since no policy names it.
 func namespaceSet(f nft.Family, namespace string) nft.Set {
-	return declare("namespace"+f.Suffix()+"_"+identifier(namespace), f.AddrType)
+	set := declare("namespace"+f.Suffix()+"_"+identifier(namespace), f.AddrType)
+	set.Transient = true
+	return set
 }
 
 // namedPortSet holds each server that has the named port, with its number.
@@ -66,12 +68,10 @@ type builder struct {
 	nft.Table
 	sets   map[string]int
 	chains map[string]bool
-	// transient holds the sets that go with their last element.
-	transient map[string]bool
 }
 
 func newBuilder(table nft.Table) *builder {
-	return &builder{Table: table, sets: map[string]int{}, chains: map[string]bool{}, transient: map[string]bool{}}
+	return &builder{Table: table, sets: map[string]int{}, chains: map[string]bool{}}
 }
 
 // set returns the table's set of that name, valid until the next is added.

@@ -46,9 +46,7 @@ func (p *Program) addPeer(inet *builder, w Workload, addr netip.Addr) {
 		}
 	}
 	if p.namespaces && w.Namespace != "" {
-		set := namespaceSet(f, w.Namespace)
-		inet.addKey(set, addr.AsSlice())
-		inet.transient[set.Name] = true
+		inet.addKey(namespaceSet(f, w.Namespace), addr.AsSlice())
 	}
 	for _, port := range w.Ports {
 		if p.namedPorts[port.byName()] {

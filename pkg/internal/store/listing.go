@@ -35,8 +35,8 @@ func List(dir string, entry func(file string) (string, bool)) (Listing, error) {
 	return listing, nil
 }
 
-// Stamp returns a number that changes when a name comes or goes.
-func (l Listing) Stamp() int64 {
+// Digest returns a number that changes when a name comes or goes.
+func (l Listing) Digest() int64 {
 	var sum uint64
 	hash := fnv.New64a()
 	for name := range l {

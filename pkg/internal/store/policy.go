@@ -1,53 +1,55 @@
 package store
 
-import "fmt"
+import (
+	"bytes"
+	"encoding/json"
+	"fmt"
+	"os"
 
-// Policy is what the plan knows of the policy files.
-type Policy struct {
-	// Digest is that of the files that are in force. It is empty for none.
-	Digest string `json:"digest,omitzero"`
-	// Active says that they hold at least one policy.
-	Active bool `json:"active,omitzero"`
-	// Unfiltered says that the kernel cannot enforce them on some bridge.
-	Unfiltered bool `json:"unfiltered,omitzero"`
-}
+	"github.com/gangway-cni/gangway/pkg/internal/atomicfile"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel"
+)
 
-// UnderPolicy returns r as it is enforced: with ipspoofchk while any policy exists.
-func (p *Plan) UnderPolicy(r *Record) *Record {
-	if !p.Policy.Active {
-		return r
-	}
-	checked := *r
-	checked.IPSpoofCheck = true
-	return &checked
-}
+// policyPath holds the policy files as they were when they were last valid. It
+// outlasts a reboot, so that a typo leaves the host neither open nor offline.
+const policyPath = RecordDir + "/policy.json"
 
-// PolicyCopy is the policy files as they were when they were last valid.
-type PolicyCopy struct {
-	Format int          `json:"format"`
-	Files  []PolicyFile `json:"files"`
-}
-
-// PolicyFile is one file of a PolicyCopy.
+// PolicyFile is one of the policy files in force.
 type PolicyFile struct {
 	Path string `json:"path"`
 	Text string `json:"text"`
 }
 
-func policyPath(origin Origin) string { return fmt.Sprintf("%s/policy-%d.json", RunDir, origin.Netns) }
-
-// LoadPolicyCopy reads origin's copy.
-func LoadPolicyCopy(origin Origin) (PolicyCopy, error) {
-	var c PolicyCopy
-	err := readJSON(policyPath(origin), &c, &c.Format)
-	return c, err
+type policyCopy struct {
+	Format int          `json:"format"`
+	Files  []PolicyFile `json:"files"`
 }
 
-// Save replaces origin's copy in one step.
-func (c PolicyCopy) Save(origin Origin) error {
-	c.Format = Format
-	if err := writeJSON(policyPath(origin), c); err != nil {
+// oldPolicyPath is where release 0.2.0 kept the copy.
+func oldPolicyPath(origin kernel.Origin) string {
+	return fmt.Sprintf("%s/policy-%d.json", RunDir, origin.Netns)
+}
+
+// LoadPolicyFiles reads the copy of the policy files in force.
+func LoadPolicyFiles(origin kernel.Origin) ([]PolicyFile, error) {
+	var c policyCopy
+	err := readJSON(oldPolicyPath(origin), &c, &c.Format, Format)
+	if Lost(err) {
+		err = readJSON(policyPath, &c, &c.Format, Format)
+	}
+	return c.Files, err
+}
+
+// SavePolicyFiles replaces the copy in one step, unless it has those files already.
+func SavePolicyFiles(origin kernel.Origin, files []PolicyFile) error {
+	data, err := json.Marshal(policyCopy{Format, files})
+	if have, _ := os.ReadFile(policyPath); len(files) == 0 {
+		err = remove(policyPath)
+	} else if err == nil && !bytes.Equal(have, data) {
+		err = atomicfile.File{Data: data, Mode: 0o600}.Write(policyPath)
+	}
+	if err != nil {
 		return fmt.Errorf("keep a copy of the policy files: %w", err)
 	}
-	return nil
+	return remove(oldPolicyPath(origin))
 }

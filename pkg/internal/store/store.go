@@ -1,11 +1,12 @@
 // Package store keeps what gangway knows between calls: a record for each
-// attachment, the plan of this boot's networks, and the locks that guard both.
+// attachment, the plan of this boot's networks, the leases, and the locks that guard them.
 //
 // Nothing is synced to disk. A power cut ends every container, so a torn file
 // costs at most a Docker job that had just started, which doctor reports.
 package store
 
 import (
+	"bytes"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -18,15 +19,16 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/gangway-cni/gangway/pkg/internal/cnierr"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel"
 )
 
 // Where the state lives.
 const (
 	RecordDir = "/var/lib/cni/gangway"
-	RunDir    = "/run/gangway"
+	RunDir    = kernel.RunDir
 )
 
-// Format is the version of the records and the plan that this build writes.
+// Format is the version of the records that this build writes.
 const Format = 1
 
 const (
@@ -49,8 +51,8 @@ func recordPath(name string) string { return filepath.Join(RecordDir, name+recor
 
 // Load reads the record of the attachment called name.
 func Load(name string) (*Record, error) {
-	record := &Record{Name: name}
-	if err := readJSON(recordPath(name), record, &record.Format); err != nil {
+	record := &Record{Attachment: kernel.Attachment{Name: name}}
+	if err := readJSON(recordPath(name), record, &record.Format, Format); err != nil {
 		return nil, err
 	}
 	if record.Parts == 0 { // none is written so, and it would pass for dead
@@ -80,7 +82,7 @@ func Remove(name string) error {
 func Names() (Listing, error) {
 	return List(RecordDir, func(file string) (string, bool) {
 		name, ok := strings.CutSuffix(file, recordSuffix)
-		return name, ok && IsName(name)
+		return name, ok && kernel.IsName(name)
 	})
 }
 
@@ -102,8 +104,8 @@ func Writable() error {
 // Purge deletes all of gangway's own state, the locks included.
 func Purge() error { return errors.Join(os.RemoveAll(RecordDir), os.RemoveAll(RunDir)) }
 
-// readJSON decodes a file into value, whose version field is format.
-func readJSON(path string, value any, format *int) error {
+// readJSON decodes a file into value, whose version field is format, unless that is past newest.
+func readJSON(path string, value any, format *int, newest int) error {
 	data, err := os.ReadFile(path)
 	if errors.Is(err, fs.ErrNotExist) {
 		return ErrMissing
@@ -117,9 +119,9 @@ func readJSON(path string, value any, format *int) error {
 		*format = header.Format
 	}
 	switch {
-	case *format > Format:
+	case *format > newest:
 		return cnierr.New(types.ErrIOFailure, "%s has format %d and this gangway reads up to %d: %w; install that release again",
-			path, *format, Format, ErrNewer)
+			path, *format, newest, ErrNewer)
 	case err != nil || *format < 1:
 		return ErrTorn
 	}
@@ -166,4 +168,17 @@ func remove(path string) error {
 		return err
 	}
 	return nil
+}
+
+// Siblings reports whether r's container has another record. It reads no more of
+// them than their text.
+func Siblings(r *Record) bool {
+	names, _ := Names()
+	id, _ := json.Marshal(r.ContainerID)
+	for name := range names {
+		if text, _ := os.ReadFile(recordPath(name)); name != r.Name && bytes.Contains(text, id) {
+			return true
+		}
+	}
+	return false
 }

@@ -5,11 +5,13 @@ import (
 	"fmt"
 	"slices"
 
-	"github.com/gangway-cni/gangway/pkg/internal/attach/address"
 	"github.com/gangway-cni/gangway/pkg/internal/attach/compat/reference"
 	"github.com/gangway-cni/gangway/pkg/internal/attach/inventory"
 	"github.com/gangway-cni/gangway/pkg/internal/config"
 	"github.com/gangway-cni/gangway/pkg/internal/drift"
+	"github.com/gangway-cni/gangway/pkg/internal/ipam"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel"
+	"github.com/gangway-cni/gangway/pkg/internal/model"
 	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
@@ -35,9 +37,9 @@ func Add(h *inventory.Host, call inventory.Call, name string, request *config.Re
 		// The key's own record can be replaced only if its attachment has ended.
 		switch r, err := store.Load(name); {
 		case err != nil:
-		case isExtra(call, r, dir) && (r.Delegate != nil || h.Life(r) == inventory.Alive):
-			a.Name = address.ExtraName(call.Key, dir)
-		case h.Life(r) == inventory.Alive:
+		case isExtra(call, r, dir) && (r.Delegate != nil || h.Life(r) == model.Alive):
+			a.Name = store.ExtraName(call.Key, dir)
+		case h.Life(r) == model.Alive:
 			a.Name = nameForRanges(r, request.IPAM.Ranges)
 		}
 	}
@@ -55,24 +57,31 @@ func (a *Addition) readPortRules() {
 }
 
 // Follow returns the record of firewall or portmap, which make no link and come
-// after a plugin that did. r is a new record, and live is the key's, if it is alive.
-func (a *Addition) Follow(r, live *store.Record) (*store.Record, []inventory.Conflict) {
-	if live != nil && a.hasOnlyExtraLeases(live) {
-		return r, []inventory.Conflict{{
-			Standing: inventory.Ended, Refusal: fmt.Errorf("host-local keeps being called for %s; try again", live),
-			Evict: func() error { return a.host.Update(func(tx *inventory.Tx) error { return moveAside(tx, live.Name) }) },
-		}}
-	}
-	if live != nil { // each plugin of the chain adds its part to the same record
+// after a plugin that did. draft is what the call alone tells of it.
+func (a *Addition) Follow(tx *inventory.Tx, draft *store.Record) (*store.Record, error) {
+	r := draft
+	live, err := tx.Find(draft.Name)
+	switch {
+	case err != nil:
+		return nil, err
+	case live == nil || tx.Life(live) != model.Alive:
+	case a.hasOnlyExtraLeases(live):
+		if err := moveAside(tx, live); err != nil {
+			return nil, err
+		}
+	default: // each plugin of the chain adds its part to the same record
 		r = new(*live)
-		r.Network = live.Network.Merge(a.request.Network)
+		r.Parts, r.Network = r.Parts|draft.Parts, live.Network.Merge(draft.Network)
+		if draft.Parts.Has(config.PartPorts) {
+			r.Ports = draft.Ports
+		}
 	}
 	if r.OwnsLink() {
 		return r, a.followLaterPlugins(r)
 	}
-	r.Addresses = address.InResult(a.request.Prev, r.IfName)
+	r.Addresses = ipam.InResult(a.request.Prev, r.IfName)
 	if r.Network.Parts.Has(config.PartFirewall) {
-		r.Addresses = address.AllInResult(a.request.Prev, r.IfName)
+		r.Addresses = ipam.AllInResult(a.request.Prev, r.IfName)
 	}
 	if len(r.Addresses) > 0 {
 		if by := a.host.Links.LinkTo(r.Addresses[0].Prefix.Addr()); by != nil && by.Type() == "bridge" {
@@ -88,50 +97,46 @@ func (a *Addition) hasOnlyExtraLeases(r *store.Record) bool {
 	if r.Parts != config.PartAddress || r.LeaseDir == "" {
 		return false
 	}
-	result := store.Record{Addresses: address.InResult(a.request.Prev, r.IfName)}
-	return slices.ContainsFunc(r.Addresses, func(addr store.Address) bool { return !result.Holds(addr.Prefix.Addr()) })
+	result := kernel.Attachment{Addresses: ipam.InResult(a.request.Prev, r.IfName)}
+	return slices.ContainsFunc(r.Addresses, func(addr kernel.Address) bool { return !result.Holds(addr.Prefix.Addr()) })
 }
 
 // moveAside gives a record of leases its extra name. A kill halfway leaves leases
 // with no record, which DEL finds.
-func moveAside(tx *inventory.Tx, name string) error {
-	r, err := tx.Find(name)
-	if r == nil || r.Parts != config.PartAddress {
-		return err
-	}
+func moveAside(tx *inventory.Tx, r *store.Record) error {
 	extra := *r
-	extra.Name = address.ExtraName(r.Key, r.LeaseDir)
+	extra.Name = store.ExtraName(r.Key, r.LeaseDir)
 	if err := tx.Drop(r, config.AllParts); err != nil {
 		return err
 	}
 	return tx.Save(&extra)
 }
 
-// Claim returns a conflict for each container of the reference's whose rules would
-// take the traffic of one of r's ports, or lead into a network. n is r's.
-func (a *Addition) Claim(tx *inventory.Tx, r *store.Record, n *store.Network) ([]inventory.Conflict, error) {
-	found, err := judge(tx.Host, a.rules, append(slices.Clone(tx.Plan.Networks), n), []*store.Record{r})
+// Conflicts returns a conflict for each container of the reference's whose rules would
+// take the traffic of one of the admitted ports, or lead into a network.
+func (a *Addition) Conflicts(tx *inventory.Tx, admitted model.Admission) ([]inventory.Conflict, error) {
+	found, err := judge(tx.Host, a.rules, admitted.Networks, []*store.Record{admitted.Record})
 	if err != nil {
 		return nil, err
 	}
 	var conflicts []inventory.Conflict
 	if dead := found.dead(); len(dead) > 0 {
 		conflicts = append(conflicts, inventory.Conflict{
-			Standing: inventory.Ended, Refusal: errors.New(dead[0].text() + "; run `gangway repair`"),
-			Evict: func() error {
+			Conflict: model.Conflict{Action: model.Evict, Refusal: errors.New(dead[0].text() + "; run `gangway repair`")},
+			Clear: func() error {
 				drift.Log(dead.faults(nil))
 				return a.remove(dead)
 			},
 		})
 	}
 	for _, f := range found {
-		if f.life == inventory.Dead {
+		if f.life == model.Dead {
 			continue
 		}
 		// gangway knows no path to its namespace, which may be on its way out.
-		c := inventory.Conflict{Standing: inventory.Ending, Refusal: refusal(tx, f)}
+		c := inventory.Conflict{Conflict: model.Conflict{Action: model.Wait, Refusal: refusal(tx, f)}}
 		if f.veth != nil {
-			c.Holder, c.Veth, c.Evict = holderOf(f.Group), f.veth, func() error { return a.remove(findings{f}) }
+			c.Holder, c.Veth, c.Clear = holderOf(f.Group), f.veth, func() error { return a.remove(findings{f}) }
 		}
 		conflicts = append(conflicts, c)
 	}

@@ -6,10 +6,11 @@ package compat
 import (
 	"strconv"
 
-	"github.com/gangway-cni/gangway/pkg/internal/attach/address"
 	"github.com/gangway-cni/gangway/pkg/internal/attach/inventory"
 	"github.com/gangway-cni/gangway/pkg/internal/config"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/link"
+	"github.com/gangway-cni/gangway/pkg/internal/model"
 	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
@@ -30,7 +31,7 @@ func Lock(h *inventory.Host, call inventory.Call, leaseDir string) (string, *sto
 		return name, lock, err
 	}
 	// Its caller may hold the key's lock. The host's covers all that it changes.
-	extra := address.ExtraName(call.Key, leaseDir)
+	extra := store.ExtraName(call.Key, leaseDir)
 	lock, err := store.LockAttachment(extra)
 	if _, loadErr := store.Load(extra); !store.Lost(loadErr) {
 		name = extra
@@ -49,13 +50,13 @@ func isExtra(call inventory.Call, r *store.Record, dir string) bool {
 //
 // A runtime whose namespace was made anew takes its old attachment over. It is known by
 // the same folder of leases, and a container that has gone.
-func nameHere(h *inventory.Host, key store.Key, leaseDir string) string {
-	local := store.Key{ContainerID: key.Name(), IfName: "netns " + strconv.FormatUint(h.Links.Origin.Netns, 10)}.Name()
+func nameHere(h *inventory.Host, key kernel.Key, leaseDir string) string {
+	local := kernel.Key{ContainerID: key.Name(), IfName: "netns " + strconv.FormatUint(h.Links.Origin.Netns, 10)}.Name()
 	if _, err := store.Load(local); !store.Lost(err) || h.Links.Exists(local) {
 		return local
 	}
 	r, err := store.Load(key.Name())
-	if err == nil && h.Life(r) == inventory.Elsewhere && (leaseDir == "" || r.LeaseDir != leaseDir || link.Mounted(r.Sandbox)) {
+	if err == nil && h.Life(r) == model.Elsewhere && (leaseDir == "" || r.LeaseDir != leaseDir || link.Mounted(r.Sandbox)) {
 		return local
 	}
 	return key.Name()

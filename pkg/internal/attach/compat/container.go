@@ -10,9 +10,10 @@ import (
 
 	types100 "github.com/containernetworking/cni/pkg/types/100"
 
-	"github.com/gangway-cni/gangway/pkg/internal/attach/address"
 	"github.com/gangway-cni/gangway/pkg/internal/attach/inventory"
 	"github.com/gangway-cni/gangway/pkg/internal/config"
+	"github.com/gangway-cni/gangway/pkg/internal/ipam"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/link"
 	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
@@ -28,24 +29,16 @@ type container struct {
 	inside bool
 }
 
-func addrsOf(addresses []store.Address) []netip.Addr {
-	var addrs []netip.Addr
-	for _, a := range addresses {
-		addrs = append(addrs, a.Prefix.Addr())
-	}
-	return addrs
-}
-
 // findContainer gathers what the leases, the cached result and the container show.
 //
 // A link's name proves nothing: after an ADD that failed because the container
 // had an eth0, the runtime's DEL must leave that eth0 alone.
 func findContainer(h *inventory.Host, plan *store.Plan, call inventory.Call, hints config.Hints) (c container, err error) {
 	if call.Role.Parts().Has(config.PartAddress) {
-		leased, _ := address.LeasedTo(plan, call.Key, hints.LeaseDir) // whoever frees them reports a failure
-		c.leased = addrsOf(slices.Concat(slices.Collect(maps.Values(leased))...))
+		leased, _ := inventory.LeasedTo(plan, call.Key, hints.LeaseDir) // whoever frees them reports a failure
+		c.leased = kernel.Addrs(slices.Concat(slices.Collect(maps.Values(leased))...))
 	}
-	c.addresses = slices.Concat(c.leased, addrsOf(address.InResult(hints.Prev, call.Key.IfName)))
+	c.addresses = slices.Concat(c.leased, kernel.Addrs(ipam.InResult(hints.Prev, call.Key.IfName)))
 	if !call.Role.Parts().Has(config.PartLink) || len(c.leased) == 0 && hints.Prev == nil {
 		return c, nil
 	}
@@ -100,7 +93,7 @@ func Check(h *inventory.Host, call inventory.Call, name string, hints config.Hin
 		return true, fmt.Errorf("container %s %s; restart the container", call.Key.ContainerID, damage)
 	}
 	if hints.RepairOnCheck && hints.LeaseDir != "" && !adopted {
-		return true, h.Update(func(tx *inventory.Tx) error { return address.Audit(tx, hints.LeaseDir, hints.Network) })
+		return true, h.Update(func(tx *inventory.Tx) error { return tx.Audit(hints.LeaseDir, hints.Network) })
 	}
 	return true, nil
 }

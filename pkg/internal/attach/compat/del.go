@@ -7,12 +7,13 @@ import (
 
 	"github.com/containernetworking/cni/pkg/types"
 
-	"github.com/gangway-cni/gangway/pkg/internal/attach/address"
 	"github.com/gangway-cni/gangway/pkg/internal/attach/compat/reference"
 	"github.com/gangway-cni/gangway/pkg/internal/attach/inventory"
 	"github.com/gangway-cni/gangway/pkg/internal/config"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/firewall"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/link"
+	"github.com/gangway-cni/gangway/pkg/internal/model"
 	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
@@ -44,11 +45,11 @@ func Del(h *inventory.Host, call inventory.Call, hints config.Hints, r *store.Re
 
 // releaseExtra is DEL for extra leases that have no record. It reports false if the
 // call is about r after all, whose network has been renamed.
-func releaseExtra(h *inventory.Host, key store.Key, dir string, r *store.Record) (done bool, err error) {
+func releaseExtra(h *inventory.Host, key kernel.Key, dir string, r *store.Record) (done bool, err error) {
 	err = h.Update(func(tx *inventory.Tx) error {
-		leased, err := address.LeasedTo(tx.Plan, key, dir)
+		leased, err := inventory.LeasedTo(tx.Plan, key, dir)
 		done = len(leased[dir]) > 0 || r.OwnsLink()
-		return errors.Join(err, address.Release(tx, dir, key, leased[dir]))
+		return errors.Join(err, tx.Release(dir, key, leased[dir]))
 	})
 	return done, err
 }
@@ -71,7 +72,7 @@ func detach(h *inventory.Host, call inventory.Call, hints config.Hints, parts co
 		}
 	}
 	if parts.Has(config.PartFirewall) {
-		err = firewall.ReleaseAddresses(h.Ruleset, plan, c.addresses)
+		err = firewall.ReleaseAddresses(h.Ruleset, plan.Undo.Zoned, c.addresses)
 	}
 	return errors.Join(err, removeAny(h, parts, func(all []reference.Group, peers []link.Peer) []reference.Group {
 		return c.rules(h, all, peers, call.Key, hints.Network)
@@ -80,7 +81,7 @@ func detach(h *inventory.Host, call inventory.Call, hints config.Hints, parts co
 
 // deleteLinks removes c's veth, and the bandwidth plugin's link, since that plugin
 // is no longer in a migrated conflist.
-func (c container) deleteLinks(h *inventory.Host, network string, key store.Key) error {
+func (c container) deleteLinks(h *inventory.Host, network string, key kernel.Key) error {
 	if c.veth != nil {
 		if err := h.Links.Delete(c.veth.Attrs().Name); err != nil {
 			return err
@@ -112,10 +113,10 @@ func removeAny(h *inventory.Host, parts config.Parts, choose func([]reference.Gr
 
 // rules picks out c's own. Some name no container, and some no network, so those go
 // by address: one of its own, or one that nobody has.
-func (c container) rules(h *inventory.Host, all []reference.Group, peers []link.Peer, key store.Key, network string) []reference.Group {
+func (c container) rules(h *inventory.Host, all []reference.Group, peers []link.Peer, key kernel.Key, network string) []reference.Group {
 	vacant := func(addr netip.Addr) bool {
 		life, _ := lifeOf(h, reference.Group{Addr: addr}, peers, nil)
-		return life == inventory.Dead
+		return life == model.Dead
 	}
 	var own, accepts []reference.Group
 	addresses := slices.Clone(c.addresses)
@@ -147,12 +148,12 @@ func GC(h *inventory.Host, role config.Role, hints config.Hints) error {
 	return removeAny(h, store.Networked, func(all []reference.Group, peers []link.Peer) []reference.Group {
 		dead := func(l reference.Group) bool {
 			life, _ := lifeOf(h, l, peers, plan.Networks)
-			return life == inventory.Dead
+			return life == model.Dead
 		}
 		var named, unnamed []reference.Group
 		for _, l := range all {
 			listed := slices.ContainsFunc(hints.Valid, func(v types.GCAttachment) bool {
-				return l.ContainerID == v.ContainerID || l.Of(hints.Network, store.Key(v))
+				return l.ContainerID == v.ContainerID || l.Of(hints.Network, kernel.Key(v))
 			})
 			if l.Network == hints.Network && !listed && (hints.Valid != nil || dead(l)) {
 				named = append(named, l)

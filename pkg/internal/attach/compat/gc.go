@@ -5,7 +5,9 @@ import (
 
 	"github.com/gangway-cni/gangway/pkg/internal/attach/inventory"
 	"github.com/gangway-cni/gangway/pkg/internal/config"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/link"
+	"github.com/gangway-cni/gangway/pkg/internal/model"
 	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
@@ -13,10 +15,10 @@ import (
 // dead. host-local takes no list for an empty one, as CRI-O means it. gangway spares
 // what is provably alive: its own veth, or a link that has one of the addresses.
 func FreesUnlisted(h *inventory.Host, role config.Role, r *store.Record, peers func() ([]link.Peer, error)) bool {
-	if role != config.RoleHostLocal || r.OwnsLink() || h.Life(r) != inventory.Alive {
+	if role != config.RoleHostLocal || r.OwnsLink() || h.Life(r) != model.Alive {
 		return false
 	}
-	addrs := addrsOf(r.Addresses)
+	addrs := kernel.Addrs(r.Addresses)
 	all, err := peers()
 	if err != nil || slices.ContainsFunc(all, func(p link.Peer) bool { return slices.ContainsFunc(addrs, p.Holds) }) {
 		return false

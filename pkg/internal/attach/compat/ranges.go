@@ -4,9 +4,9 @@ import (
 	"slices"
 	"strconv"
 
-	"github.com/gangway-cni/gangway/pkg/internal/attach/address"
 	"github.com/gangway-cni/gangway/pkg/internal/attach/inventory"
 	"github.com/gangway-cni/gangway/pkg/internal/config"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel"
 	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
@@ -15,7 +15,7 @@ import (
 // are numbered from the first's name.
 
 func laterName(first string, n int) string {
-	return store.Key{ContainerID: first, IfName: strconv.Itoa(n)}.Name()
+	return kernel.Key{ContainerID: first, IfName: strconv.Itoa(n)}.Name()
 }
 
 // laterRecords returns the records of the calls that followed the one named first.
@@ -35,7 +35,7 @@ func nameForRanges(first *store.Record, sets []config.RangeSet) string {
 	later := laterRecords(first.Name)
 	for _, r := range append([]*store.Record{first}, later...) {
 		for _, in := range slices.Concat(sets...) {
-			if slices.ContainsFunc(r.Addresses, func(a store.Address) bool { return in.Contains(a.Prefix.Addr()) }) {
+			if slices.ContainsFunc(r.Addresses, func(a kernel.Address) bool { return in.Contains(a.Prefix.Addr()) }) {
 				return r.Name
 			}
 		}
@@ -52,7 +52,7 @@ func releaseLater(h *inventory.Host, first *store.Record) error {
 	}
 	return h.Update(func(tx *inventory.Tx) error {
 		for _, r := range slices.Backward(later) {
-			if err := address.Release(tx, r.LeaseDir, r.Key, r.Addresses); err != nil {
+			if err := tx.Release(r.LeaseDir, r.Key, r.Addresses); err != nil {
 				return err
 			}
 			if err := tx.Drop(r, config.AllParts); err != nil {

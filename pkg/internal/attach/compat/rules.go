@@ -10,10 +10,11 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/attach/inventory"
 	"github.com/gangway-cni/gangway/pkg/internal/config"
 	"github.com/gangway-cni/gangway/pkg/internal/drift"
-	"github.com/gangway-cni/gangway/pkg/internal/ipam"
 	"github.com/gangway-cni/gangway/pkg/internal/journal"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/link"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nat"
+	"github.com/gangway-cni/gangway/pkg/internal/model"
 	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
@@ -52,16 +53,16 @@ func deleteRules(h *inventory.Host, rules []reference.Group) error {
 	}
 	var published []nat.Element
 	for _, l := range rules {
-		published = append(published, nat.PortElements(holderOf(l))...)
+		published = append(published, nat.PortElements(&holderOf(l).Attachment)...)
 	}
 	return h.Tables.Forget(published)
 }
 
 // holderOf stands in for the record that a container of the reference's lacks.
 func holderOf(l reference.Group) *store.Record {
-	r := &store.Record{Key: store.Key{ContainerID: l.ContainerID}, Network: config.Network{Name: l.Network}, Ports: store.FoldPorts(l.Ports)}
+	r := &store.Record{Attachment: kernel.Attachment{Key: kernel.Key{ContainerID: l.ContainerID}, Network: config.Network{Name: l.Network}, Ports: kernel.FoldPorts(l.Ports)}}
 	if l.Addr.IsValid() {
-		r.Addresses = []store.Address{store.LoneAddress(l.Addr)}
+		r.Addresses = []kernel.Address{kernel.LoneAddress(l.Addr)}
 	}
 	return r
 }
@@ -73,37 +74,37 @@ func describeHolder(l reference.Group) string {
 // within returns those of networks that l's container may be on.
 func within(l reference.Group, networks []*store.Network) []*store.Network {
 	return slices.DeleteFunc(slices.Clone(networks), func(n *store.Network) bool {
-		return !slices.ContainsFunc(n.Subnets, func(s store.Subnet) bool { return s.Prefix.Contains(l.Addr) })
+		return !slices.ContainsFunc(n.Subnets, func(s kernel.Subnet) bool { return s.Prefix.Contains(l.Addr) })
 	})
 }
 
 // lifeOf goes by whether any container has l's address, and no other has been
 // given it. It returns the link that shows so. Where nothing shows either way, it
 // answers Alive with no link.
-func lifeOf(h *inventory.Host, l reference.Group, peers []link.Peer, networks []*store.Network) (inventory.Life, *link.Peer) {
+func lifeOf(h *inventory.Host, l reference.Group, peers []link.Peer, networks []*store.Network) (model.Life, *link.Peer) {
 	other := func(id string) bool { return id != "" && l.ContainerID != "" && id != l.ContainerID }
 	for _, n := range within(l, networks) {
 		if n.LeaseDir == "" || l.Network != "" && l.Network != n.Name {
 			continue
 		}
-		if lease, _, _ := ipam.Folder(n.LeaseDir).Get(l.Addr); !lease.Torn() && other(lease.Key().ContainerID) {
-			return inventory.Dead, nil
+		if lease, _, _ := store.Folder(n.LeaseDir).Get(l.Addr); !lease.Torn() && other(lease.Key().ContainerID) {
+			return model.Dead, nil
 		}
 	}
 	if at := slices.IndexFunc(peers, func(p link.Peer) bool { return p.Holds(l.Addr) && !other(link.Owner(p).ContainerID) }); at >= 0 {
-		return inventory.Alive, &peers[at]
+		return model.Alive, &peers[at]
 	}
 	by := h.Links.LinkTo(l.Addr)
 	if by == nil {
-		return inventory.Dead, nil
+		return model.Dead, nil
 	}
 	silent := slices.ContainsFunc(peers, func(p link.Peer) bool {
 		return p.OfOtherPlugin() && len(p.Addresses) == 0 && (p.Attrs().MasterIndex == by.Attrs().Index || p.Attrs().Index == by.Attrs().Index)
 	})
 	if silent || by.Type() != "bridge" && by.Type() != "veth" {
-		return inventory.Alive, nil
+		return model.Alive, nil
 	}
-	return inventory.Dead, nil
+	return model.Dead, nil
 }
 
 // binding is a published port and its attachment.
@@ -115,7 +116,7 @@ type binding struct {
 func bindingsByPort(records []*store.Record) map[config.Port][]binding {
 	published := map[config.Port][]binding{}
 	for _, r := range records {
-		for _, e := range nat.PortElements(r) {
+		for _, e := range nat.PortElements(&r.Attachment) {
 			b, _ := e.Binding()
 			key := config.Port{Protocol: b.Protocol, HostPort: b.Host.Port()}
 			published[key] = append(published[key], binding{b, r})
@@ -140,7 +141,7 @@ func shadowed(l reference.Group, published map[config.Port][]binding) (config.Po
 // finding is port rules of the reference's that are in gangway's way.
 type finding struct {
 	reference.Group
-	life inventory.Life
+	life model.Life
 	// veth is nil where no link is seen to lead to their container.
 	veth *link.Peer
 	// victim is the attachment whose port they take, if there is one.
@@ -168,7 +169,7 @@ func judge(h *inventory.Host, rules []reference.Group, networks []*store.Network
 			continue
 		}
 		f.life, f.veth = lifeOf(h, l, peers, networks)
-		if f.life == inventory.Dead || f.victim != nil && f.victim.ContainerID != l.ContainerID {
+		if f.life == model.Dead || f.victim != nil && f.victim.ContainerID != l.ContainerID {
 			found = append(found, f)
 		}
 	}
@@ -176,7 +177,7 @@ func judge(h *inventory.Host, rules []reference.Group, networks []*store.Network
 }
 
 func (fs findings) dead() findings {
-	return slices.DeleteFunc(slices.Clone(fs), func(f finding) bool { return f.life != inventory.Dead })
+	return slices.DeleteFunc(slices.Clone(fs), func(f finding) bool { return f.life != model.Dead })
 }
 
 // pick returns those of rules that are among fs, which came from an earlier reading.
@@ -190,7 +191,7 @@ func (fs findings) pick(rules []reference.Group) ([]reference.Group, error) {
 
 func (f finding) text() string {
 	switch {
-	case f.life != inventory.Dead:
+	case f.life != model.Dead:
 		return fmt.Sprintf("host port %s of %s is taken by %s", f.port, f.victim, describeHolder(f.Group))
 	case f.victim != nil:
 		return fmt.Sprintf("%s, has ended and left port rules, which take host port %s of %s", describeHolder(f.Group), f.port, f.victim)
@@ -207,7 +208,7 @@ func (fs findings) faults(mend func() error) []drift.Fault {
 		if f.victim != nil {
 			fault.Network, fault.Attachment = f.victim.Network.Name, f.victim.Name
 		}
-		if f.life == inventory.Dead {
+		if f.life == model.Dead {
 			fault.Mend = mend
 		}
 		faults = append(faults, fault)

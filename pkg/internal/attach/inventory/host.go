@@ -1,5 +1,5 @@
-// Package inventory is what gangway knows of a host: the plan, the records, which
-// of them are alive, and how to rebuild them from the kernel.
+// Package inventory reads what package model decides by: gangway's state, and the
+// kernel's facts. It rebuilds the state that is lost.
 //
 // All of it is read and changed through a Tx, which lasts as long as the host's
 // lock is held. Nothing else keeps a cache.
@@ -9,18 +9,52 @@ import (
 	"errors"
 	"net/netip"
 	"slices"
+	"time"
 
 	"github.com/containernetworking/cni/pkg/types"
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
 	"github.com/gangway-cni/gangway/pkg/internal/cnierr"
+	"github.com/gangway-cni/gangway/pkg/internal/config"
 	"github.com/gangway-cni/gangway/pkg/internal/journal"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/link"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nat"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/ruleset"
+	"github.com/gangway-cni/gangway/pkg/internal/model"
 	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
+
+// Call is what a runtime says of every request, outside its JSON.
+type Call struct {
+	Role config.Role
+	Key  kernel.Key
+	// Netns, Path and Args are CNI_NETNS, CNI_PATH and CNI_ARGS.
+	Netns, Path, Args string
+}
+
+// Delegate returns how this call reaches an IPAM plugin, or nil if d is.
+func (c Call) Delegate(d *config.Delegate) *store.Delegate {
+	if d == nil {
+		return nil
+	}
+	return &store.Delegate{Delegate: *d, Path: c.Path, Args: c.Args}
+}
+
+// Conflict is a conflict along with what the packages that do I/O know of it.
+type Conflict struct {
+	model.Conflict
+	// Veth leads to a Holder that another plugin attached.
+	Veth netlink.Link
+	// Timeout is how long it is worth waiting for, if longer than usual.
+	Timeout time.Duration
+	// Replaced says that Holder is alive, and gives way to its replacement all the same.
+	Replaced bool
+	// Clear evicts something other than Holder. It runs outside the host's lock, and so
+	// must check again what it relies on.
+	Clear func() error
+}
 
 // Host is the machine's network namespace. It is for one goroutine.
 type Host struct {
@@ -28,9 +62,15 @@ type Host struct {
 	Ruleset ruleset.Reader
 	// Tables is written only within a Tx.
 	Tables *nat.Tables
+	// Resident marks a process that may outlive an upgrade. It writes nothing once a later release has.
+	Resident bool
+	// ManagersDue says that the network managers' files have changed, and that they have not been told.
+	ManagersDue bool
 
-	// madeDirty says that this call found the plan clean and has made it dirty. repaired says that it has counted a repair.
-	madeDirty, repaired bool
+	// files is the policy files as they were last read.
+	files *reading
+	// repaired says that this call has counted a repair.
+	repaired bool
 }
 
 // Open connects to the host. It changes nothing.
@@ -78,14 +118,6 @@ func (h *Host) HasNftables() bool {
 	return !errors.Is(err, ruleset.ErrNoNftables)
 }
 
-// Elements returns the elements of every attachment.
-func (h *Host) Elements() (map[nat.Slot]nat.Element, error) {
-	if !h.HasNftables() {
-		return nil, nil
-	}
-	return h.Tables.Elements()
-}
-
 // OthersPorts returns the links on a bridge that gangway did not put there.
 func (h *Host) OthersPorts(name string) ([]netlink.Link, error) {
 	bridge, err := h.Links.Link(name)
@@ -93,23 +125,39 @@ func (h *Host) OthersPorts(name string) ([]netlink.Link, error) {
 		return nil, err
 	}
 	ports, err := h.Links.Ports(bridge)
-	return slices.DeleteFunc(ports, func(l netlink.Link) bool { return store.IsName(l.Attrs().Name) }), err
+	return slices.DeleteFunc(ports, func(l netlink.Link) bool { return kernel.IsName(l.Attrs().Name) }), err
 }
 
-// OthersAddresses returns the addresses of other plugins' containers on a bridge.
-func (h *Host) OthersAddresses(name string) (held []netip.Addr, err error) {
-	bridge, err := h.Links.Link(name)
-	if bridge == nil {
-		return nil, err
-	}
+// OthersAddresses returns the addresses of other plugins' containers, by their bridge.
+func (h *Host) OthersAddresses() (map[string][]netip.Addr, error) {
 	peers, err := h.Links.Peers()
+	held, bridges := map[string][]netip.Addr{}, map[int]string{}
 	for _, p := range peers {
-		if p.OfOtherPlugin() && p.Attrs().MasterIndex == bridge.Attrs().Index {
-			held = append(held, p.Addresses...)
+		index := p.Attrs().MasterIndex
+		if !p.OfOtherPlugin() || index == 0 {
+			continue
 		}
+		if bridges[index] == "" {
+			bridges[index] = h.Links.Name(index)
+		}
+		held[bridges[index]] = append(held[bridges[index]], p.Addresses...)
 	}
 	return held, err
 }
 
-// Uplink returns a port by which a bridge may be the LAN, or nil.
-func (h *Host) Uplink(bridge netlink.Link) (netlink.Link, error) { return h.Links.Uplink(bridge) }
+// Life says whether r's container is still there.
+func (h *Host) Life(r *store.Record) model.Life {
+	return model.LifeOf(r, h.Links.Origin, r.OwnsLink() && h.Links.Exists(r.Name))
+}
+
+// Waiting reports whether r is dead only until Docker makes its namespace again.
+// It keeps its addresses, unless the range is full.
+func (h *Host) Waiting(r *store.Record) bool { return r.InDocker() && h.Life(r) == model.Dead }
+
+// RefuseElsewhere fails for an attachment of another host namespace that is still in use.
+func (h *Host) RefuseElsewhere(r *store.Record) error {
+	if h.Life(r) == model.Elsewhere && store.HasPlan(r.Origin) {
+		return model.ErrElsewhere(r)
+	}
+	return nil
+}

@@ -8,31 +8,37 @@ import (
 	"github.com/vishvananda/netlink"
 
 	"github.com/gangway-cni/gangway/pkg/internal/config"
-	"github.com/gangway-cni/gangway/pkg/internal/ipam"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel/firewall"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/link"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nat"
+	"github.com/gangway-cni/gangway/pkg/internal/model"
 	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // rebuild makes records for the live attachments that lost picks, from what the
 // kernel still has: the veth's alias, and the elements that name it.
 func (tx *Tx) rebuild(links []netlink.Link, lost func(name string) bool) ([]*store.Record, error) {
-	elements, err := tx.Elements()
+	if !tx.HasNftables() {
+		return nil, nil
+	}
+	elements, err := tx.Tables.Elements()
 	if err != nil {
 		return nil, err
 	}
 	owned := map[string][]nat.Element{}
 	for _, e := range elements {
-		if store.IsName(e.Owner) && lost(e.Owner) {
+		if kernel.IsName(e.Owner) && lost(e.Owner) {
 			owned[e.Owner] = append(owned[e.Owner], e)
 		}
 	}
 
 	var rebuilt []*store.Record
 	for _, veth := range slices.Backward(links) { // the newest has its network's current subnets
-		if name := veth.Attrs().Name; store.IsName(name) && veth.Type() == "veth" && lost(name) {
-			r := link.Owner(veth)
-			if err := tx.Links.RecoverPort(r, veth); err != nil {
+		if name := veth.Attrs().Name; kernel.IsName(name) && veth.Type() == "veth" && lost(name) {
+			alias := link.Owner(veth)
+			r := &store.Record{Attachment: alias.Attachment, WorkloadLost: alias.WorkloadLost, Parts: config.AllParts}
+			if err := tx.Links.RecoverPort(&r.Attachment, veth); err != nil {
 				return nil, err
 			}
 			if err := tx.rebuildNetwork(r, veth, links); err != nil {
@@ -80,31 +86,55 @@ func (tx *Tx) rebuildNetwork(r *store.Record, veth netlink.Link, links []netlink
 		gateways = slices.Concat(n.Subnets, gateways)
 	}
 	for i, a := range r.Addresses {
-		if at := slices.IndexFunc(gateways, func(s store.Subnet) bool { return s.Prefix == a.Prefix.Masked() }); at >= 0 {
+		if at := slices.IndexFunc(gateways, func(s kernel.Subnet) bool { return s.Prefix == a.Prefix.Masked() }); at >= 0 {
 			r.Addresses[i].Gateway = gateways[at].Gateway
 		}
 	}
-	if n == nil {
-		n = &store.Network{}
-		n.Network, n.LeaseDir = config.Defaults(r.Network.Name, r.Network.Bridge)
+	switch {
+	case n != nil:
+		r.Network, r.LeaseDir = n.Network, n.LeaseDir
+	case r.Network.Name != "" && r.Network.Bridge != "":
+		r.Network, r.LeaseDir = config.Defaults(r.Network.Name, r.Network.Bridge)
 		if routed != bridge {
-			n.Link.GatewayVLAN = r.VLANs.Native
+			r.Network.Link.GatewayVLAN = r.VLANs.Native
 		}
-		addSubnets(n, r, false)
-		if r.Network.Name == "" || r.Network.Bridge == "" {
-			n.Parts, n.LeaseDir = 0, ""
-		} else if err := tx.restore(n, links); err != nil {
+		r.Network.Link.Gateway = slices.ContainsFunc(r.Addresses, func(a kernel.Address) bool { return a.Gateway.IsValid() })
+		if err := tx.standIn(&r.Network, links); err != nil {
 			return err
 		}
+		tx.Plan.Networks = model.Restore(tx.Plan.Networks, []*store.Record{r})
 	}
-	r.Parts, r.Network, r.LeaseDir = config.AllParts, n.Network, n.LeaseDir
 	return nil
+}
+
+// standIn makes the default settings stand in for a network's lost ones. Its rules
+// stay as they are, so these count only once the rules are lost too. Even then they
+// open no port that was under conditions, and no firewall that was left shut.
+func (tx *Tx) standIn(n *config.Network, links []netlink.Link) error {
+	n.Lost = store.Networked
+	ruled, err := tx.Tables.HasRules(n.Name)
+	if err != nil {
+		return err
+	}
+	if ruled && !firewall.HasRules(tx.Ruleset, n.Name) {
+		n.Firewall.Backend = config.BackendNone
+	}
+	for nobody, conditions := range map[netip.Addr]*config.Conditions{
+		netip.IPv4Unspecified(): &n.Publish.ConditionsV4, netip.IPv6Unspecified(): &n.Publish.ConditionsV6,
+	} {
+		if has, err := tx.Tables.HasConditions(*n, nobody.Is6()); err != nil {
+			return err
+		} else if has {
+			conditions.Source.CIDRs = []netip.Prefix{netip.PrefixFrom(nobody, nobody.BitLen())}
+		}
+	}
+	return tx.Links.RecallPorts(n, links)
 }
 
 // likeliest returns the planned network with want's name and bridge, or failing
 // that with either: the alias may have lost the one, and the veth the other.
 func (tx *Tx) likeliest(want config.Network) *store.Network {
-	if n := tx.Plan.Find(want); n != nil && n.OwnsLinks() {
+	if n := store.Find(tx.Plan.Networks, want); n != nil && n.OwnsLinks() {
 		return n
 	}
 	for _, n := range tx.Plan.Networks {
@@ -116,15 +146,15 @@ func (tx *Tx) likeliest(want config.Network) *store.Network {
 }
 
 // gatewaysOn returns the subnets that a bridge has an address in.
-func (tx *Tx) gatewaysOn(bridge int) ([]store.Subnet, error) {
+func (tx *Tx) gatewaysOn(bridge int) ([]kernel.Subnet, error) {
 	if bridge == 0 {
 		return nil, nil
 	}
 	addresses, err := tx.Links.Addresses(bridge)
-	var subnets []store.Subnet
+	var subnets []kernel.Subnet
 	for _, a := range addresses {
 		if a.Prefix.Addr().IsGlobalUnicast() {
-			subnets = append(subnets, store.Subnet{Prefix: a.Prefix.Masked(), Gateway: a.Prefix.Addr()})
+			subnets = append(subnets, kernel.Subnet{Prefix: a.Prefix.Masked(), Gateway: a.Prefix.Addr()})
 		}
 	}
 	return subnets, err
@@ -135,7 +165,7 @@ func rebuildKey(r *store.Record) error {
 	if r.ContainerID != "" || r.LeaseDir == "" || len(r.Addresses) == 0 {
 		return nil
 	}
-	lease, _, err := ipam.Folder(r.LeaseDir).Get(r.Addresses[0].Prefix.Addr())
+	lease, _, err := store.Folder(r.LeaseDir).Get(r.Addresses[0].Prefix.Addr())
 	if lease.Key().Name() == r.Name {
 		r.Key = lease.Key()
 	}
@@ -143,14 +173,14 @@ func rebuildKey(r *store.Record) error {
 }
 
 func (tx *Tx) rebuildFromPorts(name string, elements []nat.Element) *store.Record {
-	r := &store.Record{Name: name}
+	r := &store.Record{Attachment: kernel.Attachment{Name: name}}
 	for _, e := range elements {
 		b, _ := e.Binding()
 		for _, n := range tx.Plan.Networks {
 			for _, s := range n.Subnets {
 				if addr := b.Target.Addr(); !n.OwnsLinks() && s.Prefix.Contains(addr) && !r.Holds(addr) {
 					r.Parts, r.Network = n.Parts, n.Network
-					r.Addresses = append(r.Addresses, store.Address{Prefix: netip.PrefixFrom(addr, s.Prefix.Bits()), Gateway: s.Gateway})
+					r.Addresses = append(r.Addresses, kernel.Address{Prefix: netip.PrefixFrom(addr, s.Prefix.Bits()), Gateway: s.Gateway})
 				}
 			}
 		}
@@ -187,6 +217,6 @@ func (tx *Tx) complete(r *store.Record, elements []nat.Element) *store.Record {
 		}
 		ports = append(ports, port)
 	}
-	r.Ports = store.FoldPorts(ports)
+	r.Ports = kernel.FoldPorts(ports)
 	return r
 }

@@ -1,18 +1,17 @@
 package inventory
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
-	"iter"
 	"maps"
 	"slices"
-	"strings"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/gangway-cni/gangway/pkg/internal/config"
 	"github.com/gangway-cni/gangway/pkg/internal/drift"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel"
+	"github.com/gangway-cni/gangway/pkg/internal/model"
 	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
@@ -26,14 +25,7 @@ type records struct {
 	newer []string
 }
 
-func (rs *records) sorted() []*store.Record { return OldestFirst(maps.Values(rs.byName)) }
-
-// OldestFirst sorts records by age.
-func OldestFirst(all iter.Seq[*store.Record]) []*store.Record {
-	return slices.SortedFunc(all, func(a, b *store.Record) int {
-		return cmp.Or(a.Created.Compare(b.Created), strings.Compare(a.Name, b.Name))
-	})
-}
+func (rs *records) sorted() []*store.Record { return store.OldestFirst(maps.Values(rs.byName)) }
 
 // load reads every record, rebuilds the live ones that are lost, and puts back
 // into the plan whatever they need.
@@ -59,38 +51,22 @@ func (tx *Tx) load() (*records, error) {
 	if err != nil {
 		return nil, err
 	}
-	if err := tx.replan(tx.keepAlive(rs.sorted()), links); err != nil {
-		return nil, err
-	}
-	rebuilt, err := tx.rebuild(links, func(name string) bool { return rs.byName[name] == nil && !slices.Contains(rs.newer, name) })
+	tx.Plan.Networks = model.Restore(tx.Plan.Networks, tx.keepAlive(rs.sorted()))
+	rebuilt, err := tx.rebuild(links, func(name string) bool { return rs.byName[name] == nil })
 	if err != nil {
 		return nil, err
 	}
 	for _, name := range torn {
-		rs.byName[name] = Blank(name)
+		rs.byName[name] = store.Blank(name)
 	}
 	for _, r := range rebuilt {
-		rs.byName[r.Name], rs.rebuilt[r.Name] = r, true
+		if !slices.Contains(rs.newer, r.Name) { // of which only the network counts
+			rs.byName[r.Name], rs.rebuilt[r.Name] = r, true
+		}
 	}
-	if err := tx.replan(rebuilt, links); err != nil {
-		return nil, err
-	}
+	tx.Plan.Networks = model.Restore(tx.Plan.Networks, rebuilt)
 	tx.records = rs
 	return rs, nil
-}
-
-// Blank is the record of a dead attachment of which only the name is known.
-func Blank(name string) *store.Record { return &store.Record{Name: name, Parts: config.AllParts} }
-
-// IsBlank reports whether r stands for a torn file.
-func IsBlank(r *store.Record) bool { return r.Created.IsZero() && r.ContainerID == "" }
-
-// CompletePlan makes sure that the plan has the network of every live attachment.
-func (tx *Tx) CompletePlan() (err error) {
-	if tx.Dirty() {
-		_, err = tx.load()
-	}
-	return err
 }
 
 // All returns every record, oldest first. The usual ADD never calls it.
@@ -108,20 +84,25 @@ func (tx *Tx) Live() ([]*store.Record, error) {
 	return tx.keepAlive(all), err
 }
 
-func (tx *Tx) keepAlive(all []*store.Record) []*store.Record {
-	return slices.DeleteFunc(all, func(r *store.Record) bool { return tx.Life(r) != Alive })
+// Life is the host's, but for the attachment that is pending.
+func (tx *Tx) Life(r *store.Record) model.Life {
+	if r.Name == tx.Pending {
+		return model.Alive
+	}
+	return tx.Host.Life(r)
 }
 
-// Unreadable names the records that a newer release wrote, once All or Live has been called.
-func (tx *Tx) Unreadable() []string { return tx.records.newer }
+func (tx *Tx) keepAlive(all []*store.Record) []*store.Record {
+	return slices.DeleteFunc(all, func(r *store.Record) bool { return tx.Life(r) != model.Alive })
+}
 
-// Rebuilt reports whether r was rebuilt from the kernel, and is not yet on disk.
-func (tx *Tx) Rebuilt(r *store.Record) bool { return tx.records != nil && tx.records.rebuilt[r.Name] }
+// Newer names the records that a newer release wrote, once All or Live has been called.
+func (tx *Tx) Newer() []string { return tx.records.newer }
 
 // Find returns the record called name, rebuilt if it was lost, or nil if there
 // is no such attachment. It reads no other unless something shows damage.
 func (tx *Tx) Find(name string) (*store.Record, error) {
-	if tx.records == nil && !tx.names[name] && !tx.Dirty() && !tx.Links.Exists(name) {
+	if tx.records == nil && !tx.names[name] && !tx.Stale() && !tx.Links.Exists(name) {
 		return nil, nil
 	}
 	return tx.Search(name)
@@ -129,7 +110,7 @@ func (tx *Tx) Find(name string) (*store.Record, error) {
 
 // Search is Find for a name that the kernel has shown to be in use.
 func (tx *Tx) Search(name string) (*store.Record, error) {
-	if !store.IsName(name) {
+	if !kernel.IsName(name) {
 		return nil, nil
 	}
 	if tx.records == nil || slices.Contains(tx.records.newer, name) {
@@ -188,14 +169,14 @@ func (tx *Tx) VerifyRecords() ([]drift.Fault, error) {
 	}
 	var faults []drift.Fault
 	for _, r := range all {
-		if tx.Rebuilt(r) {
+		if tx.records.rebuilt[r.Name] {
 			faults = append(faults, drift.Fault{
 				Piece: drift.Record, Network: r.Network.Name, Minor: true, Text: "the record of " + r.String() + " is lost",
 				Mend: func() error { return tx.Save(r) },
 			})
 		}
 	}
-	for _, name := range tx.Unreadable() {
+	for _, name := range tx.Newer() {
 		_, err := store.Load(name)
 		faults = append(faults, drift.Fault{Piece: drift.Record, Text: fmt.Sprint(err)})
 	}

@@ -11,6 +11,7 @@ import (
 	"github.com/tidwall/gjson"
 
 	"github.com/gangway-cni/gangway/pkg/internal/config"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel"
 	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
@@ -21,7 +22,7 @@ const resultsDir = "/var/lib/cni/results"
 
 // cachedAdd is one file of resultsDir.
 type cachedAdd struct {
-	store.Key
+	kernel.Key
 	NetworkName    string
 	Config         []byte
 	CNIArgs        [][2]string
@@ -29,7 +30,7 @@ type cachedAdd struct {
 	Result         struct{ Interfaces []struct{ Sandbox string } }
 }
 
-func cachePath(network string, key store.Key) string {
+func cachePath(network string, key kernel.Key) string {
 	return filepath.Join(resultsDir, network+"-"+key.ContainerID+"-"+key.IfName)
 }
 
@@ -128,10 +129,10 @@ func (add cachedAdd) sandbox() string {
 // addedInDocker returns the ADDs into Docker's namespaces that have had no DEL,
 // whether or not gangway has their records.
 func addedInDocker() (adds []cachedAdd) {
-	paths, _ := filepath.Glob(cachePath("*", store.Key{ContainerID: "????????-????-????-????-????????????", IfName: "*"}))
+	paths, _ := filepath.Glob(cachePath("*", kernel.Key{ContainerID: "????????-????-????-????-????????????", IfName: "*"}))
 	for _, path := range paths {
 		add, _ := readCached(path) // one that is unreadable names no namespace
-		if add.IfName != "lo" && (store.Sandbox{Path: add.sandbox()}).IsDockers() {
+		if add.IfName != "lo" && (kernel.Sandbox{Path: add.sandbox()}).IsDockers() {
 			adds = append(adds, add)
 		}
 	}

@@ -11,6 +11,8 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/attach/inventory"
 	"github.com/gangway-cni/gangway/pkg/internal/config"
 	"github.com/gangway-cni/gangway/pkg/internal/docker"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel"
+	"github.com/gangway-cni/gangway/pkg/internal/model"
 	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
@@ -26,8 +28,8 @@ const dockerWait = 3 * time.Second
 // ADD, though the tasks run on in the first. A refusal has it reschedule. Only an
 // allocation that was attached before waits for Docker's answer.
 func Add(h *inventory.Host, call inventory.Call, name string, request *config.Request) (Addition, error) {
-	a := Addition{host: h, request: request, ran: map[string]bool{}}
-	if !call.Role.Parts().Has(config.PartLink) || !call.Key.IsAllocation() || !(store.Sandbox{Path: call.Netns}).IsDockers() {
+	a := Addition{host: h, request: request, own: kernel.Attachment{Key: call.Key, Name: name, Workload: request.Workload}, ran: map[string]bool{}}
+	if !call.Role.Parts().Has(config.PartLink) || !call.Key.IsAllocation() || !(kernel.Sandbox{Path: call.Netns}).IsDockers() {
 		return a, nil
 	}
 	earlier, _ := readCached(cachePath(request.Network.Name, call.Key)) // absent until an ADD has succeeded
@@ -73,7 +75,7 @@ func Check(h *inventory.Host, call inventory.Call, name string) (*Sandbox, error
 func Repair(h *inventory.Host) ([]Sandbox, error) {
 	records, err := store.InDocker()
 	records = slices.DeleteFunc(records, func(r *store.Record) bool { return !parted(h, r) })
-	return survey(h, inventory.OldestFirst(slices.Values(records))), err
+	return survey(h, store.OldestFirst(slices.Values(records))), err
 }
 
 // GC returns those of the waiting records that Docker no longer has.
@@ -89,11 +91,11 @@ func GC(h *inventory.Host, waiting []*store.Record) (ended []*store.Record) {
 // Doctor returns the sandbox of every allocation in Docker, whoever attached it.
 func Doctor(h *inventory.Host) ([]Sandbox, error) {
 	records, err := store.InDocker()
-	records = slices.DeleteFunc(records, func(r *store.Record) bool { return h.Life(r) == inventory.Elsewhere })
-	records = inventory.OldestFirst(slices.Values(records))
+	records = slices.DeleteFunc(records, func(r *store.Record) bool { return h.Life(r) == model.Elsewhere })
+	records = store.OldestFirst(slices.Values(records))
 	for _, add := range addedInDocker() {
 		if !slices.ContainsFunc(records, func(r *store.Record) bool { return r.Key == add.Key }) {
-			records = append(records, &store.Record{Key: add.Key, Network: config.Network{Name: add.NetworkName}})
+			records = append(records, &store.Record{Attachment: kernel.Attachment{Key: add.Key, Network: config.Network{Name: add.NetworkName}}})
 		}
 	}
 	found := survey(h, records)

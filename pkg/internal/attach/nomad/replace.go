@@ -9,8 +9,10 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/attach/inventory"
 	"github.com/gangway-cni/gangway/pkg/internal/config"
 	"github.com/gangway-cni/gangway/pkg/internal/docker"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/link"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/procs"
+	"github.com/gangway-cni/gangway/pkg/internal/model"
 	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
@@ -31,28 +33,30 @@ const (
 type Addition struct {
 	host    *inventory.Host
 	request *config.Request
+	// own has the key, the name and the job of the ADD's own attachment.
+	own kernel.Attachment
 	// movesTo is the ADD's namespace, if Nomad had the allocation attached in another.
 	movesTo string
 	// ran names those that it has seen with a task, and so are past starting.
 	ran map[string]bool
 }
 
-// Meet returns c as it stands for the ADD of r. The holder gives way if it is the
-// allocation that r replaces, and its tasks have ended.
+// Meet returns c as it stands for the ADD. The holder gives way if it is the
+// allocation that the ADD replaces, and its tasks have ended.
 //
 // In a job update, Nomad starts the new allocation's ADD and the old one's DEL
 // at the same moment, under one lock that it keeps through all its tries of the
 // ADD. If the ADD wins, waiting for the DEL is in vain, and refusing fails the
 // update. After "job stop" and "job run", the ADD can even come while the old
 // tasks run.
-func (a Addition) Meet(r *store.Record, c inventory.Conflict) inventory.Conflict {
-	holder := c.Holder
+func (a Addition) Meet(c inventory.Conflict) inventory.Conflict {
+	r, holder := a.own, c.Holder
 	if a.request == nil || holder == nil || !holder.IsAllocation() {
 		return c
 	}
 	if holder.ContainerID == r.ContainerID {
 		if holder.Name == r.Name && a.supersedes(holder) {
-			c.Standing, c.Evict = inventory.Ended, func() error { return a.host.Links.Delete(holder.Name) }
+			c.Action = model.Evict
 		}
 		return c
 	}
@@ -62,7 +66,7 @@ func (a Addition) Meet(r *store.Record, c inventory.Conflict) inventory.Conflict
 	if a.host.Waiting(holder) {
 		replaces := calledByNomad() && (sharesPort || holder.Workload == r.Workload && !mayYetRun(holder.ContainerID))
 		if replaces || removed(holder) {
-			c.Standing = inventory.Ended
+			c.Action = model.Evict
 		}
 		return c
 	}
@@ -75,16 +79,16 @@ func (a Addition) Meet(r *store.Record, c inventory.Conflict) inventory.Conflict
 	}
 	switch ended := deserted(path); {
 	case sharesPort && ended:
-		c.Standing, c.Replaced = inventory.Ended, true
+		c.Action, c.Replaced = model.Evict, true
 	case sharesPort, !slices.ContainsFunc(a.request.IPAM.Fixed, holder.Holds) && !ended:
 	case !ended:
 		a.ran[holder.Name] = true
-		c.Standing, c.Wait = inventory.Ending, stoppingWait
+		c.Action, c.Timeout = model.Wait, stoppingWait
 	case time.Since(holder.Created) <= startingFor && !a.ran[holder.Name]:
 	case mayYetRun(holder.ContainerID):
-		c.Standing, c.Wait = inventory.Ending, stoppingWait
+		c.Action, c.Timeout = model.Wait, stoppingWait
 	default:
-		c.Standing, c.Replaced = inventory.Ended, true
+		c.Action, c.Replaced = model.Evict, true
 	}
 	return c
 }
@@ -103,7 +107,7 @@ func removed(r *store.Record) bool {
 
 // namespaceOf returns the path of the holder's namespace, or "" if that is not
 // known or r cannot be its replacement.
-func namespaceOf(h *inventory.Host, request *config.Request, r *store.Record, c inventory.Conflict) string {
+func namespaceOf(h *inventory.Host, request *config.Request, r kernel.Attachment, c inventory.Conflict) string {
 	if c.Veth != nil { // the reference plugins attached it, and its job is not known
 		// Nomad mounts the namespaces that it makes, and Docker's have a process.
 		paths, _ := filepath.Glob("/var/run/netns/*") // only a bad pattern fails

@@ -47,7 +47,7 @@ func latestSettings(h *inventory.Host, latest config.Network) (config.Network, e
 				latest = latest.Merge(other.Network)
 			}
 		}
-		if n := tx.Plan.Find(latest); n != nil {
+		if n := store.Find(tx.Plan.Networks, latest); n != nil {
 			latest = latest.Merge(n.Network)
 		}
 		return err

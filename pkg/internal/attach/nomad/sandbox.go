@@ -9,6 +9,7 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/config"
 	"github.com/gangway-cni/gangway/pkg/internal/docker"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/link"
+	"github.com/gangway-cni/gangway/pkg/internal/model"
 	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
@@ -54,7 +55,7 @@ var errNoRecord = errors.New("gangway has no record of it")
 // parted reports whether r is a Docker allocation that lacks its namespace or
 // its link. It asks nobody. An old namespace can linger, and its veth with it.
 func parted(h *inventory.Host, r *store.Record) bool {
-	if !r.InDocker() || h.Life(r) == inventory.Elsewhere {
+	if !r.InDocker() || h.Life(r) == model.Elsewhere {
 		return false
 	}
 	veth, err := h.Links.Link(r.Name)
@@ -89,7 +90,7 @@ func judge(h *inventory.Host, r *store.Record, alloc docker.Answer) Sandbox {
 		return judgeUnrecorded(r, alloc.Allocation)
 	case !moved && (!parted(h, r) || len(alloc.Tasks) == 0): // with no task, a DEL may have been cut short
 		s.Fate = Unchanged
-	case moved && h.Life(r) == inventory.Alive && hasTask(r.Sandbox.Inode):
+	case moved && h.Life(r) == model.Alive && hasTask(r.Sandbox.Inode):
 		// Docker knows nothing of a group's exec tasks, which outlast its restart.
 		s.Fate, s.Why = Stuck, errors.New("one of its tasks still runs in its earlier network namespace")
 	default:

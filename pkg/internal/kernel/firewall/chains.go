@@ -3,6 +3,7 @@ package firewall
 import (
 	"fmt"
 	"slices"
+	"strings"
 
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/ruleset"
 )
@@ -122,6 +123,9 @@ func (f filter) writeList(s *script, list *listChain) (intact bool, err error) {
 func (f filter) deleteOldLists(want rules) error {
 	used := map[string]bool{}
 	for _, r := range want[ForwardChain] {
+		if r.list == nil && strings.HasPrefix(r.target, listPrefix) {
+			return nil // a network with lost settings has a list, whose chains are not known
+		}
 		for _, c := range r.list.all() {
 			used[c.name] = true
 		}

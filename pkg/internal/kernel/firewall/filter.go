@@ -8,8 +8,8 @@ import (
 	"sync"
 
 	"github.com/gangway-cni/gangway/pkg/internal/drift"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/iptables"
-	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // maxRounds bounds how often a mend starts over. A jump that is still out of
@@ -44,11 +44,15 @@ type edit struct {
 	apply   func() error
 }
 
-func (f filter) verify(networks []*store.Network) ([]drift.Fault, error) {
-	want := wanted(networks, f.table.IPv6)
+func (f filter) verify(networks []*kernel.Network) ([]drift.Fault, error) {
 	if f.table.Legacy && f.table.Program() == "" {
-		return f.unreadable(networks, want)
+		return f.unreadable(networks, wanted(networks, f.table.IPv6, nil))
 	}
+	lost, err := f.lostRules(networks)
+	if err != nil {
+		return nil, err
+	}
+	want := wanted(networks, f.table.IPv6, lost)
 	edits, err := f.edits(want)
 	if err != nil || len(edits) == 0 {
 		return nil, err

@@ -12,7 +12,7 @@ import (
 	"strings"
 
 	"github.com/gangway-cni/gangway/pkg/internal/config"
-	"github.com/gangway-cni/gangway/pkg/internal/store"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel"
 )
 
 // The chains that FORWARD jumps to.
@@ -64,9 +64,24 @@ func ctstate(states string, match ...string) []string {
 }
 
 // wanted returns the rules of each chain for one family, or nil if no network needs any.
-func wanted(networks []*store.Network, ipv6 bool) rules {
+// A network that has rules in lost keeps those.
+func wanted(networks []*kernel.Network, ipv6 bool, lost map[string]rules) rules {
 	var sources, admin, early, forward []rule
 	for _, n := range networks {
+		if kept := lost[n.Name]; len(kept) > 0 && n.Lost.Has(config.PartFirewall) {
+			for _, r := range kept[AdminChain] {
+				switch {
+				case r.target == "ACCEPT":
+					early = append(early, r)
+				case len(r.match) > 0 && r.match[0] != "!":
+					sources = append(sources, r)
+				default:
+					admin = append(admin, r)
+				}
+			}
+			forward = append(forward, kept[ForwardChain]...)
+			continue
+		}
 		if !usesIptables(n, ipv6) {
 			continue
 		}
@@ -80,7 +95,7 @@ func wanted(networks []*store.Network, ipv6 bool) rules {
 			// The source's admin chain goes first, and sees traffic within the network once.
 			sources = append(sources, jump(n.Firewall.AdminChain, "-i", link))
 			admin = append(admin, jump(n.Firewall.AdminChain, "!", "-i", link, "-o", link))
-			if n.ByAddress || n.LAN || !n.Link.Gateway {
+			if n.ByAddress() || !n.Link.Gateway {
 				forward = append(forward, jump("ACCEPT", "-i", link, "-o", link))
 			}
 		}
@@ -97,7 +112,7 @@ func wanted(networks []*store.Network, ipv6 bool) rules {
 		}
 		// A NodePort's traffic to a pod on another node never touches the bridge.
 		for _, flag := range []string{"-d", "-s"} {
-			forward = append(forward, acceptListed(n, flag, store.OfFamily(n.Firewall.ClusterCIDRs, ipv6), ctstate("DNAT"))...)
+			forward = append(forward, acceptListed(n, flag, kernel.OfFamily(n.Firewall.ClusterCIDRs, ipv6), ctstate("DNAT"))...)
 		}
 	}
 	if len(forward) == 0 {
@@ -107,7 +122,7 @@ func wanted(networks []*store.Network, ipv6 bool) rules {
 }
 
 // accepts returns the accepts of one side of n, for the head of FORWARD and for its end.
-func (s side) accepts(n *store.Network, ipv6 bool) (first, last []rule) {
+func (s side) accepts(n *kernel.Network, ipv6 bool) (first, last []rule) {
 	accept := func(match ...string) rule {
 		return rule{network: n.Name, address: s.address, match: match, target: "ACCEPT"}
 	}
@@ -116,13 +131,8 @@ func (s side) accepts(n *store.Network, ipv6 bool) (first, last []rule) {
 		return nil, []rule{accept(ctstate("DNAT", s.to...)...), accept(ctstate("DNAT", s.from...)...)}
 	case n.Firewall.AcceptFirst:
 		first = []rule{accept(s.from...), accept(ctstate("RELATED,ESTABLISHED", s.to...)...)}
-	case !hostRoutes(n):
+	case !n.HostRoutes:
 		last = []rule{accept(ctstate("DNAT", s.from...)...)}
-	case n.LAN && !n.ByAddress: // a plan of release 0.1.0, until its first repair
-		last = []rule{accept(ctstate("DNAT", s.from...)...)}
-		for _, subnet := range n.Prefixes(ipv6) {
-			last = append(last, accept(append(slices.Clone(s.from), "-s", subnet.String())...))
-		}
 	default:
 		last = []rule{accept(s.from...)}
 	}
@@ -135,14 +145,8 @@ func (s side) accepts(n *store.Network, ipv6 bool) (first, last []rule) {
 	return first, last
 }
 
-// hostRoutes reports whether the host is n's router: by isGateway, or because the
-// operator has put a gateway's address on the bridge.
-func hostRoutes(n *store.Network) bool {
-	return n.Link.Gateway || slices.ContainsFunc(n.Subnets, func(s store.Subnet) bool { return s.Borrowed })
-}
-
 // acceptListed accepts what fits match and has one of prefixes at flag, -s or -d.
-func acceptListed(n *store.Network, flag string, prefixes []netip.Prefix, match []string) []rule {
+func acceptListed(n *kernel.Network, flag string, prefixes []netip.Prefix, match []string) []rule {
 	if len(prefixes) > longestInline {
 		list := newTree(flag, prefixes)
 		return []rule{{network: n.Name, match: match, target: list.name, list: list}}
@@ -154,7 +158,7 @@ func acceptListed(n *store.Network, flag string, prefixes []netip.Prefix, match 
 	return each
 }
 
-func usesIptables(n *store.Network, ipv6 bool) bool {
+func usesIptables(n *kernel.Network, ipv6 bool) bool {
 	layer2 := len(n.Subnets) == 0 // br_netfilter shows FORWARD its traffic in either family
 	return n.Parts.Has(config.PartFirewall|config.PartPorts) && n.Firewall.Backend.Allows(config.BackendIptables) &&
 		(layer2 || len(n.Prefixes(ipv6)) > 0 || len(n.Openings(ipv6)) > 0)
@@ -168,11 +172,11 @@ type side struct {
 
 // sides matches by bridge, or by subnet where the reference plugins would. Among
 // other machines it matches each container.
-func sides(n *store.Network, ipv6 bool) []side {
+func sides(n *kernel.Network, ipv6 bool) []side {
 	var link side
 	if n.Bridge != "" && !n.Firewall.AcceptFirst {
 		link = side{from: []string{"-i", n.HostLink()}, to: []string{"-o", n.HostLink()}}
-		if !n.ByAddress {
+		if !n.ByAddress() {
 			return []side{link}
 		}
 	}
@@ -184,16 +188,16 @@ func sides(n *store.Network, ipv6 bool) []side {
 }
 
 // containerIn returns the address of the one container that an opening of n is for, if it is for one.
-func containerIn(n *store.Network, opening netip.Prefix) netip.Addr {
-	if n.ByAddress && opening.IsSingleIP() {
+func containerIn(n *kernel.Network, opening netip.Prefix) netip.Addr {
+	if n.ByAddress() && opening.IsSingleIP() {
 		return opening.Addr()
 	}
 	return netip.Addr{}
 }
 
 // admitted returns the sources that may reach n's containers at their own addresses.
-func admitted(n *store.Network, ipv6 bool) []netip.Prefix {
-	sources := store.OfFamily(slices.Concat(n.Firewall.ClusterCIDRs, n.Firewall.IngressCIDRs), ipv6)
+func admitted(n *kernel.Network, ipv6 bool) []netip.Prefix {
+	sources := kernel.OfFamily(slices.Concat(n.Firewall.ClusterCIDRs, n.Firewall.IngressCIDRs), ipv6)
 	if all := slices.IndexFunc(sources, func(p netip.Prefix) bool { return p.Bits() == 0 }); all >= 0 {
 		return sources[all : all+1]
 	}

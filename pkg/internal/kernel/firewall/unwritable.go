@@ -8,8 +8,8 @@ import (
 
 	"github.com/gangway-cni/gangway/pkg/internal/cnierr"
 	"github.com/gangway-cni/gangway/pkg/internal/drift"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/ruleset"
-	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // usage is what a filter table means for containers.
@@ -75,7 +75,7 @@ func (l *lack) fault(f filter, network string, minor bool, state string) drift.F
 
 // unwritable returns a fault for each network that needs edits which cannot be
 // made. A table that drops nothing needs none.
-func (f filter) unwritable(networks []*store.Network, edits []edit, l *lack) ([]drift.Fault, error) {
+func (f filter) unwritable(networks []*kernel.Network, edits []edit, l *lack) ([]drift.Fault, error) {
 	use, err := f.survey()
 	if err != nil {
 		return nil, err
@@ -107,7 +107,7 @@ func (f filter) unwritable(networks []*store.Network, edits []edit, l *lack) ([]
 
 // unreadable is unwritable for a legacy table with no program, which cannot be
 // listed either. It goes by FORWARD's policy, and by the names that the table holds.
-func (f filter) unreadable(networks []*store.Network, want rules) ([]drift.Fault, error) {
+func (f filter) unreadable(networks []*kernel.Network, want rules) ([]drift.Fault, error) {
 	drops, err := f.table.ForwardDrops()
 	if err != nil {
 		return nil, err

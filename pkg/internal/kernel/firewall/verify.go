@@ -1,21 +1,19 @@
 package firewall
 
 import (
-	"slices"
-
 	"github.com/containernetworking/cni/pkg/types"
 
 	"github.com/gangway-cni/gangway/pkg/internal/cnierr"
 	"github.com/gangway-cni/gangway/pkg/internal/config"
 	"github.com/gangway-cni/gangway/pkg/internal/drift"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/iptables"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/ruleset"
-	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // Require fails if the host lacks a firewall that n's conflist names. It may
 // wait some seconds for firewalld.
-func Require(n *store.Network) error {
+func Require(n *kernel.Network) error {
 	for _, ipv6 := range []bool{false, true} {
 		if n.Firewall.NeedsIptables && len(n.Prefixes(ipv6)) > 0 && !iptables.Installed(ipv6) {
 			return cnierr.New(types.ErrInvalidNetworkConfig,
@@ -28,12 +26,12 @@ func Require(n *store.Network) error {
 	return nil
 }
 
-// Verify compares every firewall on the host with what plan's networks need.
-// Its mends note in plan what they add to firewalld.
+// Verify compares every firewall on the host with what networks need.
+// Its mends note in zoned what they add to firewalld.
 //
 // What goes wrong for one network is a fault of that network, whose mend fails
 // alone. The error says only that the kernel's tables could not be read.
-func Verify(reader ruleset.Reader, plan *store.Plan, depth Depth) ([]drift.Fault, error) {
+func Verify(reader ruleset.Reader, networks []*kernel.Network, zoned *[]kernel.ZoneSource, depth Depth) ([]drift.Fault, error) {
 	var faults []drift.Fault
 	for _, table := range iptables.Tables(reader, "filter") {
 		loaded, err := table.Loaded()
@@ -43,24 +41,11 @@ func Verify(reader ruleset.Reader, plan *store.Plan, depth Depth) ([]drift.Fault
 		if !loaded && !table.Primary() {
 			continue
 		}
-		found, err := newFilter(table, depth).verify(plan.Networks)
+		found, err := newFilter(table, depth).verify(networks)
 		if err != nil {
 			return nil, err
 		}
 		faults = append(faults, found...)
 	}
-	return append(faults, verifyFirewalld(reader, plan)...), nil
-}
-
-// StandingAdminChain returns the admin chain that the host's rules send n's
-// traffic to, or "" if none can be read.
-func StandingAdminChain(reader ruleset.Reader, n config.Network) string {
-	comments := []string{rule{network: n.Name, match: []string{"-i", n.HostLink()}}.comment(), rule{network: n.Name}.comment()}
-	for _, table := range iptables.Tables(reader, "filter") {
-		chain, _ := table.Chain(AdminChain)
-		if at := slices.IndexFunc(chain.Rules, func(r ruleset.Rule) bool { return r.Jumps && slices.Contains(comments, r.Comment) }); at >= 0 {
-			return chain.Rules[at].Target
-		}
-	}
-	return ""
+	return append(faults, verifyFirewalld(reader, networks, zoned)...), nil
 }

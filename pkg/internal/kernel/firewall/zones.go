@@ -14,9 +14,9 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/config"
 	"github.com/gangway-cni/gangway/pkg/internal/drift"
 	"github.com/gangway-cni/gangway/pkg/internal/ipconv"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/iptables"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/ruleset"
-	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // FirewalldPlace is the Place of the faults in firewalld.
@@ -36,7 +36,7 @@ func clusterSet(ipv6 bool) string {
 
 // zoning is what a network needs in its zone.
 type zoning struct {
-	network *store.Network
+	network *kernel.Network
 	zone    string
 	sources []netip.Prefix
 	// sets name the ipsets that must stand in for long lists.
@@ -45,15 +45,15 @@ type zoning struct {
 
 // zoningOf returns what n needs. firewalld lets DNAT through by itself, and a
 // subnet that is the LAN's must not become trusted.
-func zoningOf(n *store.Network) zoning {
+func zoningOf(n *kernel.Network) zoning {
 	z := zoning{network: n, zone: n.Firewall.Zone}
-	bridged := n.LAN && !n.ByAddress || n.OwnsLinks() && !hostRoutes(n)
-	if !n.Parts.Has(config.PartFirewall) || !n.Firewall.Backend.Allows(config.BackendFirewalld) || bridged {
+	bridged := n.OwnsLinks() && !n.HostRoutes
+	if !n.Parts.Has(config.PartFirewall) || !n.Firewall.Backend.Allows(config.BackendFirewalld) || bridged || n.Lost.Has(config.PartFirewall) {
 		return z
 	}
 	z.sources = slices.Concat(n.Openings(false), n.Openings(true))
 	for _, ipv6 := range []bool{false, true} {
-		cluster := store.OfFamily(n.Firewall.ClusterCIDRs, ipv6)
+		cluster := kernel.OfFamily(n.Firewall.ClusterCIDRs, ipv6)
 		if len(cluster) > mostClusterSources {
 			cluster = ipconv.Merge(cluster)
 		}
@@ -68,7 +68,7 @@ func zoningOf(n *store.Network) zoning {
 
 // zonings returns what the networks need. A source is in one zone only, which
 // the first network that lists it decides.
-func zonings(networks []*store.Network) []zoning {
+func zonings(networks []*kernel.Network) []zoning {
 	var all []zoning
 	taken := map[netip.Prefix]bool{}
 	for _, n := range networks {
@@ -100,9 +100,9 @@ func firewalldRules(reader ruleset.Reader) bool {
 
 // findFirewalld reports whether the host has a firewalld, and why it is out of
 // reach if it is. It looks for traces first, so that other hosts never pay for D-Bus.
-func findFirewalld(d *Firewalld, reader ruleset.Reader, plan *store.Plan) (bool, error) {
+func findFirewalld(d *Firewalld, reader ruleset.Reader, networks []*kernel.Network) (bool, error) {
 	_, err := os.Lstat("/run/firewalld")
-	named := slices.ContainsFunc(plan.Networks, func(n *store.Network) bool { return n.Firewall.Backend == config.BackendFirewalld })
+	named := slices.ContainsFunc(networks, func(n *kernel.Network) bool { return n.Firewall.Backend == config.BackendFirewalld })
 	if err != nil && !named && !firewalldRules(reader) {
 		return false, nil
 	}
@@ -117,25 +117,26 @@ func findFirewalld(d *Firewalld, reader ruleset.Reader, plan *store.Plan) (bool,
 	}
 }
 
-// zones compares firewalld's runtime configuration, which a reload resets, with a plan.
+// zones compares firewalld's runtime configuration, which a reload resets, with what networks need.
 type zones struct {
 	Firewalld
-	plan *store.Plan
+	// zoned holds the sources that gangway has added, and so may take out.
+	zoned *[]kernel.ZoneSource
 }
 
-func verifyFirewalld(reader ruleset.Reader, plan *store.Plan) []drift.Fault {
-	want := zonings(plan.Networks)
-	if len(want)+len(plan.Zoned) == 0 {
+func verifyFirewalld(reader ruleset.Reader, networks []*kernel.Network, zoned *[]kernel.ZoneSource) []drift.Fault {
+	want := zonings(networks)
+	if len(want)+len(*zoned) == 0 {
 		return nil
 	}
-	z := &zones{plan: plan}
+	z := &zones{zoned: zoned}
 	defer z.Close()
-	present, unreachable := findFirewalld(&z.Firewalld, reader, plan)
+	present, unreachable := findFirewalld(&z.Firewalld, reader, networks)
 	if !present {
 		return nil
 	}
 	var faults []drift.Fault
-	for _, s := range plan.Zoned {
+	for _, s := range *zoned {
 		if !slices.ContainsFunc(want, func(w zoning) bool { return slices.Contains(w.sources, s.Source) }) {
 			f := zoneFault("", func() error { return z.remove(s) }, "firewalld zone %s has the source %s, which has no owner", s.Zone, s.Source)
 			f.Minor = true
@@ -177,8 +178,8 @@ func (z *zones) verify(want zoning) ([]drift.Fault, error) {
 		if err != nil {
 			return faults, err
 		}
-		old := store.ZoneSource{Zone: current, Source: source}
-		if current == want.zone || current != "" && !slices.Contains(z.plan.Zoned, old) {
+		old := kernel.ZoneSource{Zone: current, Source: source}
+		if current == want.zone || current != "" && !slices.Contains(*z.zoned, old) {
 			continue // a source that the operator put in another zone stays there
 		}
 		f := zoneFault(want.network.Name, func() error {
@@ -210,36 +211,36 @@ func (z *zones) move(source netip.Prefix, zone string) error {
 	if refused(err, "ZONE_ALREADY_SET") {
 		err = nil
 	}
-	s := store.ZoneSource{Zone: zone, Source: source}
+	s := kernel.ZoneSource{Zone: zone, Source: source}
 	switch {
 	case err == nil:
-		z.plan.Zoned = append(slices.DeleteFunc(slices.Clone(z.plan.Zoned), func(old store.ZoneSource) bool { return old.Source == source }), s)
-	case errors.Is(err, errNoAnswer) && !slices.Contains(z.plan.Zoned, s): // firewalld may yet get round to it
-		z.plan.Zoned = append(slices.Clone(z.plan.Zoned), s)
+		*z.zoned = append(slices.DeleteFunc(slices.Clone(*z.zoned), func(old kernel.ZoneSource) bool { return old.Source == source }), s)
+	case errors.Is(err, errNoAnswer) && !slices.Contains(*z.zoned, s): // firewalld may yet get round to it
+		*z.zoned = append(slices.Clone(*z.zoned), s)
 	}
 	return err
 }
 
-func (z *zones) remove(s store.ZoneSource) error {
+func (z *zones) remove(s kernel.ZoneSource) error {
 	defer z.Close()
 	err := z.call(new(string), "zone.removeSource", s.Zone, s.Source.String())
 	if err != nil && !refused(err, "UNKNOWN_SOURCE", "NOT_ENABLED", "ZONE_CONFLICT", "INVALID_ZONE") {
 		return err
 	}
-	z.plan.Zoned = slices.DeleteFunc(slices.Clone(z.plan.Zoned), func(old store.ZoneSource) bool { return old == s })
+	*z.zoned = slices.DeleteFunc(slices.Clone(*z.zoned), func(old kernel.ZoneSource) bool { return old == s })
 	return nil
 }
 
 // ReleaseAddresses takes a container's addresses out of the zones where another
 // plugin put them one by one.
-func ReleaseAddresses(reader ruleset.Reader, plan *store.Plan, addresses []netip.Addr) error {
+func ReleaseAddresses(reader ruleset.Reader, zoned []kernel.ZoneSource, addresses []netip.Addr) error {
 	if len(addresses) == 0 {
 		return nil
 	}
-	z := &zones{plan: plan}
+	z := &zones{zoned: &zoned}
 	defer z.Close()
 	// With no bus in reach, that plugin cannot have put them there.
-	if present, err := findFirewalld(&z.Firewalld, reader, plan); !present || Stopped(err) {
+	if present, err := findFirewalld(&z.Firewalld, reader, nil); !present || Stopped(err) {
 		return nil
 	} else if err != nil {
 		return err
@@ -247,7 +248,7 @@ func ReleaseAddresses(reader ruleset.Reader, plan *store.Plan, addresses []netip
 	for _, addr := range addresses {
 		source := netip.PrefixFrom(addr, addr.BitLen())
 		zone, err := z.ZoneOf(source)
-		if s := (store.ZoneSource{Zone: zone, Source: source}); zone != "" && !slices.Contains(plan.Zoned, s) {
+		if s := (kernel.ZoneSource{Zone: zone, Source: source}); zone != "" && !slices.Contains(zoned, s) {
 			err = z.remove(s)
 		}
 		if err != nil {

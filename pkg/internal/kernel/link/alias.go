@@ -12,8 +12,8 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/gangway-cni/gangway/pkg/internal/config"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nlquery"
-	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // A host veth's alias names its owner, so that a lost record can be rebuilt:
@@ -28,7 +28,7 @@ const (
 	longestAlias = 255
 )
 
-func alias(first string, r *store.Record) nlquery.Attrs {
+func alias(first string, r *kernel.Attachment) nlquery.Attrs {
 	var addresses []string
 	for _, a := range r.Addresses {
 		addresses = append(addresses, a.Prefix.String())
@@ -41,10 +41,17 @@ func alias(first string, r *store.Record) nlquery.Attrs {
 	return nlquery.Attrs{}.Put(unix.IFLA_IFALIAS, []byte(text)...)
 }
 
-// Owner returns as much of a record as a host veth's alias holds. Whatever was
-// cut off, or is no alias of gangway's, is left zero.
-func Owner(veth netlink.Link) *store.Record {
-	r := &store.Record{Name: veth.Attrs().Name, WorkloadLost: true}
+// Alias is as much of an attachment as its host veth's alias holds.
+type Alias struct {
+	kernel.Attachment
+	// WorkloadLost says that the container may have had a Workload.
+	WorkloadLost bool
+}
+
+// Owner reads a host veth's alias. Whatever was cut off, or is no alias of
+// gangway's, is left zero.
+func Owner(veth netlink.Link) Alias {
+	r := Alias{kernel.Attachment{Name: veth.Attrs().Name}, true}
 	words := append(strings.Fields(veth.Attrs().Alias), "", "", "", "", "", "")
 	if words[0] != aliasDone && words[0] != aliasPending {
 		return r
@@ -60,7 +67,7 @@ func Owner(veth netlink.Link) *store.Record {
 	}
 	for text := range strings.SplitSeq(words[2], ",") {
 		if prefix, err := netip.ParsePrefix(text); err == nil {
-			r.Addresses = append(r.Addresses, store.Address{Prefix: prefix})
+			r.Addresses = append(r.Addresses, kernel.Address{Prefix: prefix})
 		}
 	}
 	return r

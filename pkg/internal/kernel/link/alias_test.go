@@ -12,28 +12,28 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/gangway-cni/gangway/pkg/internal/config"
-	"github.com/gangway-cni/gangway/pkg/internal/store"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel"
 )
 
 func vethWith(alias string, flags net.Flags) netlink.Link {
 	return &netlink.Veth{LinkAttrs: netlink.LinkAttrs{Alias: alias, Flags: flags}}
 }
 
-func aliasText(first string, r *store.Record) string {
+func aliasText(first string, r *kernel.Attachment) string {
 	return alias(first, r).Get(unix.IFLA_IFALIAS).Text()
 }
 
 func TestOwnerIsWholeOrAbsent(t *testing.T) {
 	dice, cut := rand.New(rand.NewPCG(1, 1)), 0
 	for range 2000 {
-		r := &store.Record{Key: store.Key{ContainerID: strings.Repeat("c", 1+dice.IntN(200)), IfName: "eth0"}}
+		r := &kernel.Attachment{Key: kernel.Key{ContainerID: strings.Repeat("c", 1+dice.IntN(200)), IfName: "eth0"}}
 		r.Network.Name = strings.Repeat("n", 1+dice.IntN(60))
 		if dice.IntN(2) == 0 {
 			r.Workload = config.Workload{Kind: "job", Namespace: "a:b", Name: "é, /%"}
 		}
 		for i := range dice.IntN(4) * dice.IntN(6) {
 			addr := netip.AddrFrom16([16]byte{0xfd, 1, 2, 3, 4, 5, 14: byte(i), 15: byte(dice.Uint32())})
-			r.Addresses = append(r.Addresses, store.Address{Prefix: netip.PrefixFrom(addr, 120)})
+			r.Addresses = append(r.Addresses, kernel.Address{Prefix: netip.PrefixFrom(addr, 120)})
 		}
 		text := aliasText([]string{aliasDone, aliasPending}[dice.IntN(2)], r)
 		got := Owner(vethWith(text, 0))
@@ -59,7 +59,7 @@ func TestOwnerIsWholeOrAbsent(t *testing.T) {
 }
 
 func TestUnfinished(t *testing.T) {
-	r := &store.Record{Key: store.Key{ContainerID: "web", IfName: "eth0"}}
+	r := &kernel.Attachment{Key: kernel.Key{ContainerID: "web", IfName: "eth0"}}
 	for _, tc := range []struct {
 		alias string
 		flags net.Flags
@@ -84,13 +84,13 @@ func FuzzOwner(f *testing.F) {
 	}
 	f.Fuzz(func(t *testing.T, text string) {
 		r := Owner(vethWith(text, 0))
-		if !strings.Contains(text, aliasDone) && (r.Key != store.Key{} || r.Addresses != nil) {
+		if !strings.Contains(text, aliasDone) && (r.Key != kernel.Key{} || r.Addresses != nil) {
 			t.Fatalf("someone else's alias reads as %+v", r)
 		}
 		if r.Network.Name == "" || len(text) > longestAlias/2 || strings.Contains(text, "\x00") {
 			return
 		}
-		if again := Owner(vethWith(aliasText(aliasDone, r), 0)); again.Key != r.Key || !slices.Equal(again.Addresses, r.Addresses) {
+		if again := Owner(vethWith(aliasText(aliasDone, &r.Attachment), 0)); again.Key != r.Key || !slices.Equal(again.Addresses, r.Addresses) {
 			t.Fatalf("%+v reads back as %+v", r, again)
 		}
 	})

@@ -15,8 +15,8 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/cnierr"
 	"github.com/gangway-cni/gangway/pkg/internal/config"
 	"github.com/gangway-cni/gangway/pkg/internal/drift"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nlquery"
-	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // Linux can queue only what a link sends. The host's end of a veth sends the
@@ -45,7 +45,7 @@ func IFBName(veth string) string { return ifbPrefix + strings.TrimPrefix(veth, v
 // IFBOwner undoes IFBName. It returns "" for any other name.
 func IFBOwner(name string) string {
 	hash, ok := strings.CutPrefix(name, ifbPrefix)
-	if !ok || !store.IsName(vethPrefix+hash) {
+	if !ok || !kernel.IsName(vethPrefix+hash) {
 		return ""
 	}
 	return vethPrefix + hash
@@ -166,7 +166,7 @@ func (h *Host) shape(veth netlink.Link, limits config.Bandwidth) error {
 }
 
 // verifyBandwidth checks r's limits.
-func (h *Host) verifyBandwidth(r *store.Record, veth netlink.Link) ([]drift.Fault, error) {
+func (h *Host) verifyBandwidth(r *kernel.Attachment, veth netlink.Link) ([]drift.Fault, error) {
 	var faults []drift.Fault
 	lacks := func(direction string, limit config.Limit, mend func(netlink.Link, config.Limit) error) {
 		faults = append(faults, drift.Fault{

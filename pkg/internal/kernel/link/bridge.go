@@ -16,8 +16,8 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/cnierr"
 	"github.com/gangway-cni/gangway/pkg/internal/drift"
 	"github.com/gangway-cni/gangway/pkg/internal/ipconv"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nlquery"
-	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // bridgeMAC returns the MAC of a bridge that gangway makes. It is set as the
@@ -53,7 +53,7 @@ func (h *Host) Ports(bridge netlink.Link) ([]netlink.Link, error) {
 }
 
 // VerifyBridge checks n's bridge and its gateway addresses.
-func (h *Host) VerifyBridge(n *store.Network) ([]drift.Fault, error) {
+func (h *Host) VerifyBridge(n *kernel.Network) ([]drift.Fault, error) {
 	bridge, err := h.Link(n.Bridge)
 	fault := func(piece drift.Piece, text string, mend func() error) drift.Fault {
 		return drift.Fault{Piece: piece, Network: n.Name, Text: "bridge " + n.Bridge + " " + text, Mend: mend}
@@ -61,7 +61,7 @@ func (h *Host) VerifyBridge(n *store.Network) ([]drift.Fault, error) {
 	switch {
 	case err != nil:
 		return nil, err
-	case bridge == nil && n.LAN:
+	case bridge == nil && n.LAN():
 		return []drift.Fault{fault(drift.Link, "is missing, and is not gangway's to make; restore it with the host's network manager", nil)}, nil
 	case bridge == nil:
 		return []drift.Fault{fault(drift.Link, "is missing", func() error { return h.createBridge(n) })}, nil
@@ -101,9 +101,9 @@ func (h *Host) VerifyBridge(n *store.Network) ([]drift.Fault, error) {
 
 // verifyGuards checks that containers cannot steer the host's routes through l.
 // On the LAN, those settings are the operator's.
-func (h *Host) verifyGuards(n *store.Network, l netlink.Link) ([]drift.Fault, error) {
+func (h *Host) verifyGuards(n *kernel.Network, l netlink.Link) ([]drift.Fault, error) {
 	name, own := l.Attrs().Name, Own(l) || ownVLAN(l)
-	if n.LAN && !own {
+	if n.LAN() && !own {
 		return nil, nil
 	}
 	settings := []setting{{ipv6(name, "accept_ra"), "0"}, {ipv6(name, "accept_redirects"), "0"}, {ipv4(name, "accept_redirects"), "0"}}
@@ -123,7 +123,7 @@ func (h *Host) verifyGuards(n *store.Network, l netlink.Link) ([]drift.Fault, er
 }
 
 // verifyGateway checks the link that holds n's gateway addresses.
-func (h *Host) verifyGateway(n *store.Network, l netlink.Link) ([]drift.Fault, error) {
+func (h *Host) verifyGateway(n *kernel.Network, l netlink.Link) ([]drift.Fault, error) {
 	name, noun := l.Attrs().Name, "link "
 	if l.Type() == "bridge" {
 		noun = "bridge "
@@ -134,7 +134,7 @@ func (h *Host) verifyGateway(n *store.Network, l netlink.Link) ([]drift.Fault, e
 	var faults []drift.Fault
 	if n.Link.Gateway && len(n.Prefixes(true)) > 0 {
 		faults = verifySettings(n.Name, false, setting{ipv6(name, "disable_ipv6"), "0"})
-		if len(faults) > 0 && n.LAN && !ownVLAN(l) {
+		if len(faults) > 0 && n.LAN() && !ownVLAN(l) {
 			// The host's services would come within reach of the LAN by a way that its firewall may not know.
 			return []drift.Fault{fault(drift.Sysctl, "has IPv6 turned off, and may be the LAN; set its disable_ipv6 to 0, or remove the IPv6 range", nil)}, nil
 		}
@@ -143,7 +143,7 @@ func (h *Host) verifyGateway(n *store.Network, l netlink.Link) ([]drift.Fault, e
 		faults = append(faults, fault(drift.Link, "is down", func() error { return h.nl.LinkSetUp(l) }))
 	}
 	have, err := h.Addresses(l.Attrs().Index)
-	for _, gateway := range gateways(n) {
+	for _, gateway := range n.Gateways() {
 		if !slices.ContainsFunc(have, func(a Address) bool { return serves(a.Prefix, gateway) }) {
 			faults = append(faults, fault(drift.Address, "lacks its gateway address "+gateway.String(),
 				func() error { return h.addGateway(n, l, gateway) }))
@@ -152,23 +152,13 @@ func (h *Host) verifyGateway(n *store.Network, l netlink.Link) ([]drift.Fault, e
 	return faults, err
 }
 
-func gateways(n *store.Network) []netip.Prefix {
-	var all []netip.Prefix
-	for _, s := range n.Subnets {
-		if n.Link.Gateway && s.Gateway.IsValid() {
-			all = append(all, s.GatewayAddress())
-		}
-	}
-	return all
-}
-
 // serves reports whether a link that has one address needs no other. IPv6
 // allows an address only one prefix length, so there the widest must do.
 func serves(have, want netip.Prefix) bool {
 	return have == want || want.Addr().Is6() && have.Addr() == want.Addr() && have.Bits() < want.Bits()
 }
 
-func (h *Host) createBridge(n *store.Network) error {
+func (h *Host) createBridge(n *kernel.Network) error {
 	attrs := netlink.NewLinkAttrs()
 	attrs.Name, attrs.HardwareAddr = n.Bridge, h.bridgeMAC(n.Bridge)
 	// With snooping, a container that posed as the querier could stop neighbour discovery.
@@ -178,7 +168,7 @@ func (h *Host) createBridge(n *store.Network) error {
 	return h.mendBridge(n)
 }
 
-func (h *Host) mendBridge(n *store.Network) error {
+func (h *Host) mendBridge(n *kernel.Network) error {
 	faults, err := h.VerifyBridge(n)
 	if err == nil {
 		_, err = drift.Mend(faults)
@@ -201,7 +191,7 @@ func (h *Host) PinMAC(bridge netlink.Link) error {
 }
 
 // refuseAnswered fails if another machine on the LAN has n's gateway address.
-func (h *Host) refuseAnswered(n *store.Network, l netlink.Link, gateway netip.Addr) error {
+func (h *Host) refuseAnswered(n *kernel.Network, l netlink.Link, gateway netip.Addr) error {
 	bridge, err := h.Link(n.Bridge)
 	if bridge == nil {
 		return err
@@ -220,7 +210,7 @@ func (h *Host) refuseAnswered(n *store.Network, l netlink.Link, gateway netip.Ad
 		gateway, mac, l.Attrs().Name)
 }
 
-func (h *Host) addGateway(n *store.Network, bridge netlink.Link, gateway netip.Prefix) error {
+func (h *Host) addGateway(n *kernel.Network, bridge netlink.Link, gateway netip.Prefix) error {
 	if err := h.refuseAnswered(n, bridge, gateway.Addr()); err != nil {
 		return err
 	}
@@ -268,9 +258,9 @@ func (h *Host) RemoveAddress(bridge netlink.Link, prefix netip.Prefix) error {
 }
 
 // VerifySubnetRoutes checks the routes that come with the gateway addresses.
-func (h *Host) VerifySubnetRoutes(n *store.Network) ([]drift.Fault, error) {
+func (h *Host) VerifySubnetRoutes(n *kernel.Network) ([]drift.Fault, error) {
 	bridge, err := h.Link(n.HostLink())
-	if bridge == nil || !isUp(bridge) || n.LAN && !ownVLAN(bridge) {
+	if bridge == nil || !isUp(bridge) || n.LAN() && !ownVLAN(bridge) {
 		return nil, err
 	}
 	addresses, err := h.Addresses(bridge.Attrs().Index)
@@ -278,7 +268,7 @@ func (h *Host) VerifySubnetRoutes(n *store.Network) ([]drift.Fault, error) {
 		return nil, err
 	}
 	var faults []drift.Fault
-	for _, gateway := range gateways(n) {
+	for _, gateway := range n.Gateways() {
 		if gateway.IsSingleIP() || !slices.ContainsFunc(addresses, func(a Address) bool { return a.Prefix == gateway }) {
 			continue
 		}

@@ -12,8 +12,8 @@ import (
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
+	"github.com/gangway-cni/gangway/pkg/internal/kernel"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nlquery"
-	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // skipStatistics is RTEXT_FILTER_SKIP_STATS, from linux/rtnetlink.h.
@@ -146,7 +146,7 @@ func (n namespace) change(index int, up bool, attrs nlquery.Attrs) error {
 type Host struct {
 	namespace
 	// Origin identifies this namespace in this boot.
-	Origin    store.Origin
+	Origin    kernel.Origin
 	deletions sync.WaitGroup
 }
 
@@ -156,7 +156,7 @@ func Open() (*Host, error) {
 	if err != nil {
 		return nil, err
 	}
-	origin, err := store.Here(n.raw.Fd())
+	origin, err := kernel.Here(n.raw.Fd())
 	if err != nil {
 		n.close()
 		return nil, err

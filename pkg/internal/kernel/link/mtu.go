@@ -12,7 +12,7 @@ import (
 
 	"github.com/gangway-cni/gangway/pkg/internal/cnierr"
 	"github.com/gangway-cni/gangway/pkg/internal/config"
-	"github.com/gangway-cni/gangway/pkg/internal/store"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel"
 )
 
 const (
@@ -26,7 +26,7 @@ const (
 // A bridge drops a frame that is too large for a port, and tells nobody. So all
 // of its containers must agree, even if the way out has changed since the first.
 // A smaller port would also shrink a bridge that is someone else's.
-func (h *Host) chooseMTU(n *store.Network, bridge netlink.Link, settings config.Interface) (int, error) {
+func (h *Host) chooseMTU(n *kernel.Network, bridge netlink.Link, settings config.Interface) (int, error) {
 	if settings.MTU != 0 && !settings.BridgeMTUFirst {
 		return settings.MTU, nil
 	}
@@ -47,7 +47,7 @@ func (h *Host) chooseMTU(n *store.Network, bridge netlink.Link, settings config.
 
 // UplinkMTU returns the smallest MTU of the default routes in n's families, or
 // 1500 if there is none. It is never less than IPv6 needs.
-func (h *Host) UplinkMTU(n *store.Network) int {
+func (h *Host) UplinkMTU(n *kernel.Network) int {
 	var mtus []int
 	for _, ipv6 := range []bool{false, true} {
 		if len(n.Subnets) > 0 && len(n.Prefixes(ipv6)) == 0 {
@@ -88,7 +88,7 @@ func (h *Host) wayOut(ipv6 bool) (netlink.Route, []netlink.Link) {
 
 // spareIPv6 refuses an MTU that is too small for r's IPv6, or for the bridge's.
 // A bridge takes its smallest port's MTU, and below 1280 loses its IPv6 addresses.
-func (h *Host) spareIPv6(r *store.Record, bridge netlink.Link, mtu int) error {
+func (h *Host) spareIPv6(r *kernel.Attachment, bridge netlink.Link, mtu int) error {
 	if mtu >= leastIPv6MTU {
 		return nil
 	}

@@ -8,8 +8,8 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
+	"github.com/gangway-cni/gangway/pkg/internal/kernel"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nlquery"
-	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // Peer is a host link whose other end is in another namespace, whoever made it.
@@ -25,7 +25,7 @@ type Peer struct {
 func (p Peer) Holds(addr netip.Addr) bool { return slices.Contains(p.Addresses, addr) }
 
 // OfOtherPlugin reports whether another plugin made the link.
-func (p Peer) OfOtherPlugin() bool { return !store.IsName(p.Attrs().Name) }
+func (p Peer) OfOtherPlugin() bool { return !kernel.IsName(p.Attrs().Name) }
 
 // Peers returns the host's links to containers. It needs no path to any of them.
 func (h *Host) Peers() ([]Peer, error) {

@@ -8,15 +8,16 @@ import (
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
-	"github.com/gangway-cni/gangway/pkg/internal/store"
+	"github.com/gangway-cni/gangway/pkg/internal/config"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel"
 )
 
 // RecallPorts sets n's port settings to those that its veths, among links, have
 // in the kernel. One isolated port is enough to keep the network isolated.
-func (h *Host) RecallPorts(n *store.Network, links []netlink.Link) error {
+func (h *Host) RecallPorts(n *config.Network, links []netlink.Link) error {
 	for _, veth := range links {
 		name := Owner(veth).Network.Name
-		if !store.IsName(veth.Attrs().Name) || name != n.Name && name != "" || Unfinished(veth) || h.Name(veth.Attrs().MasterIndex) != n.Bridge {
+		if !kernel.IsName(veth.Attrs().Name) || name != n.Name && name != "" || Unfinished(veth) || h.Name(veth.Attrs().MasterIndex) != n.Bridge {
 			continue
 		}
 		details, err := h.details(veth.Attrs().Index)

@@ -17,7 +17,7 @@ import (
 
 	"github.com/gangway-cni/gangway/pkg/internal/cnierr"
 	"github.com/gangway-cni/gangway/pkg/internal/ipconv"
-	"github.com/gangway-cni/gangway/pkg/internal/store"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel"
 )
 
 // LoopbackIndex is the index of lo in every namespace.
@@ -26,7 +26,7 @@ const LoopbackIndex = 1
 // Sandbox is a container's network namespace.
 type Sandbox struct {
 	namespace
-	store.Sandbox
+	kernel.Sandbox
 	fd, host int
 }
 
@@ -51,7 +51,7 @@ func openSandbox(path string, mayBeHost bool) (*Sandbox, error) {
 		}
 		return nil, refuse("is not a network namespace")
 	}
-	s := &Sandbox{Sandbox: store.Sandbox{Path: path}, fd: -1, host: -1}
+	s := &Sandbox{Sandbox: kernel.Sandbox{Path: path}, fd: -1, host: -1}
 	var here, there unix.Stat_t
 	var err error
 	if s.host, err = unix.Open("/proc/thread-self/ns/net", unix.O_RDONLY|unix.O_CLOEXEC, 0); err == nil {
@@ -106,14 +106,14 @@ func (s *Sandbox) Do(f func() error) error {
 
 // Mounted reports whether a sandbox is still where its runtime put it. If not,
 // its veth is about to go, unless something else holds the namespace open.
-func Mounted(s store.Sandbox) bool {
+func Mounted(s kernel.Sandbox) bool {
 	var stat unix.Stat_t
 	return unix.Stat(s.Path, &stat) == nil && stat.Ino == s.Inode
 }
 
 // IsHost reports whether a sandbox is the host's own namespace, as CNI_NETNS_OVERRIDE allows.
-func IsHost(s store.Sandbox) bool {
-	return Mounted(store.Sandbox{Path: "/proc/thread-self/ns/net", Inode: s.Inode})
+func IsHost(s kernel.Sandbox) bool {
+	return Mounted(kernel.Sandbox{Path: "/proc/thread-self/ns/net", Inode: s.Inode})
 }
 
 // DefaultMetrics maps 0.0.0.0/0 and ::/0 to the highest metric of the container's

@@ -10,8 +10,8 @@ import (
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
+	"github.com/gangway-cni/gangway/pkg/internal/kernel"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nlquery"
-	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // readyLimit bounds each wait for a link or an address to come into service.
@@ -131,7 +131,7 @@ func (p *Pair) awaitIPv6() error {
 		}
 		for _, a := range outer {
 			addr := a.Prefix.Addr()
-			isGateway := slices.ContainsFunc(r.Addresses, func(own store.Address) bool { return own.Gateway == addr })
+			isGateway := slices.ContainsFunc(r.Addresses, func(own kernel.Address) bool { return own.Gateway == addr })
 			pending := a.flags&(unix.IFA_F_TENTATIVE|unix.IFA_F_DADFAILED) == unix.IFA_F_TENTATIVE
 			if addr.Is6() && p.Bridge.Attrs().RawFlags&unix.IFF_RUNNING != 0 &&
 				(pending && addr.IsLinkLocalUnicast() || isGateway && (pending || gateway.MasterIndex == 0 && !p.host.isLocal(addr))) {

@@ -1,6 +1,7 @@
 package link
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -12,7 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/gangway-cni/gangway/pkg/internal/drift"
-	"github.com/gangway-cni/gangway/pkg/internal/store"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel"
 )
 
 // Sysctl is the path of one of the host's settings under /proc/sys/net. Paths
@@ -150,11 +151,14 @@ func ReadOnly() bool {
 	return errors.Is(unix.Access(sysctlRoot+string(Forwarding4), unix.W_OK), unix.EROFS)
 }
 
-// Unguarded reports whether the host would take a container of n for its router,
-// and gangway cannot turn that off.
-func Unguarded(n *store.Network) bool {
-	value := ipv6(n.HostLink(), "accept_ra").Get()
-	return n.OwnsLinks() && !n.LAN && value != "0" && value != "" && ReadOnly()
+// Unguarded reports whether the host would take a container on a link for its
+// router, and gangway cannot turn that off. The link may be yet to be made.
+func Unguarded(link string) bool {
+	if !ReadOnly() {
+		return false
+	}
+	value := cmp.Or(ipv6(link, "accept_ra").Get(), ipv6("default", "accept_ra").Get())
+	return value != "0" && value != ""
 }
 
 // verifyOptional is verifySettings for those that containers can do without.
@@ -184,9 +188,9 @@ func verifySettings(network string, minor bool, settings ...setting) []drift.Fau
 	return faults
 }
 
-// VerifyRouting checks that the host forwards for n, and takes 127.0.0.1 to its
-// bridge if it must. Mend these only once n's rules, with their guard, are in place.
-func VerifyRouting(n *store.Network) []drift.Fault {
+// VerifyRouting checks that the host forwards for n. Mend that only once n's
+// rules are in place.
+func VerifyRouting(n *kernel.Network) []drift.Fault {
 	var faults []drift.Fault
 	if n.Link.Gateway && len(n.Prefixes(false)) > 0 {
 		faults = verifySettings(n.Name, false, setting{Forwarding4, "1"})
@@ -207,13 +211,11 @@ func VerifyRouting(n *store.Network) []drift.Fault {
 			faults = append(faults, f)
 		}
 	}
-	if n.Loopback && n.Bridge != "" {
-		faults = append(faults, VerifyLoopback(n.Name, n.HostLink())...)
-	}
 	return faults
 }
 
-// VerifyLoopback checks that packets from 127.0.0.1 may leave by a link.
+// VerifyLoopback checks that packets from 127.0.0.1 may leave by a link. Mend that
+// only once the network's rules, with their guard, are in place.
 func VerifyLoopback(network, link string) []drift.Fault {
 	return verifyOptional(network, false, setting{ipv4(link, "route_localnet"), "1"})
 }
@@ -235,7 +237,7 @@ func keepAdvertisedRoutes() error {
 	}
 	for _, entry := range links {
 		name := entry.Name()
-		if name == "all" || name == "default" || name == "lo" || store.IsName(name) {
+		if name == "all" || name == "default" || name == "lo" || kernel.IsName(name) {
 			continue
 		}
 		if ipv6(name, "accept_ra").Get() == "1" && ipv6(name, "forwarding").Get() == "0" {

@@ -12,13 +12,13 @@ import (
 
 	"github.com/gangway-cni/gangway/pkg/internal/config"
 	"github.com/gangway-cni/gangway/pkg/internal/drift"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nlquery"
-	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // VerifyPort checks the host's end of r's veth. One that is unfinished is left
 // to its ADD: brought up with no alias, it would pass for finished.
-func (h *Host) VerifyPort(r *store.Record, n *store.Network) ([]drift.Fault, error) {
+func (h *Host) VerifyPort(r *kernel.Attachment, n *kernel.Network) ([]drift.Fault, error) {
 	veth, err := h.Link(r.Name)
 	if veth == nil || Unfinished(veth) {
 		return nil, err
@@ -55,7 +55,7 @@ func (h *Host) VerifyPort(r *store.Record, n *store.Network) ([]drift.Fault, err
 				return err
 			}
 		}
-		group := nlquery.Attrs{}.PutNative(unix.IFLA_GROUP, store.VethGroup)
+		group := nlquery.Attrs{}.PutNative(unix.IFLA_GROUP, kernel.VethGroup)
 		return h.plug(veth, bridge, n, r.VLANs, group, unlock.Put(nl.IFLA_BRPORT_MODE, portFlag(n.Link.Hairpin)))
 	}}
 	switch {
@@ -71,8 +71,8 @@ func (h *Host) VerifyPort(r *store.Record, n *store.Network) ([]drift.Fault, err
 		fault.Text = fmt.Sprintf("has port isolation %s", onOff(isolated))
 	case hairpin != n.Link.Hairpin:
 		fault.Text, fault.Minor = fmt.Sprintf("has hairpin mode %s", onOff(hairpin)), hairpin
-	case veth.Attrs().Group != store.VethGroup:
-		fault.Text, fault.Minor = fmt.Sprintf("is not in device group %d", store.VethGroup), true
+	case veth.Attrs().Group != kernel.VethGroup:
+		fault.Text, fault.Minor = fmt.Sprintf("is not in device group %d", kernel.VethGroup), true
 	default:
 		return limits, nil
 	}
@@ -90,7 +90,7 @@ func onOff(on bool) string {
 // replaced reports whether the container sends want's traffic some other way, given
 // the destinations of its routes. A VPN sidecar sets a default route of its own, or one
 // for each half. A route that names another gateway than the network's must stay as it is.
-func replaced(r *store.Record, want config.Route, destinations []netip.Prefix) bool {
+func replaced(r *kernel.Attachment, want config.Route, destinations []netip.Prefix) bool {
 	if want.Dst.Bits() == 0 {
 		return slices.ContainsFunc(destinations, func(dst netip.Prefix) bool { return dst.Bits() <= 1 && dst.Overlaps(want.Dst) })
 	}
@@ -99,7 +99,7 @@ func replaced(r *store.Record, want config.Route, destinations []netip.Prefix) b
 }
 
 // RecoverPort fills in what a host veth's peer, VLANs and queues say of its lost record.
-func (h *Host) RecoverPort(r *store.Record, veth netlink.Link) error {
+func (h *Host) RecoverPort(r *kernel.Attachment, veth netlink.Link) error {
 	r.MAC = h.PeerMAC(veth).String()
 	ifb, err := h.Link(IFBName(r.Name))
 	if err != nil {
@@ -120,7 +120,7 @@ func (h *Host) RecoverPort(r *store.Record, veth netlink.Link) error {
 // VerifyInside checks the container's end of r's veth, and the routes given.
 // It leaves the MAC and MTU alone, which a later plugin may have changed.
 // What is inside is the workload's, so none of these faults has a mend.
-func (h *Host) VerifyInside(r *store.Record, s *Sandbox, routes []config.Route) ([]drift.Fault, error) {
+func (h *Host) VerifyInside(r *kernel.Attachment, s *Sandbox, routes []config.Route) ([]drift.Fault, error) {
 	var faults []drift.Fault
 	fault := func(piece drift.Piece, format string, args ...any) {
 		faults = append(faults, drift.Fault{Piece: piece, Network: r.Network.Name, Text: fmt.Sprintf(format, args...)})

@@ -14,8 +14,8 @@ import (
 
 	"github.com/gangway-cni/gangway/pkg/internal/cnierr"
 	"github.com/gangway-cni/gangway/pkg/internal/config"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nlquery"
-	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // The IPV4_DEVCONF numbers, from linux/ip.h.
@@ -36,7 +36,7 @@ type Pair struct {
 
 	host    *Host
 	sandbox *Sandbox
-	record  *store.Record
+	record  *kernel.Attachment
 	// wakesBridge says that the bridge had no carrier before this port.
 	wakesBridge bool
 	// muted says that the bridge drops what the container sends, until Settle.
@@ -61,7 +61,7 @@ func randomMAC() net.HardwareAddr {
 
 // Attach makes r's veth, puts it on n's bridge, and sets up the container's end.
 // If it fails, deleting the link called r.Name undoes it.
-func (h *Host) Attach(r *store.Record, n *store.Network, s *Sandbox, settings config.Interface) (*Pair, error) {
+func (h *Host) Attach(r *kernel.Attachment, n *kernel.Network, s *Sandbox, settings config.Interface) (*Pair, error) {
 	bridge, err := h.Link(n.Bridge)
 	if bridge == nil {
 		return nil, errors.Join(err, fmt.Errorf("bridge %s has vanished; try again", n.Bridge))
@@ -69,7 +69,7 @@ func (h *Host) Attach(r *store.Record, n *store.Network, s *Sandbox, settings co
 	p := &Pair{Bridge: bridge, host: h, sandbox: s, record: r, hairpin: n.Link.Hairpin, wakesBridge: bridge.Attrs().OperState != netlink.OperUp}
 
 	outer := netlink.NewLinkAttrs()
-	outer.Name, outer.Group, outer.HardwareAddr = r.Name, store.VethGroup, randomMAC()
+	outer.Name, outer.Group, outer.HardwareAddr = r.Name, kernel.VethGroup, randomMAC()
 	// A bridge with no MAC of its own borrows its lowest port's, so be the highest.
 	outer.HardwareAddr[0] = 0xfe
 	// By default a veth gets a queue for every CPU, and then drops all but one.
@@ -117,7 +117,7 @@ func (h *Host) Attach(r *store.Record, n *store.Network, s *Sandbox, settings co
 
 // Complete gives the addresses and routes of r to a link that was attached before
 // an IPAM plugin had named them.
-func (p *Pair) Complete(r *store.Record, n *store.Network, settings config.Interface) error {
+func (p *Pair) Complete(r *kernel.Attachment, n *kernel.Network, settings config.Interface) error {
 	p.record = r
 	if err := p.host.spareIPv6(r, p.Bridge, p.Outer.Attrs().MTU); err != nil {
 		return err
@@ -129,11 +129,13 @@ func (p *Pair) Complete(r *store.Record, n *store.Network, settings config.Inter
 }
 
 // addressed reports whether r has addresses, or is about to get them from an IPAM plugin.
-func addressed(r *store.Record) bool { return len(r.Addresses) > 0 || r.Delegate != nil }
+func addressed(r *kernel.Attachment, iface config.Interface) bool {
+	return len(r.Addresses) > 0 || iface.Delegated
+}
 
 // plug puts a host veth on the bridge with n's isolation, and brings it up.
 // It also sets the given attributes of the link and of the port.
-func (h *Host) plug(veth, bridge netlink.Link, n *store.Network, vlans config.VLANs, also, port nlquery.Attrs) error {
+func (h *Host) plug(veth, bridge netlink.Link, n *kernel.Network, vlans config.VLANs, also, port nlquery.Attrs) error {
 	index := veth.Attrs().Index
 	err := h.change(index, false, also.PutNative(unix.IFLA_MASTER, uint32(bridge.Attrs().Index)))
 	if errors.Is(err, unix.EXFULL) {
@@ -169,18 +171,18 @@ func ofIPv4(settings nlquery.Attrs) nlquery.Attrs {
 
 // ignoresRouters holds unless the network is one that gangway does not route, and
 // so may have a router to hear from.
-func ignoresRouters(r *store.Record, n *store.Network, iface config.Interface) bool {
-	return addressed(r) && (n.Link.Gateway || !n.LAN) && !iface.HearRouters
+func ignoresRouters(r *kernel.Attachment, n *kernel.Network, iface config.Interface) bool {
+	return addressed(r, iface) && (n.Link.Gateway || !n.LAN()) && !iface.HearRouters
 }
 
-func (p *Pair) configure(n *store.Network, iface config.Interface) error {
+func (p *Pair) configure(n *kernel.Network, iface config.Interface) error {
 	r, s, detectDuplicates := p.record, p.sandbox, iface.DAD
 	// A later plugin may change the MAC, and these two make the kernel announce that.
 	arp := nlquery.Attrs{}.PutNative(arpNotify, 1)
 	settings := []setting{{ipv6(r.IfName, "ndisc_notify"), "1"}}
 	if detectDuplicates {
 		settings = append(settings, setting{ipv6(r.IfName, "accept_dad"), "1"}, setting{ipv6(r.IfName, "enhanced_dad"), "1"})
-	} else if addressed(r) {
+	} else if addressed(r, iface) {
 		settings = append(settings, setting{ipv6(r.IfName, "accept_dad"), "0"})
 	}
 	if ignoresRouters(r, n, iface) {
@@ -222,7 +224,7 @@ func (p *Pair) configure(n *store.Network, iface config.Interface) error {
 				"ipam.routes: add the route to %s by %s: %w; its gw must lie in the container's subnet", route.Dst, route.Via, err)
 		}
 	}
-	if len(r.Addresses) == 0 && r.Delegate != nil {
+	if len(r.Addresses) == 0 && iface.Delegated {
 		return nil // until Complete
 	}
 	// Last, since a failed ADD cannot take it back: another plugin may want lo up.
@@ -238,6 +240,6 @@ func (p *Pair) sharesSubnet() (bool, error) {
 	have, err := p.sandbox.Addresses(0)
 	return slices.ContainsFunc(have, func(a Address) bool {
 		return a.Index != LoopbackIndex && a.Prefix.Addr().Is4() &&
-			slices.ContainsFunc(p.record.Addresses, func(own store.Address) bool { return own.Prefix.Contains(a.Prefix.Addr()) })
+			slices.ContainsFunc(p.record.Addresses, func(own kernel.Address) bool { return own.Prefix.Contains(a.Prefix.Addr()) })
 	}), err
 }

@@ -15,8 +15,8 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/cnierr"
 	"github.com/gangway-cni/gangway/pkg/internal/config"
 	"github.com/gangway-cni/gangway/pkg/internal/drift"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nlquery"
-	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // membership maps each VLAN of a port to its flags.
@@ -183,7 +183,7 @@ func ownVLAN(l netlink.Link) bool { return l.Type() == "vlan" && l.Attrs().Alias
 func Made(l netlink.Link) bool { return Own(l) || ownVLAN(l) }
 
 // verifyVLAN checks that n's gateway has its link on the VLAN, and returns that if so.
-func (h *Host) verifyVLAN(n *store.Network, bridge netlink.Link) (netlink.Link, []drift.Fault, error) {
+func (h *Host) verifyVLAN(n *kernel.Network, bridge netlink.Link) (netlink.Link, []drift.Fault, error) {
 	id, name := n.Link.GatewayVLAN, n.HostLink()
 	fault := func(text string, mend func() error) []drift.Fault {
 		return []drift.Fault{{Piece: drift.Link, Network: n.Name, Text: "link " + name + " " + text, Mend: mend}}
@@ -228,7 +228,7 @@ func (h *Host) joinVLAN(bridge netlink.Link, id uint16) error {
 	return nil
 }
 
-func (h *Host) createVLAN(n *store.Network, bridge netlink.Link) error {
+func (h *Host) createVLAN(n *kernel.Network, bridge netlink.Link) error {
 	id := n.Link.GatewayVLAN
 	if err := h.joinVLAN(bridge, id); err != nil {
 		return err
@@ -253,11 +253,11 @@ func (h *Host) createVLAN(n *store.Network, bridge netlink.Link) error {
 
 // StrayVLANs returns the VLAN links that gangway made, and that neither a
 // network nor an address needs.
-func (h *Host) StrayVLANs(links []netlink.Link, networks []*store.Network) ([]string, error) {
+func (h *Host) StrayVLANs(links []netlink.Link, networks []*kernel.Network) ([]string, error) {
 	var names []string
 	for _, l := range links {
 		name := l.Attrs().Name
-		if !ownVLAN(l) || slices.ContainsFunc(networks, func(n *store.Network) bool { return n.HostLink() == name }) {
+		if !ownVLAN(l) || slices.ContainsFunc(networks, func(n *kernel.Network) bool { return n.HostLink() == name }) {
 			continue
 		}
 		have, err := h.Addresses(l.Attrs().Index)

@@ -14,6 +14,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"sync"
 	"time"
 
 	"github.com/godbus/dbus/v5"
@@ -21,7 +22,7 @@ import (
 
 	"github.com/gangway-cni/gangway/pkg/internal/atomicfile"
 	"github.com/gangway-cni/gangway/pkg/internal/drift"
-	"github.com/gangway-cni/gangway/pkg/internal/store"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel"
 )
 
 const (
@@ -59,8 +60,8 @@ var all = []manager{
 }
 
 // Verify checks that each manager is told to leave exactly those links alone.
-// Its faults are minor, since most hosts never provoke either.
-func Verify(origin store.Origin, links []string) []drift.Fault {
+// Its faults are minor, since most hosts never provoke either. Call Reload after their mends.
+func Verify(origin kernel.Origin, links []string) []drift.Fault {
 	links = slices.Compact(slices.Sorted(slices.Values(links)))
 	var faults []drift.Fault
 	for _, m := range all {
@@ -74,7 +75,7 @@ func Verify(origin store.Origin, links []string) []drift.Fault {
 		}
 		fault := drift.Fault{Piece: drift.Link, Minor: true, Text: text + ", and cannot be written"}
 		if writable(filepath.Dir(path)) {
-			fault.Text, fault.Mend = text, func() error { return m.write(path, want) }
+			fault.Text, fault.Mend = text, func() error { return write(path, want) }
 		}
 		faults = append(faults, fault)
 	}
@@ -95,19 +96,29 @@ func (m manager) file(links []string) string {
 	return header + fmt.Sprintf(m.text, m.prefix+strings.Join(links, m.separator+m.prefix))
 }
 
-func (m manager) write(path, text string) error {
+func write(path, text string) error {
 	if text == "" {
 		return atomicfile.RemoveIfPresent(path)
 	}
-	if err := (atomicfile.File{Data: []byte(text), Mode: 0o644}).Write(path); err != nil {
-		return err
-	}
+	return atomicfile.File{Data: []byte(text), Mode: 0o644}.Write(path)
+}
+
+// Reload has the managers that run read their files. It may wait for D-Bus, so no
+// lock of the host's may be held.
+func Reload() {
 	ctx, cancel := context.WithTimeout(context.Background(), reloadLimit)
 	defer cancel()
-	if bus, err := dbus.ConnectSystemBus(dbus.WithContext(ctx)); err == nil {
-		defer bus.Close()
-		// This fails where the manager is not running, which is no fault.
-		bus.Object(m.service, dbus.ObjectPath(m.object)).CallWithContext(ctx, m.service+"."+m.reload, dbus.FlagNoAutoStart, m.reloadArgs...)
+	bus, err := dbus.ConnectSystemBus(dbus.WithContext(ctx))
+	if err != nil {
+		return
 	}
-	return nil
+	defer bus.Close()
+	var calls sync.WaitGroup
+	for _, m := range all {
+		// This fails where the manager is not running, which is no fault.
+		calls.Go(func() {
+			bus.Object(m.service, dbus.ObjectPath(m.object)).CallWithContext(ctx, m.service+"."+m.reload, dbus.FlagNoAutoStart, m.reloadArgs...)
+		})
+	}
+	calls.Wait()
 }

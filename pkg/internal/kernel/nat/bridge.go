@@ -7,13 +7,12 @@ import (
 	"github.com/google/nftables"
 	"golang.org/x/sys/unix"
 
-	"github.com/gangway-cni/gangway/pkg/internal/drift"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nft"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/ruleset"
-	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
-// Bridge is the table that exists only while a container has macspoofchk or ipspoofchk.
+// Bridge is the table that judges the frames of containers.
 var Bridge = ruleset.Table{Family: unix.NFPROTO_BRIDGE, Name: "gangway"}
 
 // checkedSet holds the veths that are held to their MAC, and macSet each with that MAC.
@@ -24,18 +23,22 @@ const (
 
 // bridgeSets returns the sets of Bridge. Their elements belong to attachments.
 func bridgeSets() []nft.Set {
-	return append([]nft.Set{
+	sets := append([]nft.Set{
 		{Name: checkedSet, Key: nft.Type{nftables.TypeIFName}},
 		{Name: macSet, Key: nft.Type{nftables.TypeIFName, nftables.TypeEtherAddr}},
 	}, ipSpoofSets()...)
+	for i := range sets {
+		sets[i].Owned = true
+	}
+	return sets
 }
 
-func bridgeTable(networks []*store.Network) nft.Table {
-	if !slices.ContainsFunc(networks, func(n *store.Network) bool { return n.SpoofCheck }) {
+func bridgeTable(networks []*kernel.Network) nft.Table {
+	if !slices.ContainsFunc(networks, func(n *kernel.Network) bool { return n.OwnsLinks() }) {
 		return nft.Table{ID: Bridge}
 	}
 	const bridgePrerouting = 0
-	return nft.Table{ID: Bridge, Sets: bridgeSets(), Chains: append([]nft.Chain{
+	return nft.Table{ID: Bridge, Provides: "the spoof checks", Sets: bridgeSets(), Chains: append([]nft.Chain{
 		{Name: "macspoofchk", Type: "filter", Hook: bridgePrerouting, Priority: -300, Rules: []nft.Rule{
 			nft.NewRule("macspoofchk", nft.In(checkedSet, nft.IIFName), nft.NotIn(macSet, nft.IIFName, nft.EtherSaddr), nft.Drop()),
 			nft.NewRule("ipspoofchk", nft.In(ipCheckedSet, nft.IIFName), nft.Jump(ipSpoofChain)),
@@ -43,18 +46,10 @@ func bridgeTable(networks []*store.Network) nft.Table {
 	}, ipSpoofChains()...)}
 }
 
-func (t *Tables) verifyBridge(networks []*store.Network) ([]drift.Fault, error) {
-	faults, err := t.Conn.Verify(bridgeTable(networks))
-	for i := range faults {
-		faults[i].Minor = true // each container that needs the table has its own fault
-	}
-	return faults, err
-}
-
 // SpoofElements returns the elements that hold r to its MAC, and to its addresses,
 // if it asks for that. Adding them is all that it takes, so a running container
 // can be given them too.
-func SpoofElements(r *store.Record) []Element {
+func SpoofElements(r *kernel.Attachment) []Element {
 	mac, err := net.ParseMAC(r.MAC)
 	if !r.SpoofCheck && !r.IPSpoofCheck || err != nil {
 		return nil

@@ -1,11 +1,12 @@
 package nat
 
 import (
+	"maps"
 	"slices"
+	"strings"
 
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nft"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/ruleset"
-	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 func tableOf(set string) ruleset.Table {
@@ -37,10 +38,7 @@ func index(into map[Slot]Element, set string, elements []nft.Element) {
 // Holders returns what fills the slots of elements. It asks for each by its
 // key, so its cost does not depend on what else is published.
 func (t *Tables) Holders(elements []Element) (map[Slot]Element, error) {
-	sets, err := t.stored(elements)
-	if err != nil {
-		return nil, err
-	}
+	sets := stored(elements)
 	held := map[Slot]Element{}
 	for set, wanted := range sets {
 		keys := make([]string, len(wanted))
@@ -56,22 +54,9 @@ func (t *Tables) Holders(elements []Element) (map[Slot]Element, error) {
 	return held, nil
 }
 
-// Elements returns the elements of every attachment.
+// Elements returns the elements of every attachment that a lost record is rebuilt from.
 func (t *Tables) Elements() (map[Slot]Element, error) {
-	names := portMaps()
-	for _, set := range bridgeSets() {
-		names = append(names, set.Name)
-	}
-	sets, err := t.reader.SetsOf(Inet)
-	if err != nil {
-		return nil, err
-	}
-	for _, set := range sets {
-		if isMemberSet(set.Name) {
-			names = append(names, set.Name)
-		}
-	}
-	return t.list(names...)
+	return t.list(append(portMaps(), macSet, ipCheckedSet)...)
 }
 
 func (t *Tables) list(sets ...string) (map[Slot]Element, error) {
@@ -103,52 +88,54 @@ func Owners(message []byte) []string {
 	return owners
 }
 
-// Change deletes elements that exist and adds ones that then do not, in one
-// transaction. A port that leads into one of networks comes and goes with that
-// network's conditions.
-func (t *Tables) Change(remove, add []Element, networks ...*store.Network) error {
-	remove, add, err := t.withConditionals(remove, add, networks)
-	if err != nil {
-		return err
-	}
-	removals, err := t.stored(remove)
-	if err != nil {
-		return err
-	}
-	additions, err := t.stored(add)
-	if err != nil {
-		return err
-	}
-	var edits []nft.Edit
-	for set, elements := range removals {
-		edits = append(edits, nft.Edit{Table: tableOf(set), Set: nft.Set{Name: set}, Remove: elements})
-	}
-	for set, elements := range additions {
-		edits = append(edits, nft.Edit{Table: tableOf(set), Set: nft.Set{Name: set}, Add: elements})
-	}
-	return t.Edit(edits...)
-}
-
 // stored returns elements as the kernel keeps them, by set.
-func (t *Tables) stored(elements []Element) (map[string][]nft.Element, error) {
-	split := slices.ContainsFunc(elements, func(e Element) bool { return isAddressMap(e.set) })
-	if split {
-		old, err := t.hasOldLayout()
-		if err != nil {
-			return nil, err
-		}
-		split = !old
-	}
+func stored(elements []Element) map[string][]nft.Element {
 	sets := map[string][]nft.Element{}
 	for _, e := range elements {
-		if split {
-			e.Slot = e.split()
-		}
-		sets[e.set] = append(sets[e.set], e.described())
+		slot := e.split()
+		sets[slot.set] = append(sets[slot.set], nft.Element{Key: slot.key, Value: e.value, Comment: e.Owner})
 	}
-	return sets, nil
+	return sets
 }
 
-func (e Element) described() nft.Element {
-	return nft.Element{Key: e.key, Value: e.value, Comment: e.Owner}
+// joined is the reverse of stored.
+func joined(sets map[string][]nft.Element) []Element {
+	var all []Element
+	for _, set := range slices.Sorted(maps.Keys(sets)) {
+		for _, e := range sets[set] {
+			all = append(all, Element{Slot{set, e.Key}.joined(), e.Value, e.Comment})
+		}
+	}
+	return all
+}
+
+// Part returns the part of gangway's tables that holds elements.
+func Part(elements []Element) []nft.Table {
+	inet, bridge := nft.Table{ID: Inet}, nft.Table{ID: Bridge}
+	for name, held := range stored(elements) {
+		table := &inet
+		if tableOf(name) == Bridge {
+			table = &bridge
+		}
+		table.Sets = append(table.Sets, nft.Set{Name: name, Owned: true, Elements: held})
+	}
+	return []nft.Table{inet, bridge}
+}
+
+// String says what e is for.
+func (e Element) String() string {
+	if b, ok := e.Binding(); ok {
+		return "host port " + b.Port().String()
+	}
+	if addr, ok := e.Member(); ok {
+		return "the entry for address " + addr.String()
+	}
+	switch {
+	case strings.HasPrefix(e.set, conditionalKind):
+		return "an entry in the set " + e.set
+	case e.set == checkedSet || e.set == macSet:
+		return "macspoofchk"
+	default:
+		return "ipspoofchk"
+	}
 }

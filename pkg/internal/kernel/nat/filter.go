@@ -7,19 +7,19 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/gangway-cni/gangway/pkg/internal/config"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nft"
-	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // arrivals returns the links that prerouting may see n's packets come in by.
 // With br_netfilter on, it sees a VLAN's packets on the bridge itself.
-func arrivals(n *store.Network) []string { return slices.Compact([]string{n.Bridge, n.HostLink()}) }
+func arrivals(n *kernel.Network) []string { return slices.Compact([]string{n.Bridge, n.HostLink()}) }
 
 // guard keeps containers from the host's loopback, which route_localnet opens.
 // It runs before conntrack turns a reply's address back into 127.0.0.1.
-func guard(networks []*store.Network) []nft.Rule {
+func guard(networks []*kernel.Network) []nft.Rule {
 	var rules []nft.Rule
-	add := func(n *store.Network, from nft.Phrase) {
+	add := func(n *kernel.Network, from nft.Phrase) {
 		rules = append(rules,
 			of(n, "guard: nothing to loopback", from, ip4.Only(), ip4.Daddr(is, loopback4), nft.Drop()),
 			of(n, "guard: nothing from loopback", from, ip4.Only(), ip4.Saddr(is, loopback4), nft.Drop()))
@@ -43,10 +43,13 @@ func guard(networks []*store.Network) []nft.Rule {
 // checksSources reports whether only containers are behind n's bridge. On the
 // LAN any source can be right, and another plugin's bridge may be the LAN. There the
 // host's firewall is opened by source.
-func checksSources(n *store.Network) bool { return n.Bridge != "" && n.OwnsLinks() && !n.LAN }
+//
+// A conflist that keeps gangway's defaults was not written for the LAN, so a port
+// that its bridge gains later does not lift the check.
+func checksSources(n *kernel.Network) bool { return n.OwnsLinks() && (!n.LAN() || !n.Link.Deliberate) }
 
 // sources picks the packets from a bridge whose source is outside its subnets.
-func sources(networks []*store.Network) []nft.Rule {
+func sources(networks []*kernel.Network) []nft.Rule {
 	var rules []nft.Rule
 	for _, n := range networks {
 		if !checksSources(n) {
@@ -68,7 +71,7 @@ func sources(networks []*store.Network) []nft.Rule {
 // With br_netfilter on, prerouting also sees frames that only cross the bridge, and
 // containers may use any addresses among themselves. So what is not plainly for the
 // host is called another host's: the bridge passes that on, and the IP stack drops it.
-func otherSource(networks []*store.Network) []nft.Rule {
+func otherSource(networks []*kernel.Network) []nft.Rule {
 	rules := []nft.Rule{
 		nft.NewRule("link-local", ip6.Only(), ip6.Saddr(is, linkLocal6), nft.Return()),
 		// A container on two networks answers for both by its default route.
@@ -87,10 +90,11 @@ func otherSource(networks []*store.Network) []nft.Rule {
 }
 
 // forward says who gets in. Only its drops are final: an accept here cannot undo
-// a drop in another table, which is the job of package firewall.
-func forward(networks []*store.Network) []nft.Rule {
+// a drop in another table, which is the job of package firewall. unknown says that
+// some other network's settings are not known.
+func forward(networks []*kernel.Network, unknown bool) []nft.Rule {
 	var leaks, policies, published []nft.Rule
-	anySameBridge := len(fromClosed(networks)) > 0
+	anySameBridge := unknown || len(fromClosed(networks)) > 0
 	for _, n := range networks {
 		if n.Bridge == "" {
 			continue
@@ -100,7 +104,7 @@ func forward(networks []*store.Network) []nft.Rule {
 				leaks = append(leaks, of(n, "no unmasqueraded "+f.String()+" packets", nft.CtState(expr.CtStateBitINVALID), egress(n, f), nft.Drop()))
 			}
 		}
-		if n.Isolated() && (n.Shared || !n.LAN) {
+		if n.Isolated() && (n.OwnsLinks() || !n.LAN()) {
 			policies = append(policies, isolation(n)...)
 		}
 		if anySameBridge && n.Parts.Has(config.PartFirewall) && n.Firewall.Policy != config.PolicyOpen {
@@ -119,15 +123,15 @@ func forward(networks []*store.Network) []nft.Rule {
 // isolation keeps n's containers from reaching their neighbours through the gateway.
 // With br_netfilter on it also sees what crosses the bridge, so it must spare the
 // traffic between other programs' machines.
-func isolation(n *store.Network) []nft.Rule {
+func isolation(n *kernel.Network) []nft.Rule {
 	onBridge := slices.Concat(nft.From(is, n.HostLink()), nft.To(is, n.HostLink()))
-	if !n.Shared {
+	if !n.Shared() {
 		return []nft.Rule{of(n, "no route to neighbours", onBridge, nft.Drop())}
 	}
 	var rules []nft.Rule
 	for _, f := range families {
 		from, to := isMember(n, f, f.Src()), isMember(n, f, f.Dst())
-		if n.LAN { // the way out is on the bridge too
+		if n.LAN() { // the way out is on the bridge too
 			rules = append(rules, of(n, "no route between containers", onBridge, f.Only(), from, to, nft.Drop()))
 			continue
 		}
@@ -138,11 +142,11 @@ func isolation(n *store.Network) []nft.Rule {
 	return rules
 }
 
-func publishedOnly(n *store.Network) []nft.Rule {
+func publishedOnly(n *kernel.Network) []nft.Rule {
 	var rules []nft.Rule
 	for _, f := range families {
 		var to nft.Phrase
-		if n.Shared {
+		if n.Shared() {
 			to = isMember(n, f, f.Dst())
 		}
 		rules = append(rules, of(n, "published ports only", nft.To(is, n.HostLink()), nft.From(isNot, n.HostLink()), f.Only(), to,
@@ -152,7 +156,7 @@ func publishedOnly(n *store.Network) []nft.Rule {
 }
 
 // fromClosed sees new flows from the bridges whose policy is not open.
-func fromClosed(networks []*store.Network) []nft.Rule {
+func fromClosed(networks []*kernel.Network) []nft.Rule {
 	var rules []nft.Rule
 	for _, n := range networks {
 		if n.Bridge != "" && n.Closed() {

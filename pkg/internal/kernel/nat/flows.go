@@ -10,9 +10,9 @@ import (
 
 	"github.com/gangway-cni/gangway/pkg/internal/config"
 	"github.com/gangway-cni/gangway/pkg/internal/journal"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nft"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nlquery"
-	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // NAT is decided on a flow's first packet, and a UDP or SCTP sender with a fixed
@@ -111,8 +111,14 @@ func (t *Tables) forgetTargets(protocol config.Protocol, removed []Element) erro
 
 // Resume catches up with the flows that began while the table was missing: it
 // ends those that lack the NAT they should have, and notes the ports of the rest.
-func (t *Tables) Resume(networks []*store.Network) error {
-	published, err := t.Elements()
+func (t *Tables) Resume(networks []*kernel.Network) error {
+	sets := portMaps()
+	for _, n := range networks {
+		for _, set := range memberSets(n) {
+			sets = append(sets, set.Name)
+		}
+	}
+	published, err := t.list(sets...)
 	if err != nil {
 		return err
 	}
@@ -148,11 +154,11 @@ func astray(protocol config.Protocol, f flow, published map[Slot]Element) bool {
 	return ok && b.Target != f.target
 }
 
-func wantsMasquerade(f flow, networks []*store.Network, elements map[Slot]Element) bool {
+func wantsMasquerade(f flow, networks []*kernel.Network, elements map[Slot]Element) bool {
 	family := familyOf(f.from.Addr())
-	return slices.ContainsFunc(networks, func(n *store.Network) bool {
+	return slices.ContainsFunc(networks, func(n *kernel.Network) bool {
 		_, member := elements[memberSlot(n.Network, f.from.Addr())]
-		return n.Link.Masquerade && (member || !n.Shared) && within(n.Prefixes(family.IPv6), f.from.Addr()) &&
+		return n.Link.Masquerade && (member || !n.Shared()) && within(n.Prefixes(family.IPv6), f.from.Addr()) &&
 			!within(unmasqueraded(n, family), f.target.Addr())
 	})
 }

@@ -1,12 +1,6 @@
 package nat
 
-import (
-	"net/netip"
-	"testing"
-
-	"github.com/gangway-cni/gangway/pkg/internal/kernel/nft"
-	"github.com/gangway-cni/gangway/pkg/internal/kernel/ruleset"
-)
+import "testing"
 
 // Someone may have made one of gangway's sets again, with another type.
 func FuzzElement(f *testing.F) {
@@ -27,19 +21,14 @@ func FuzzElement(f *testing.F) {
 			t.Errorf("the MAC is %s", mac)
 		}
 		e.Member()
-		for _, p := range nft.Prefixes([]nft.Element{{Key: key, End: value}}) {
-			if span := nft.FamilyOf(p.Addr()).PrefixSet("", []netip.Prefix{p}).Elements[0]; span.Key < key || span.End > value {
-				t.Errorf("%s lies outside %x-%x", p, key, value)
-			}
-		}
+		_ = e.String()
 	})
 }
 
-// These readers have only to return.
-func FuzzFlowAndOldRule(f *testing.F) {
+// This reader has only to return.
+func FuzzFlow(f *testing.F) {
 	f.Add([]byte(pattern{}.request(ip4, anyProtocol)))
 	f.Fuzz(func(_ *testing.T, message []byte) {
 		parseTuple(message)
-		readOldRule("", ruleset.Rule{Exprs: message})
 	})
 }

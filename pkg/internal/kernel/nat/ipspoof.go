@@ -10,8 +10,8 @@ import (
 	"github.com/google/nftables/expr"
 	"golang.org/x/sys/unix"
 
+	"github.com/gangway-cni/gangway/pkg/internal/kernel"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nft"
-	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 const (
@@ -121,7 +121,7 @@ func ipSpoofChains() []nft.Chain {
 	return []nft.Chain{{Name: ipSpoofChain, Rules: sources}, {Name: ndChain, Rules: discovery}}
 }
 
-func ipSpoofSlots(r *store.Record, mac net.HardwareAddr) []Slot {
+func ipSpoofSlots(r *kernel.Attachment, mac net.HardwareAddr) []Slot {
 	veth := nft.Ifname(r.Name)
 	slots := []Slot{{ipCheckedSet, string(veth)}, {ndMACSet, nft.Concat(veth, nft.Hash(mac, macSeed))}}
 	addresses := []netip.Addr{linkLocal(mac)}

@@ -6,8 +6,8 @@ import (
 	"github.com/google/nftables/expr"
 
 	"github.com/gangway-cni/gangway/pkg/internal/config"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nft"
-	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // A list is one of a network's lists of prefixes. Each family's share of it is
@@ -27,24 +27,24 @@ var (
 	lists = []list{clusterList, ingressList, nonMasqueradeList, ip4.sourceList(), ip4.destinationList(), ip6.sourceList(), ip6.destinationList()}
 )
 
-func (l list) setName(n *store.Network, f family) string {
+func (l list) setName(n *kernel.Network, f family) string {
 	return nameFor(n.Network, l.kind+f.Suffix())
 }
 
-func (l list) has(n *store.Network, f family) bool {
-	return len(store.OfFamily(*l.in(&n.Network), f.IPv6)) > 0
+func (l list) has(n *kernel.Network, f family) bool {
+	return len(kernel.OfFamily(*l.in(&n.Network), f.IPv6)) > 0
 }
 
 // excludes is "field != @list", and nothing where the list is empty.
-func (l list) excludes(n *store.Network, f family, field nft.Field) nft.Phrase {
+func (l list) excludes(n *kernel.Network, f family, field nft.Field) nft.Phrase {
 	if !l.has(n, f) {
 		return nil
 	}
 	return nft.NotIn(l.setName(n, f), field)
 }
 
-// listSets returns the sets of n's lists, also those that no rule reads: Recall does.
-func listSets(n *store.Network) []nft.Set {
+// listSets returns the sets of n's lists.
+func listSets(n *kernel.Network) []nft.Set {
 	var sets []nft.Set
 	add := func(f family, name string, prefixes []netip.Prefix) {
 		set := f.PrefixSet(name, prefixes)
@@ -64,10 +64,10 @@ func listSets(n *store.Network) []nft.Set {
 	return sets
 }
 
-func subnetSet(n *store.Network, f family) string { return nameFor(n.Network, "subnets"+f.Suffix()) }
+func subnetSet(n *kernel.Network, f family) string { return nameFor(n.Network, "subnets"+f.Suffix()) }
 
 // inSubnets compares field with n's subnets of one family, and is nothing where there are none.
-func inSubnets(n *store.Network, f family, field nft.Field, op expr.CmpOp) nft.Phrase {
+func inSubnets(n *kernel.Network, f family, field nft.Field, op expr.CmpOp) nft.Phrase {
 	switch subnets := n.Prefixes(f.IPv6); {
 	case len(subnets) <= 1:
 		return field.Prefix(op, subnets...)
@@ -79,7 +79,7 @@ func inSubnets(n *store.Network, f family, field nft.Field, op expr.CmpOp) nft.P
 }
 
 // familiesOn returns the families in which n has a subnet.
-func familiesOn(n *store.Network) []family {
+func familiesOn(n *kernel.Network) []family {
 	var found []family
 	for _, f := range families {
 		if len(n.Prefixes(f.IPv6)) > 0 {

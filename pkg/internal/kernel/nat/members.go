@@ -5,8 +5,8 @@ import (
 	"strings"
 
 	"github.com/gangway-cni/gangway/pkg/internal/config"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nft"
-	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // On a bridge that gangway did not make, the subnet also holds other programs'
@@ -14,21 +14,19 @@ import (
 
 const memberKind = "containers"
 
-func isMemberSet(name string) bool { return strings.HasPrefix(name, memberKind) }
-
-func memberSets(n *store.Network) []nft.Set {
+func memberSets(n *kernel.Network) []nft.Set {
 	var sets []nft.Set
 	for _, f := range families {
-		if n.Shared {
-			sets = append(sets, nft.Set{Name: nameFor(n.Network, memberKind+f.Suffix()), Network: n.Name, Key: nft.Type{f.AddrType}})
+		if n.Shared() {
+			sets = append(sets, nft.Set{Name: nameFor(n.Network, memberKind+f.Suffix()), Network: n.Name, Key: nft.Type{f.AddrType}, Owned: true})
 		}
 	}
 	return sets
 }
 
 // isMember says that field is the address of one of n's containers.
-func isMember(n *store.Network, f family, field nft.Field) nft.Phrase {
-	if n.Shared {
+func isMember(n *kernel.Network, f family, field nft.Field) nft.Phrase {
+	if n.Shared() {
 		return nft.In(nameFor(n.Network, memberKind+f.Suffix()), field)
 	}
 	return inSubnets(n, f, field, is)
@@ -36,7 +34,7 @@ func isMember(n *store.Network, f family, field nft.Field) nft.Phrase {
 
 // MemberElements returns the elements that make r's addresses a container's.
 // Only a network that is Shared has sets for them.
-func MemberElements(r *store.Record) []Element {
+func MemberElements(r *kernel.Attachment) []Element {
 	var elements []Element
 	for _, a := range r.Addresses {
 		elements = append(elements, Element{Slot: memberSlot(r.Network, a.Prefix.Addr()), Owner: r.Name})
@@ -50,27 +48,8 @@ func memberSlot(n config.Network, addr netip.Addr) Slot {
 
 // Member returns the address that e makes a container's, if it is such an element.
 func (e Element) Member() (netip.Addr, bool) {
-	if !isMemberSet(e.set) {
+	if !strings.HasPrefix(e.set, memberKind) {
 		return netip.Addr{}, false
 	}
 	return netip.AddrFromSlice([]byte(e.key))
-}
-
-// PrepareMembers fills the sets of a network that has become Shared before its
-// rules turn to them, so that its running containers are never left out.
-func (t *Tables) PrepareMembers(n *store.Network, live []*store.Record) error {
-	if table, err := t.reader.Table(Inet); !table.Exists {
-		return err
-	}
-	sets := memberSets(n)
-	for i, set := range sets {
-		for _, r := range live {
-			for _, e := range MemberElements(r) {
-				if e.set == set.Name {
-					sets[i].Elements = append(sets[i].Elements, e.described())
-				}
-			}
-		}
-	}
-	return t.Amend(nft.Amendment{After: nft.Table{ID: Inet, Sets: sets}})
 }

@@ -68,20 +68,14 @@ func (s Slot) joined() Slot {
 	return s
 }
 
-// storedPortMaps describes the port maps. A part that has to be made starts with
-// its share of ports, which is how the ports of release 0.1.0 move over.
-func storedPortMaps(ports map[Slot]Element) []nft.Set {
-	shares := map[string][]nft.Element{}
-	for _, e := range ports {
-		e.Slot = e.split()
-		shares[e.set] = append(shares[e.set], e.described())
-	}
+// storedPortMaps describes the port maps.
+func storedPortMaps() []nft.Set {
 	var sets []nft.Set
 	for _, f := range families {
 		endpoint := nft.Type{f.AddrType, nftables.TypeInetService}
-		sets = append(sets, nft.Set{Name: f.portMap(false), Key: nft.Type{nftables.TypeInetProto, nftables.TypeInetService}, Data: endpoint})
+		sets = append(sets, nft.Set{Name: f.portMap(false), Key: nft.Type{nftables.TypeInetProto, nftables.TypeInetService}, Data: endpoint, Owned: true})
 		for _, part := range partsOf(f.portMap(true)) {
-			sets = append(sets, nft.Set{Name: part, Key: endpoint, Data: endpoint, Elements: shares[part]})
+			sets = append(sets, nft.Set{Name: part, Key: endpoint, Data: endpoint, Owned: true})
 		}
 	}
 	return sets

@@ -7,7 +7,7 @@ import (
 	"slices"
 
 	"github.com/gangway-cni/gangway/pkg/internal/config"
-	"github.com/gangway-cni/gangway/pkg/internal/store"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel"
 )
 
 // Binding is a published port in one family.
@@ -25,7 +25,7 @@ func (b Binding) Port() config.Port {
 
 // PortElements returns the elements that publish r's ports, in each family that
 // r has an address of.
-func PortElements(r *store.Record) []Element {
+func PortElements(r *kernel.Attachment) []Element {
 	var elements []Element
 	for _, f := range families {
 		target, ok := r.Target(f.IPv6)

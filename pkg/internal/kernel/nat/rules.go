@@ -7,16 +7,17 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/gangway-cni/gangway/pkg/internal/config"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nft"
-	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
-// Chains that others jump to.
+// Chains that are named in several places.
 const (
 	publishChain   = "publish"
 	publishedChain = "published"
 	closedChain    = "from_closed"
 	sourceChain    = "other_source"
+	guardChain     = "guard"
 )
 
 // DNATPriority puts published ports just behind iptables' DNAT.
@@ -29,7 +30,8 @@ const publishLabel = 113
 
 // inetChains is the packet path. docs/packet-path.md gives the reason for each
 // hook and priority. A chain comes before any that jumps to it.
-func inetChains(networks []*store.Network) []nft.Chain {
+func inetChains(all []*kernel.Network) []nft.Chain {
+	networks := slices.DeleteFunc(slices.Clone(all), func(n *kernel.Network) bool { return n.Spared })
 	hooked := func(name, kind string, hook uint32, priority int32, rules ...nft.Rule) nft.Chain {
 		return nft.Chain{Name: name, Type: kind, Hook: hook, Priority: priority, Rules: rules}
 	}
@@ -40,7 +42,7 @@ func inetChains(networks []*store.Network) []nft.Chain {
 		{Name: publishedChain, Rules: published(networks)},
 		{Name: closedChain, Rules: fromClosed(networks)},
 		{Name: sourceChain, Rules: otherSource(networks)},
-		hooked("guard", "filter", unix.NF_INET_PRE_ROUTING, -300, guard(networks)...),
+		hooked(guardChain, "filter", unix.NF_INET_PRE_ROUTING, -300, guard(networks)...),
 		hooked("udp_prerouting", "nat", unix.NF_INET_PRE_ROUTING, -199, note),
 		hooked("udp_output", "nat", unix.NF_INET_LOCAL_OUT, -199, note),
 		hooked("prerouting", "nat", unix.NF_INET_PRE_ROUTING, DNATPriority,
@@ -49,14 +51,14 @@ func inetChains(networks []*store.Network) []nft.Chain {
 		hooked("output", "nat", unix.NF_INET_LOCAL_OUT, DNATPriority,
 			nft.NewRule("ports, from the host", nft.ToLocalAddress(), nft.Jump(publishChain))),
 		hooked("sources", "filter", unix.NF_INET_PRE_ROUTING, -90, sources(networks)...),
-		hooked("forward", "filter", unix.NF_INET_FORWARD, -10, forward(networks)...),
+		hooked("forward", "filter", unix.NF_INET_FORWARD, -10, forward(networks, len(networks) < len(all))...),
 		hooked("postrouting", "nat", unix.NF_INET_POST_ROUTING, 101, postrouting(networks)...),
 	}
 }
 
 // publish sees the first packet of each flow to a local address that no earlier
 // DNAT has taken. Each lookup names its protocol, or nft 0.9.8 could not load it.
-func publish(networks []*store.Network) []nft.Rule {
+func publish(networks []*kernel.Network) []nft.Rule {
 	rules := []nft.Rule{nft.NewRule("a DNAT from here on is gangway's", nft.SetCtLabel(publishLabel))}
 	for _, f := range families {
 		rules = append(rules, toConditions(networks, f, true)...)
@@ -87,7 +89,7 @@ func Covers(addr netip.Addr) bool {
 
 // published sees the flows that publish has sent to a container. It rewrites the
 // source where the reply would miss the host, and spares the rest the egress rules.
-func published(networks []*store.Network) []nft.Rule {
+func published(networks []*kernel.Network) []nft.Rule {
 	var rewrites, keeps []nft.Rule
 	for _, n := range networks {
 		if !n.Parts.Has(config.PartPorts) {
@@ -113,7 +115,7 @@ func published(networks []*store.Network) []nft.Rule {
 
 // postrouting rewrites sources. Its priority lets an operator's own SNAT, and
 // kube-proxy's, decide first.
-func postrouting(networks []*store.Network) []nft.Rule {
+func postrouting(networks []*kernel.Network) []nft.Rule {
 	rules := []nft.Rule{nft.NewRule("to a published port", nft.CtDNAT(), nft.CtLabel(publishLabel), nft.Jump(publishedChain))}
 	for _, n := range networks {
 		if !n.Link.Masquerade {
@@ -133,12 +135,12 @@ func postrouting(networks []*store.Network) []nft.Rule {
 }
 
 // egress matches the packets of n's containers whose source is to be rewritten.
-func egress(n *store.Network, f family) nft.Phrase {
+func egress(n *kernel.Network, f family) nft.Phrase {
 	return slices.Concat(f.Only(), isMember(n, f, f.Src()), inSubnets(n, f, f.Dst(), isNot), f.Daddr(isNot, f.onLink...),
 		clusterList.excludes(n, f, f.Dst()), nonMasqueradeList.excludes(n, f, f.Dst()))
 }
 
 // unmasqueraded returns the destinations that egress leaves out.
-func unmasqueraded(n *store.Network, f family) []netip.Prefix {
+func unmasqueraded(n *kernel.Network, f family) []netip.Prefix {
 	return slices.Concat(n.Prefixes(f.IPv6), f.onLink, n.Firewall.ClusterCIDRs, n.Egress.NonMasqueradeCIDRs)
 }

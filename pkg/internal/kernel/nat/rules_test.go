@@ -3,7 +3,6 @@ package nat
 import (
 	"fmt"
 	"net/netip"
-	"slices"
 	"strings"
 	"testing"
 
@@ -11,12 +10,12 @@ import (
 	"github.com/google/nftables/expr"
 
 	"github.com/gangway-cni/gangway/pkg/internal/config"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nft"
-	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // network returns the nth IPv4 network, as a conflist with the given keys has it.
-func network(t *testing.T, nth int, keys ...string) *store.Network {
+func network(t *testing.T, nth int, keys ...string) *kernel.Network {
 	t.Helper()
 	subnet := netip.MustParsePrefix(fmt.Sprintf("172.%d.0.0/24", nth))
 	keys = append(keys, fmt.Sprintf(`"cniVersion": "1.1.0", "name": "n%d", "ipam": {"subnet": "%s"}`, nth, subnet))
@@ -24,13 +23,13 @@ func network(t *testing.T, nth int, keys ...string) *store.Network {
 	if err != nil {
 		t.Fatal(err)
 	}
-	return &store.Network{Network: req.Network, Subnets: []store.Subnet{{Prefix: subnet}}, Ranges: req.IPAM.Ranges[0]}
+	return &kernel.Network{Network: req.Network, Subnets: []kernel.Subnet{{Prefix: subnet}}, Ranges: req.IPAM.Ranges[0]}
 }
 
 // purposes lists the rules that networks have in a chain.
-func purposes(chain string, networks ...*store.Network) []string {
+func purposes(chain string, networks ...*kernel.Network) []string {
 	var found []string
-	for _, c := range inetTable(networks, nil).Chains {
+	for _, c := range inetTable(networks).Chains {
 		for _, r := range c.Rules {
 			if strings.HasPrefix(c.Name, chain) && r.Network != "" {
 				found = append(found, r.Purpose)
@@ -42,11 +41,11 @@ func purposes(chain string, networks ...*store.Network) []string {
 
 func TestSettingsChooseTheRules(t *testing.T) {
 	const leak, only, keep = "no unmasqueraded IPv4 packets", "published ports only", "keep other IPv4 clients' addresses"
-	lan := func(n *store.Network) { n.LAN = true }
-	noBridge := func(n *store.Network) { n.Bridge = "" }
+	lan := func(n *kernel.Network) { n.Kind, n.Link.Deliberate = kernel.LANBridge, true }
+	noBridge := func(n *kernel.Network) { n.Bridge, n.Parts = "", config.PartPorts }
 	for _, tc := range []struct {
 		keys   string
-		change func(*store.Network)
+		change func(*kernel.Network)
 		chain  string
 		want   []string
 	}{
@@ -59,12 +58,12 @@ func TestSettingsChooseTheRules(t *testing.T) {
 		{`"ipMasq": false, "ingressPolicy": "open"`, nil, "forward", nil},
 		{`"ipMasq": false, "ingressPolicy": "same-bridge"`, nil, "forward", []string{"policy is not open"}},
 		{`"ipMasq": false, "ingressPolicy": "isolated"`, nil, "forward", []string{"no route to neighbours", "policy is not open"}},
-		{`"ipMasq": false, "ingressPolicy": "open", "portIsolation": true`, lan, "forward", nil},
+		{`"ipMasq": false, "ingressPolicy": "open", "portIsolation": true`, lan, "forward", []string{"no route between containers", "no route between containers"}},
 		{`"ingressPolicy": "isolated"`, nil, "from_closed", []string{"same bridge only"}},
 		{`"ipMasq": true`, nil, "sources", []string{"check other IPv4 sources", "check other IPv6 sources"}},
 		{`"ipMasq": true`, lan, "sources", nil},
 		{`"ipMasq": true`, noBridge, "sources", nil},
-		{`"ipMasq": true`, func(n *store.Network) { n.Parts = config.PartPorts }, "sources", nil},
+		{`"ipMasq": true`, func(n *kernel.Network) { n.Parts = config.PartPorts }, "sources", nil},
 		{`"snat": true`, noBridge, "guard", []string{"guard: nothing to loopback", "guard: nothing from loopback"}},
 		{`"snat": false`, noBridge, "guard", nil},
 		{`"conditionsV4": ["-i", "eth0", "-s", "10.0.0.0/8"]`, nil, "conditions", []string{"no port for this source", "no port on this link"}},
@@ -80,30 +79,30 @@ func TestSettingsChooseTheRules(t *testing.T) {
 }
 
 // busyNetworks has every kind of rule, with lists and subnets of the given length.
-func busyNetworks(t *testing.T, length int) []*store.Network {
+func busyNetworks(t *testing.T, length int) []*kernel.Network {
 	var items []string
-	var subnets []store.Subnet
+	var subnets []kernel.Subnet
 	for i := range length {
 		items = append(items, fmt.Sprintf("10.%d.%d.0/25", i>>8, i&255))
-		subnets = append(subnets, store.Subnet{Prefix: netip.PrefixFrom(netip.AddrFrom4([4]byte{100, 64, byte(i >> 8), byte(i)}), 32)})
+		subnets = append(subnets, kernel.Subnet{Prefix: netip.PrefixFrom(netip.AddrFrom4([4]byte{100, 64, byte(i >> 8), byte(i)}), 32)})
 	}
 	list := `["` + strings.Join(items, `", "`) + `"]`
 	a := network(t, 1, `"clusterCIDRs": `+list, `"ingressCIDRs": `+list, `"nonMasqueradeCIDRs": `+list, `"snatAddresses": ["192.0.2.1"]`,
 		fmt.Sprintf(`"conditionsV4": ["-s", %[1]q, "!", "-d", %[1]q], "conditionsV6": ["-s", "fd00::/8", "-i", "e+"]`, strings.Join(items, ",")))
 	b := network(t, 2, `"ingressPolicy": "isolated", "masqAll": true`)
-	a.Subnets, a.Name, a.Link.GatewayVLAN, b.Shared = append(a.Subnets, subnets...), strings.Repeat("a", 255), 7, true
-	return []*store.Network{a, b}
+	a.Subnets, a.Name, a.Link.GatewayVLAN, b.Kind = append(a.Subnets, subnets...), strings.Repeat("a", 255), 7, kernel.SharedBridge
+	return []*kernel.Network{a, b}
 }
 
 func TestRulesDoNotGrowWithLists(t *testing.T) {
-	short, long := inetTable(busyNetworks(t, 2), nil), inetTable(busyNetworks(t, 10000), nil)
+	short, long := inetTable(busyNetworks(t, 2)), inetTable(busyNetworks(t, 10000))
 	if diff := cmp.Diff(short.Chains, long.Chains); diff != "" {
 		t.Errorf("the rules differ (-short +long):\n%s", diff)
 	}
 }
 
 func TestRulesAreSoundAndLeaveMarksAlone(t *testing.T) {
-	table := inetTable(busyNetworks(t, 2), nil)
+	table := inetTable(busyNetworks(t, 2))
 	declared := map[string]int{}
 	for _, set := range table.Sets {
 		declared[set.Name]++
@@ -142,8 +141,8 @@ func TestRulesAreSoundAndLeaveMarksAlone(t *testing.T) {
 	}
 }
 
-func record(addr string, ports ...config.Port) *store.Record {
-	return &store.Record{Name: "owner", Addresses: []store.Address{{Prefix: netip.MustParsePrefix(addr)}}, Ports: store.FoldPorts(ports)}
+func record(addr string, ports ...config.Port) *kernel.Attachment {
+	return &kernel.Attachment{Name: "owner", Addresses: []kernel.Address{{Prefix: netip.MustParsePrefix(addr)}}, Ports: kernel.FoldPorts(ports)}
 }
 
 func TestPortsComeBackFromTheKernelsForm(t *testing.T) {
@@ -161,18 +160,6 @@ func TestPortsComeBackFromTheKernelsForm(t *testing.T) {
 		e := PortElements(record(tc.target, port))[0]
 		if b, _ := e.Binding(); b.Port() != port || e.split().set != tc.set || e.split().joined() != e.Slot {
 			t.Errorf("%s: got %s, in %s", port, b.Port(), e.split().set)
-		}
-	}
-}
-
-func TestConditionsCoverTheirOwnNetworksPorts(t *testing.T) {
-	limited, plain, sharer := network(t, 1, `"conditionsV4": ["-i", "eth0"]`), network(t, 2), network(t, 1)
-	limited.Ranges[0].End, sharer.Ranges[0].Start = netip.MustParseAddr("172.1.0.99"), netip.MustParseAddr("172.1.0.200")
-	networks := []*store.Network{sharer, limited, plain}
-	for target, want := range map[string]bool{"172.1.0.2/24": true, "172.1.0.150/24": true, "172.1.0.200/24": false, "172.2.0.2/24": false, "10.0.0.2/8": false} {
-		got := conditionals(PortElements(record(target, config.Port{Protocol: config.TCP, HostPort: 80, ContainerPort: 80})), networks)
-		if slices.ContainsFunc(got, func(e Element) bool { return e.set == conditionalSet(limited, "ports4") }) != want || len(got) > 1 {
-			t.Errorf("%s: got %v, want conditions: %t", target, got, want)
 		}
 	}
 }

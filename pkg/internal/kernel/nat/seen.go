@@ -69,4 +69,10 @@ func (t *Tables) mayHaveFlows(published []Element) ([]Element, error) {
 
 // noteFlows notes ports whose flows began before the table. It goes by blocks,
 // which always have room.
-func (t *Tables) noteFlows(ports []uint16) error { return t.Change(nil, notes(ports, blockSlot)) }
+func (t *Tables) noteFlows(ports []uint16) error {
+	d, err := t.DiffPart(nil, Part(notes(ports, blockSlot)))
+	if err != nil {
+		return err
+	}
+	return d.Mend()
+}

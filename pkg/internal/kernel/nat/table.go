@@ -7,15 +7,13 @@ import (
 	"fmt"
 	"hash/fnv"
 	"slices"
-	"sync"
 
 	"golang.org/x/sys/unix"
 
 	"github.com/gangway-cni/gangway/pkg/internal/config"
-	"github.com/gangway-cni/gangway/pkg/internal/drift"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nft"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/ruleset"
-	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // Inet is the table of the packet path.
@@ -34,76 +32,49 @@ type Tables struct {
 // New returns Tables that read through reader, and connect to write on first use.
 func New(reader ruleset.Reader) *Tables { return &Tables{nft.New(reader), reader} }
 
-// Verify compares the rules, chains and sets of both tables with what the
-// networks need. A mend that has to make a table or a set of attachments' elements
-// leaves it empty.
-func (t *Tables) Verify(networks []*store.Network) ([]drift.Fault, error) {
-	faults, err := t.verifyInet(networks)
-	if err != nil {
-		return nil, err
-	}
-	more, err := t.verifyBridge(networks)
-	return append(faults, more...), err
-}
-
-func (t *Tables) verifyInet(networks []*store.Network) ([]drift.Fault, error) {
-	have, err := t.reader.Table(Inet)
-	if err != nil {
-		return nil, err
-	}
-	old, err := t.hasOldLayout()
-	if err != nil {
-		return nil, err
-	}
-	var ports map[Slot]Element
-	if old || slices.ContainsFunc(networks, hasConditions) {
-		if ports, err = t.list(portMaps()...); err != nil {
-			return nil, err
-		}
-	}
-	faults, err := t.Conn.Verify(inetTable(networks, ports))
-	if len(faults) == 0 || len(networks) == 0 || !have.Exists {
-		return faults, err
-	}
-
-	// UDP flows that began while the common rules were broken have gone unnoted.
-	if slices.ContainsFunc(faults, func(f drift.Fault) bool { return f.Network == "" && !f.Minor }) {
-		write := faults[0].Mend
-		mend := sync.OnceValue(func() error {
-			if err := write(); err != nil {
-				return err
+// Describe returns both tables, with the rules of networks and the given elements.
+// whole says that no attachment has others, bar the owners that are spared.
+func Describe(networks []*kernel.Network, elements []Element, whole bool, spared []string) []nft.Table {
+	tables, held := []nft.Table{inetTable(networks), bridgeTable(networks)}, stored(elements)
+	for i := range tables {
+		tables[i].Spared.Owners = spared
+		for j, set := range tables[i].Sets {
+			if set.Owned {
+				tables[i].Sets[j].Elements, tables[i].Sets[j].Declared = held[set.Name], whole
 			}
-			return t.Resume(networks)
-		})
-		for i := range faults {
-			faults[i].Mend = mend
 		}
 	}
-	if old && !have.Dormant {
-		return t.asUpgrade(faults)
-	}
-	return faults, nil
+	return tables
 }
 
-// inetTable describes Inet. ports is what the port maps hold, as far as other
-// sets follow from that.
-func inetTable(networks []*store.Network, ports map[Slot]Element) nft.Table {
+func inetTable(networks []*kernel.Network) nft.Table {
 	if len(networks) == 0 {
 		return nft.Table{ID: Inet}
 	}
 	table := nft.Table{
 		ID: Inet, Provides: "masquerade and every published port",
-		Sets:   append(seenSets(), storedPortMaps(ports)...),
+		Sets:   append(seenSets(), storedPortMaps()...),
 		Chains: inetChains(networks),
 	}
 	for _, n := range networks {
-		table.Sets = slices.Concat(table.Sets, listSets(n), memberSets(n), conditionalSets(n, networks, ports))
-		table.Chains = slices.Concat(table.Chains, conditionChains(n), []nft.Chain{settingsChain(n)})
+		table.Sets = slices.Concat(table.Sets, memberSets(n), conditionalSets(n))
+		if n.Spared {
+			table.Spared.Networks = append(table.Spared.Networks, n.Name)
+			table.Spared.Suffixes = append(table.Spared.Suffixes, nameFor(n.Network, ""))
+		} else {
+			table.Sets, table.Chains = append(table.Sets, listSets(n)...), append(table.Chains, conditionChains(n)...)
+		}
 	}
 	return table
 }
 
-func of(n *store.Network, purpose string, words ...nft.Phrase) nft.Rule {
+// HasRules reports whether the kernel has the rules of a network that has a bridge.
+func (t *Tables) HasRules(network string) (bool, error) {
+	rules, err := t.reader.Rules(Inet, guardChain)
+	return slices.ContainsFunc(rules, func(r ruleset.Rule) bool { return nft.IsFor(r.Comment, network) }), err
+}
+
+func of(n *kernel.Network, purpose string, words ...nft.Phrase) nft.Rule {
 	return nft.NewRule(purpose, words...).For(n.Name)
 }
 

@@ -15,27 +15,6 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/ruleset"
 )
 
-// Edit is a change to the elements of one set.
-type Edit struct {
-	Table ruleset.Table
-	Set   Set
-	// Remove holds elements that exist, and Add ones that then do not.
-	Remove, Add []Element
-}
-
-// Edit makes edits in one transaction.
-func (c *Conn) Edit(edits ...Edit) error {
-	if !slices.ContainsFunc(edits, func(e Edit) bool { return len(e.Remove)+len(e.Add) > 0 }) {
-		return nil
-	}
-	return changed(c.transact(func(b *batch) {
-		for _, e := range edits {
-			b.removeElements(e.Table, e.Set, e.Remove)
-			b.addElements(e.Table, e.Set, e.Add)
-		}
-	}))
-}
-
 func (b *batch) removeElements(table ruleset.Table, set Set, elements []Element) {
 	keys := make([]Element, len(elements))
 	for i, e := range elements {
@@ -126,6 +105,9 @@ func (c *Conn) dump(table ruleset.Table, set Set) ([]Element, error) {
 // Find returns the elements that have the given keys, in a set without ranges.
 // It asks for each key, so its cost does not depend on what else the set holds.
 func (c *Conn) Find(table ruleset.Table, set string, keys []string) ([]Element, error) {
+	if len(keys) == 0 {
+		return nil, nil
+	}
 	var found []Element
 	body := setRequest(table, set)
 	start := len(body)

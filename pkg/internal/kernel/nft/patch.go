@@ -15,46 +15,44 @@ type patch struct {
 	table                          ruleset.Table
 	createTable, deleteTable, wake bool
 	deleteSets, deleteChains       []string
-	// replaces says that a set or chain is deleted and made again. The kernel
-	// allows that only once no rule uses it, so every chain is then rewritten.
-	replaces  bool
-	addSets   []Set
-	addChains []Chain
-	flushSets []string
-	edits     []Edit
-	contents  []content
+	addSets                        []Set
+	addChains                      []Chain
+	flushSets                      []string
+	edits                          []edit
+	deletions                      []deletion
+	insertions                     []insertion
 }
 
-// content is a chain's rules, as described and as the kernel has them.
-type content struct {
-	chain Chain
-	have  []ruleset.Rule
-	stale bool
+// edit removes elements that a set has, and adds ones that it then lacks.
+type edit struct {
+	set         Set
+	remove, add []Element
 }
 
-func (p *patch) create(want Table) {
-	p.createTable = true
-	for _, set := range want.Sets {
-		p.addSet(set)
-	}
-	for _, chain := range want.Chains {
-		p.addChain(chain)
-	}
+// deletion is of the rule with a handle.
+type deletion struct {
+	chain  Chain
+	handle uint64
+}
+
+// insertion puts rules behind the one with a handle, or at the head if that is 0.
+type insertion struct {
+	chain  Chain
+	behind uint64
+	rules  []Rule
 }
 
 func (p *patch) addSet(set Set) {
 	p.addSets = append(p.addSets, set)
-	p.edits = append(p.edits, Edit{Set: set, Add: set.Elements})
+	p.edits = append(p.edits, edit{set: set, add: set.Elements})
 }
 
-func (p *patch) addChain(chain Chain) {
-	p.addChains = append(p.addChains, chain)
-	p.contents = append(p.contents, content{chain: chain, stale: true})
+func (p *patch) empty() bool {
+	return !p.deleteTable && len(p.deleteSets)+len(p.deleteChains)+len(p.addChains)+len(p.edits)+len(p.deletions)+len(p.insertions) == 0
 }
 
 // write applies patches in one transaction, so that no packet meets half of them.
 func (c *Conn) write(patches []*patch) error {
-	needed := false
 	for _, p := range patches {
 		if p.wake {
 			// The kernel refuses to wake a table and change its hooks in one transaction.
@@ -62,10 +60,8 @@ func (c *Conn) write(patches []*patch) error {
 				return err
 			}
 		}
-		p.contents = slices.DeleteFunc(p.contents, func(c content) bool { return !c.stale && !p.replaces })
-		needed = needed || p.deleteTable || len(p.contents)+len(p.edits)+len(p.deleteSets)+len(p.deleteChains) > 0
 	}
-	if !needed {
+	if patches = slices.DeleteFunc(patches, (*patch).empty); len(patches) == 0 {
 		return nil
 	}
 	return c.transact(func(b *batch) {
@@ -82,13 +78,9 @@ func (p *patch) remove(b *batch) {
 	if p.deleteTable {
 		b.DelTable(table)
 	}
-	for _, c := range p.contents {
-		for _, r := range c.have {
-			if !c.chain.keeps(r) {
-				b.expect(0)
-				b.err = errors.Join(b.err, b.DelRule(&nftables.Rule{Table: table, Chain: c.chain.library(p.table), Handle: r.Handle}))
-			}
-		}
+	for _, d := range p.deletions {
+		b.expect(0)
+		b.err = errors.Join(b.err, b.DelRule(&nftables.Rule{Table: table, Chain: d.chain.library(p.table), Handle: d.handle}))
 	}
 	for _, name := range p.deleteChains {
 		b.expect(0)
@@ -99,7 +91,7 @@ func (p *patch) remove(b *batch) {
 		b.FlushSet(&nftables.Set{Table: table, Name: name})
 	}
 	for _, e := range p.edits {
-		b.removeElements(p.table, e.Set, e.Remove)
+		b.removeElements(p.table, e.set, e.remove)
 	}
 	for _, name := range p.deleteSets {
 		b.expect(0)
@@ -125,14 +117,18 @@ func (p *patch) add(b *batch) {
 		b.err = errors.Join(b.err, b.AddSet(set.library(p.table), nil))
 	}
 	for _, e := range p.edits {
-		b.addElements(p.table, e.Set, e.Add)
+		b.addElements(p.table, e.set, e.add)
 	}
-	for _, c := range p.contents {
-		// Each goes to the head, so all end up ahead of the rules that the chain keeps.
-		for _, r := range slices.Backward(c.chain.Rules) {
+	// Each rule goes straight behind its anchor, so the last is written first.
+	for _, in := range slices.Backward(p.insertions) {
+		queue := b.AddRule
+		if in.behind == 0 {
+			queue = b.InsertRule
+		}
+		for _, r := range slices.Backward(in.rules) {
 			b.expect(64 * len(r.Words))
-			b.InsertRule(&nftables.Rule{
-				Table: table, Chain: c.chain.library(p.table), Exprs: r.Words,
+			queue(&nftables.Rule{
+				Table: table, Chain: in.chain.library(p.table), Position: in.behind, Exprs: r.Words,
 				UserData: userdata.AppendString(nil, userdata.TypeComment, r.Comment()),
 			})
 		}

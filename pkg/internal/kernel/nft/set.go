@@ -25,10 +25,13 @@ type Set struct {
 	// Dynamic says that rules add to the set, up to Size elements.
 	Dynamic bool
 	Size    uint32
-	// Declared says that Elements is all that the set may hold, so that Verify
-	// compares and mends them. Another set only starts with Elements, and is left to Edit.
+	// Declared says that Elements is all that the set may hold. Another set may have more.
 	Declared bool
-	Elements []Element
+	// Owned says that each element's comment names its owner, and that the caller words their faults.
+	Owned bool
+	// Transient says that the set comes with its first element, and goes with its last.
+	Transient bool
+	Elements  []Element
 }
 
 // Element is an entry in a set. Key, End and Value hold the kernel's bytes: see Concat.
@@ -82,21 +85,31 @@ func (s Set) library(table ruleset.Table) *nftables.Set {
 	return out
 }
 
-func (s Set) matches(have ruleset.Set) bool {
-	want := ruleset.Set{Name: s.Name, KeyType: s.Key.number(), Size: cmp.Or(s.Size, have.Size)}
+// outline is s as the kernel would report it.
+func (s Set) outline() ruleset.Set {
+	out := ruleset.Set{Name: s.Name, KeyType: s.Key.number(), Size: s.Size}
 	if s.Interval {
-		want.Flags |= unix.NFT_SET_INTERVAL
+		out.Flags |= unix.NFT_SET_INTERVAL
 	}
 	if s.Data != nil {
-		want.Flags |= unix.NFT_SET_MAP
-		want.DataType = s.Data.number()
+		out.Flags |= unix.NFT_SET_MAP
+		out.DataType = s.Data.number()
 	}
+	return out
+}
+
+func (s Set) matches(have ruleset.Set) bool {
+	want := s.outline()
+	want.Size = cmp.Or(want.Size, have.Size)
 	// The other flags depend on which release of nft has reloaded the set.
 	have.Flags &= unix.NFT_SET_INTERVAL | unix.NFT_SET_MAP | unix.NFT_SET_CONSTANT | unix.NFT_SET_TIMEOUT
 	return have == want
 }
 
 func (t Type) number() uint32 {
+	if t == nil { // a part need not give the types of the sets that it adds to
+		return 0
+	}
 	datatype := t.library()
 	if datatype == nftables.TypeVerdict {
 		return unix.NFT_DATA_VERDICT

@@ -13,6 +13,7 @@ import (
 	"github.com/google/nftables/expr"
 	"golang.org/x/sys/unix"
 
+	"github.com/gangway-cni/gangway/pkg/internal/drift"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/ruleset"
 )
 
@@ -23,6 +24,32 @@ type Table struct {
 	Chains []Chain
 	// Provides ends the sentence "the table is missing, and with it ...".
 	Provides string
+	// Piece is that of its faults. It is drift.NAT if left empty.
+	Piece  drift.Piece
+	Spared Spared
+}
+
+// Spared is what stays in a table although its description lacks it.
+type Spared struct {
+	// Networks keep their rules.
+	Networks []string
+	// Suffixes end the names of sets and chains.
+	Suffixes []string
+	// Owners are the comments of elements.
+	Owners []string
+}
+
+func (s Spared) hasName(name string) bool {
+	return slices.ContainsFunc(s.Suffixes, func(suffix string) bool { return strings.HasSuffix(name, suffix) })
+}
+
+func (s Spared) hasRule(label string) bool {
+	return slices.ContainsFunc(s.Networks, func(network string) bool { return IsFor(label, network) })
+}
+
+// IsFor reports whether a rule's comment says that it is one network's.
+func IsFor(comment, network string) bool {
+	return strings.HasPrefix(comment, fmt.Sprintf("%.40s: ", network))
 }
 
 // Chain describes a chain. Its policy is always accept.
@@ -35,8 +62,6 @@ type Chain struct {
 	Rules    []Rule
 	// Network is empty for a chain that all networks need.
 	Network string
-	// Inert says that no packet meets the chain, so that its faults are minor.
-	Inert bool
 }
 
 // Rule describes a rule.

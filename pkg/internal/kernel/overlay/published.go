@@ -11,14 +11,14 @@ import (
 	"time"
 
 	"github.com/gangway-cni/gangway/pkg/internal/atomicfile"
-	"github.com/gangway-cni/gangway/pkg/internal/store"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel"
 )
 
 // These files tell the plugin's commands, which cannot ask the agent, which routes
 // the host should have and which peers answer.
 const (
-	routesFile = store.RunDir + "/routes.json"
-	peersFile  = store.RunDir + "/peers.json"
+	routesFile = kernel.RunDir + "/routes.json"
+	peersFile  = kernel.RunDir + "/peers.json"
 )
 
 // Cause is the likely reason why a peer's pods are out of reach. Its values are a metric's label.
@@ -89,7 +89,7 @@ func publish(path string, value any) error {
 	if old, _ := os.ReadFile(path); bytes.Equal(old, data) {
 		return nil
 	}
-	if err := os.MkdirAll(store.RunDir, 0o700); err != nil {
+	if err := os.MkdirAll(kernel.RunDir, 0o700); err != nil {
 		return err
 	}
 	return atomicfile.File{Data: data, Mode: 0o600}.Write(path)

@@ -11,6 +11,7 @@ import (
 
 	"github.com/gangway-cni/gangway/pkg/internal/daemon"
 	"github.com/gangway-cni/gangway/pkg/internal/drift"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/link"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nat"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/overlay"
@@ -94,7 +95,7 @@ func (e *enforcer) readAttachments() error {
 	var all []attachment
 	for _, l := range links {
 		name := l.Attrs().Name
-		if !store.IsName(name) {
+		if !kernel.IsName(name) {
 			continue
 		}
 		record, err := store.Load(name)

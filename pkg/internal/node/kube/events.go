@@ -3,10 +3,10 @@ package kube
 import (
 	"golang.org/x/sys/unix"
 
+	"github.com/gangway-cni/gangway/pkg/internal/kernel"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/overlay"
 	loop "github.com/gangway-cni/gangway/pkg/internal/node"
 	"github.com/gangway-cni/gangway/pkg/internal/node/mesh"
-	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // note requests the tasks that an event of the kernel may concern.
@@ -46,7 +46,7 @@ func (a *agent) noteCommit(c loop.Commit) {
 // noteLink keeps a pod's coming and going from costing a reading of every route.
 func (a *agent) noteLink(l loop.Link) {
 	switch {
-	case store.IsName(l.Name):
+	case kernel.IsName(l.Name):
 		a.vethsChanged.Store(true)
 		// The runtime may have made that ADD with the conflist before the latest.
 		a.loop.Request(taskPolicy, taskNetwork)

@@ -18,7 +18,6 @@ import (
 
 	"github.com/gangway-cni/gangway/pkg/internal/attach"
 	"github.com/gangway-cni/gangway/pkg/internal/daemon"
-	"github.com/gangway-cni/gangway/pkg/internal/drift"
 	"github.com/gangway-cni/gangway/pkg/internal/ipconv"
 	"github.com/gangway-cni/gangway/pkg/internal/node"
 	"github.com/gangway-cni/gangway/pkg/internal/ops/metrics"
@@ -39,9 +38,12 @@ func New(name daemon.Name) *Loop {
 	return l
 }
 
-func (l *Loop) logRepair(mended []drift.Fault, err error) {
-	l.repairs.Add(int64(len(mended)))
-	for _, fault := range mended {
+func (l *Loop) logRepair(done attach.Repaired, err error) {
+	l.repairs.Add(int64(len(done.Mended)))
+	for _, inputs := range done.Applied {
+		slog.Info("applied", "inputs", inputs)
+	}
+	for _, fault := range done.Mended {
 		slog.Info("mended", "fault", fault.Text)
 	}
 	if err != nil {

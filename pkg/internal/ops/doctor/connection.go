@@ -9,6 +9,7 @@ import (
 
 	"github.com/gangway-cni/gangway/pkg/internal/attach"
 	"github.com/gangway-cni/gangway/pkg/internal/config"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nat"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/sockets"
 	"github.com/gangway-cni/gangway/pkg/internal/ops/trace"
@@ -131,12 +132,12 @@ func (c *connection) records() []*store.Record {
 }
 
 // vacant reports an address on n that no container has. On a shared bridge another machine may.
-func (c *connection) vacant(n *store.Network, addr netip.Addr) Finding {
+func (c *connection) vacant(n *kernel.Network, addr netip.Addr) Finding {
 	f := Finding{
 		Check: "address", Severity: Fault, Network: n.Name, Message: fmt.Sprintf("none of gangway's containers on network %s has the address %s", n.Name, addr),
 		Effect: "nothing answers there", Remedy: "see `gangway ls` for the addresses in use",
 	}
-	if n.LAN || n.Shared || n.Bridge == "" {
+	if n.LAN() || n.Shared() || n.Bridge == "" {
 		f.Severity, f.Unjudged, f.Effect = Note, true, "doctor cannot see whether another machine answers there"
 	}
 	return f
@@ -144,7 +145,7 @@ func (c *connection) vacant(n *store.Network, addr netip.Addr) Finding {
 
 // cross adds the steps on the host.
 func (c *connection) cross() *trip {
-	p, n := c.first, &store.Network{}
+	p, n := c.first, &kernel.Network{}
 	if c.client != nil {
 		n = c.networkOf(c.client)
 	}
@@ -184,7 +185,7 @@ func between(l *leg) passage {
 }
 
 // bridgeFaults finds what the bridge itself does to a connection between two of its ports.
-func (c *connection) bridgeFaults(n *store.Network, t *trip) []Finding {
+func (c *connection) bridgeFaults(n *kernel.Network, t *trip) []Finding {
 	p := &t.forth
 	if c.client == nil || c.server == nil || p.In != p.Out {
 		return nil
@@ -233,8 +234,8 @@ func (c *connection) policyDrops(t *trip) []Finding {
 // arrive adds the steps at the far end.
 func (c *connection) arrive(t *trip) {
 	p := t.forth.Packet
-	at := slices.IndexFunc(c.view.Networks, func(n *store.Network) bool {
-		return slices.ContainsFunc(n.Subnets, func(s store.Subnet) bool { return s.Prefix.Contains(p.Dst.Addr()) })
+	at := slices.IndexFunc(c.view.Networks, func(n *kernel.Network) bool {
+		return slices.ContainsFunc(n.Subnets, func(s kernel.Subnet) bool { return s.Prefix.Contains(p.Dst.Addr()) })
 	})
 	switch {
 	case c.server != nil:

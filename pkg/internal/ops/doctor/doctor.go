@@ -10,10 +10,10 @@ import (
 	"strings"
 
 	"github.com/gangway-cni/gangway/pkg/internal/attach"
-	"github.com/gangway-cni/gangway/pkg/internal/attach/policies"
 	"github.com/gangway-cni/gangway/pkg/internal/drift"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nat"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/overlay"
+	"github.com/gangway-cni/gangway/pkg/internal/model"
 	"github.com/gangway-cni/gangway/pkg/internal/ops/trace"
 	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
@@ -90,7 +90,7 @@ func begin(h *attach.Host, view attach.View, running []attach.Attachment, confDi
 }
 
 func (e *exam) readRules() (err error) {
-	e.tracer, err = trace.New(e.host.Ruleset(), nat.Inet.Name, policies.Table, overlay.PolicyTable, overlay.GuardTable.Name)
+	e.tracer, err = trace.New(e.host.Ruleset(), nat.Inet.Name, model.PolicyTable, overlay.PolicyTable, overlay.GuardTable.Name)
 	return err
 }
 

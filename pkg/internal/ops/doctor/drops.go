@@ -9,11 +9,11 @@ import (
 
 	"github.com/gangway-cni/gangway/pkg/internal/config"
 	"github.com/gangway-cni/gangway/pkg/internal/drift"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/firewall"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/iptables"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/ruleset"
 	"github.com/gangway-cni/gangway/pkg/internal/ops/trace"
-	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 const adminCheck = "admin-chain"
@@ -27,7 +27,7 @@ type obstacle struct {
 }
 
 // drops finds the rules of other programs that stop flows.
-func (e *exam) drops(n *store.Network, flows []flow) []Finding {
+func (e *exam) drops(n *kernel.Network, flows []flow) []Finding {
 	var obstacles []*obstacle
 	for _, f := range flows {
 		var met []*obstacle
@@ -77,7 +77,7 @@ func samePlace(a, b trace.Verdict) bool {
 	return a.Table == b.Table && a.Path[0].Chain == b.Path[0].Chain && a.Place().Chain == b.Place().Chain && a.Place().Number == b.Place().Number
 }
 
-func (e *exam) explain(n *store.Network, o *obstacle) Finding {
+func (e *exam) explain(n *kernel.Network, o *obstacle) Finding {
 	f := Finding{Check: "nftables-drop", Severity: Fault, Network: n.Name, Message: fmt.Sprintf("%s drops %s", locate(o.Verdict), trafficOf(n))}
 	switch {
 	case len(o.cut) > 0:
@@ -122,7 +122,7 @@ func (e *exam) explain(n *store.Network, o *obstacle) Finding {
 	return f
 }
 
-func trafficOf(n *store.Network) string {
+func trafficOf(n *kernel.Network) string {
 	if n.Name == "" {
 		return "the connection"
 	}
@@ -131,7 +131,7 @@ func trafficOf(n *store.Network) string {
 
 // explainDefault says why gangway's accepts did not come before the policy of
 // iptables' FORWARD, or before its closing catch-all.
-func (e *exam) explainDefault(f *Finding, n *store.Network, o *obstacle) {
+func (e *exam) explainDefault(f *Finding, n *kernel.Network, o *obstacle) {
 	shared := o.Table.Name == "filter"
 	skipped := shared && o.Exit.Number > 0 && n.Firewall.Backend.Allows(config.BackendIptables)
 	if skipped {
@@ -150,7 +150,7 @@ func (e *exam) explainDefault(f *Finding, n *store.Network, o *obstacle) {
 	}
 }
 
-func (e *exam) explainFirewalld(f *Finding, n *store.Network, o *obstacle) {
+func (e *exam) explainFirewalld(f *Finding, n *kernel.Network, o *obstacle) {
 	if passes(o.Verdict, "filter_FORWARD_dnat") {
 		f.Check, f.Message = "firewalld-strict", "firewalld has StrictForwardPorts=yes, so it rejects every port that it did not forward itself"
 		f.Remedy = "allow each port with `firewall-cmd --add-forward-port`, or turn the setting off"
@@ -177,7 +177,7 @@ func (e *exam) explainFirewalld(f *Finding, n *store.Network, o *obstacle) {
 		if onlyAdmitted && zone == n.Firewall.Zone {
 			target = zone
 		}
-		if zone == target || zone == "trusted" || n.LAN && !n.Link.Gateway {
+		if zone == target || zone == "trusted" || n.LAN() && !n.Link.Gateway {
 			continue
 		}
 		if zone == "" {
@@ -239,7 +239,7 @@ func (e *exam) closes(v trace.Verdict) bool {
 }
 
 // adminDrops notes an admin chain whose drops met none of the imagined connections.
-func (e *exam) adminDrops(n *store.Network, traced []Finding) []Finding {
+func (e *exam) adminDrops(n *kernel.Network, traced []Finding) []Finding {
 	if n.Firewall.AdminChain == "" || slices.ContainsFunc(traced, func(f Finding) bool { return f.Check == adminCheck }) {
 		return nil
 	}

@@ -10,10 +10,10 @@ import (
 
 	"github.com/gangway-cni/gangway/pkg/internal/config"
 	"github.com/gangway-cni/gangway/pkg/internal/drift"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/ruleset"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/sockets"
 	"github.com/gangway-cni/gangway/pkg/internal/ops/trace"
-	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 func TestDropsAreExplained(t *testing.T) {
@@ -46,7 +46,7 @@ func TestDropsAreExplained(t *testing.T) {
 			"firewalld-zone fault: gangway repair"},
 	} {
 		e := &exam{drift: []drift.Fault{{Piece: drift.Firewall, Place: c.pendingIn}}}
-		f := e.explain(&store.Network{Network: config.Network{Name: "mynet"}},
+		f := e.explain(&kernel.Network{Network: config.Network{Name: "mynet"}},
 			&obstacle{Verdict: c.verdict, cut: []flow{{name: "172.22.0.2"}}, passages: []passage{leaving(trace.Link{Name: "gw-mynet"})}})
 		if got := fmt.Sprintf("%s %s: %s", f.Check, f.Severity, strings.Join(f.Commands, "; ")); got != c.want || f.Effect != "blocks egress from 172.22.0.2" {
 			t.Errorf("%s:\n got %s (%s)\nwant %s", name, got, f.Effect, c.want)
@@ -94,7 +94,7 @@ func TestDriftWithOneRemedyIsOneFinding(t *testing.T) {
 }
 
 func TestRemotePodIsInTheClusterAndNotHere(t *testing.T) {
-	n := &store.Network{Subnets: []store.Subnet{{Prefix: netip.MustParsePrefix("10.244.0.0/24")}}}
+	n := &kernel.Network{Subnets: []kernel.Subnet{{Prefix: netip.MustParsePrefix("10.244.0.0/24")}}}
 	for cluster, want := range map[string]string{
 		"10.244.0.0/16": "10.244.128.2", "10.0.0.0/8": "10.0.0.2", "10.244.0.0/24": "invalid IP", "10.9.9.9/32": "invalid IP", "fd00::/48": "fd00::2",
 	} {

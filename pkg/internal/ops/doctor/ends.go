@@ -8,6 +8,7 @@ import (
 	"strings"
 
 	"github.com/gangway-cni/gangway/pkg/internal/attach"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel"
 	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
@@ -96,7 +97,7 @@ func aim(from, to end) (netip.Addr, error) {
 	}
 	rank := func(addr netip.Addr) int {
 		shared := slices.ContainsFunc(from.attachments, func(a attach.Attachment) bool {
-			return slices.ContainsFunc(a.Addresses, func(held store.Address) bool { return held.Prefix.Contains(addr) })
+			return slices.ContainsFunc(a.Addresses, func(held kernel.Address) bool { return held.Prefix.Contains(addr) })
 		})
 		if shared {
 			return addr.BitLen() - 128

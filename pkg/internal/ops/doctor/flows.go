@@ -8,6 +8,7 @@ import (
 
 	"github.com/gangway-cni/gangway/pkg/internal/attach"
 	"github.com/gangway-cni/gangway/pkg/internal/config"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/link"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nat"
 	"github.com/gangway-cni/gangway/pkg/internal/ops/trace"
@@ -34,7 +35,7 @@ type published struct {
 func (e *exam) publishedBy(r *store.Record) []published {
 	var all []published
 	siblings := e.siblings(r)
-	for _, element := range nat.PortElements(r) {
+	for _, element := range nat.PortElements(&r.Attachment) {
 		b, _ := element.Binding()
 		if !slices.ContainsFunc(siblings, func(other attach.Attachment) bool { return other.Holds(e.serverOf(b)) }) {
 			all = append(all, published{b, r})
@@ -118,7 +119,7 @@ func addressed(field, flag string, prefix netip.Prefix) passage {
 }
 
 // linkOf returns the link by which the host reaches a container on n.
-func (e *exam) linkOf(n *store.Network, addr netip.Addr) trace.Link {
+func (e *exam) linkOf(n *kernel.Network, addr netip.Addr) trace.Link {
 	if n.Bridge == "" {
 		return traceLink(e.host.Links().LinkTo(addr))
 	}
@@ -127,9 +128,9 @@ func (e *exam) linkOf(n *store.Network, addr netip.Addr) trace.Link {
 
 // egressFlows returns n's traffic to the world, and from its cluster and ingressCIDRs. For a
 // network with no container it imagines one, which may be why it has none.
-func (e *exam) egressFlows(n *store.Network, live []attach.Attachment) []flow {
-	routed := n.Link.Gateway || slices.ContainsFunc(n.Subnets, func(s store.Subnet) bool { return e.isOwn(s.Gateway) })
-	if chained := !n.Parts.Has(config.PartLink) && n.Parts.Has(config.PartFirewall); !routed && !chained || n.LAN {
+func (e *exam) egressFlows(n *kernel.Network, live []attach.Attachment) []flow {
+	routed := n.Link.Gateway || slices.ContainsFunc(n.Subnets, func(s kernel.Subnet) bool { return e.isOwn(s.Gateway) })
+	if chained := !n.Parts.Has(config.PartLink) && n.Parts.Has(config.PartFirewall); !routed && !chained || n.LAN() {
 		return nil
 	}
 	var sources []netip.Addr
@@ -139,7 +140,7 @@ func (e *exam) egressFlows(n *store.Network, live []attach.Attachment) []flow {
 		}
 	}
 	for _, s := range n.Subnets {
-		if len(live) == 0 && !n.ByAddress && !s.Retired && s.Gateway.IsValid() && e.linkCalled(n.Bridge) != nil {
+		if len(live) == 0 && !n.ByAddress() && !s.Retired && s.Gateway.IsValid() && e.linkCalled(n.Bridge) != nil {
 			sources = append(sources, s.Gateway.Next())
 		}
 	}
@@ -189,9 +190,9 @@ func (d door) suffix(lead string) string {
 }
 
 // clusterFlows returns a remote pod's traffic to pod, and a NodePort's to both.
-func (e *exam) clusterFlows(n *store.Network, pod netip.Addr, own trace.Link, d door) []flow {
+func (e *exam) clusterFlows(n *kernel.Network, pod netip.Addr, own trace.Link, d door) []flow {
 	var flows []flow
-	for _, cluster := range store.OfFamily(n.Firewall.ClusterCIDRs, pod.Is6()) {
+	for _, cluster := range kernel.OfFamily(n.Firewall.ClusterCIDRs, pod.Is6()) {
 		remote, ok := remotePod(cluster, n)
 		if !ok {
 			continue
@@ -212,7 +213,7 @@ func (e *exam) clusterFlows(n *store.Network, pod netip.Addr, own trace.Link, d 
 }
 
 // admittedFlows returns the traffic from each of ingressCIDRs to a container's own address.
-func (e *exam) admittedFlows(n *store.Network, container netip.Addr, own trace.Link, d door) []flow {
+func (e *exam) admittedFlows(n *kernel.Network, container netip.Addr, own trace.Link, d door) []flow {
 	var flows []flow
 	add := func(name string, peer netip.Addr, sources netip.Prefix, guessed bool) {
 		by := traceLink(e.host.Links().LinkToward(peer))
@@ -226,7 +227,7 @@ func (e *exam) admittedFlows(n *store.Network, container netip.Addr, own trace.L
 			forth: entering(own).and(from.nft, from.iptables...), back: leaving(own),
 		})
 	}
-	for _, admitted := range store.OfFamily(n.Firewall.IngressCIDRs, container.Is6()) {
+	for _, admitted := range kernel.OfFamily(n.Firewall.IngressCIDRs, container.Is6()) {
 		name := "ingressCIDRs " + admitted.String()
 		switch {
 		case admitted.Bits() > 0:
@@ -248,7 +249,7 @@ func (e *exam) admittedFlows(n *store.Network, container netip.Addr, own trace.L
 
 // nodes returns, for each of the host's subnets, one machine there to which a
 // part of n's cluster is routed.
-func (e *exam) nodes(n *store.Network, ipv6 bool) []netip.Prefix {
+func (e *exam) nodes(n *kernel.Network, ipv6 bool) []netip.Prefix {
 	var nodes []netip.Prefix
 	routes := e.clusterRoutes(n)
 	for _, d := range e.doors {
@@ -263,14 +264,14 @@ func (e *exam) nodes(n *store.Network, ipv6 bool) []netip.Prefix {
 }
 
 // remotePod returns an address in one half of cluster that is not on n.
-func remotePod(cluster netip.Prefix, n *store.Network) (netip.Addr, bool) {
+func remotePod(cluster netip.Prefix, n *kernel.Network) (netip.Addr, bool) {
 	upper := cluster.Addr().AsSlice()
 	if !cluster.IsSingleIP() {
 		upper[cluster.Bits()/8] |= 0x80 >> (cluster.Bits() % 8)
 	}
 	half, _ := netip.AddrFromSlice(upper)
 	for _, addr := range []netip.Addr{cluster.Addr().Next().Next(), half.Next().Next()} {
-		if cluster.Contains(addr) && !slices.ContainsFunc(n.Subnets, func(s store.Subnet) bool { return s.Prefix.Contains(addr) }) {
+		if cluster.Contains(addr) && !slices.ContainsFunc(n.Subnets, func(s kernel.Subnet) bool { return s.Prefix.Contains(addr) }) {
 			return addr, true
 		}
 	}
@@ -278,7 +279,7 @@ func remotePod(cluster netip.Prefix, n *store.Network) (netip.Addr, bool) {
 }
 
 // portFlows returns the traffic from other machines to each port, at each of the host's addresses.
-func (e *exam) portFlows(n *store.Network, ports []published) []flow {
+func (e *exam) portFlows(n *kernel.Network, ports []published) []flow {
 	var flows []flow
 	links := map[netip.Addr]trace.Link{}
 	for _, p := range ports {
@@ -289,7 +290,7 @@ func (e *exam) portFlows(n *store.Network, ports []published) []flow {
 		}
 		for _, d := range e.doorsAt(p.Host.Addr()) {
 			f := flow{kind: toPort, name: p.Port().String() + d.suffix(" on "), owner: p.owner, routed: true, forth: entering(own).redirected(), back: leaving(own)}
-			if n.LAN {
+			if n.LAN() {
 				f.back = f.back.redirected()
 			}
 			if own.Index != 0 {
@@ -305,7 +306,7 @@ func (e *exam) portFlows(n *store.Network, ports []published) []flow {
 
 // portTrips leaves out the clients that the conflist's conditions turn away. Any
 // other reason for the DNAT to miss has a check of its own.
-func (e *exam) portTrips(n *store.Network, p published, d door, own trace.Link) []*trip {
+func (e *exam) portTrips(n *kernel.Network, p published, d door, own trace.Link) []*trip {
 	var trips []*trip
 	aim := netip.AddrPortFrom(d.prefix.Addr(), p.Host.Port())
 	for _, peer := range d.peers {

@@ -9,9 +9,9 @@ import (
 
 	"github.com/gangway-cni/gangway/pkg/internal/attach"
 	"github.com/gangway-cni/gangway/pkg/internal/config"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/link"
 	"github.com/gangway-cni/gangway/pkg/internal/ops/trace"
-	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // conntrackTable reports a table with a tenth or less to spare. A full one makes
@@ -42,7 +42,7 @@ func familyFlag(addr netip.Addr) string {
 }
 
 // bridgeNetfilter checks that a Kubernetes node translates replies between pods on one bridge.
-func (e *exam) bridgeNetfilter(n *store.Network, live []attach.Attachment) []Finding {
+func (e *exam) bridgeNetfilter(n *kernel.Network, live []attach.Attachment) []Finding {
 	// podman names its containers as pods too, but with no namespace.
 	pods := slices.ContainsFunc(live, func(a attach.Attachment) bool { return a.Workload.Kind == "pod" && a.Workload.Namespace != "" })
 	if n.Bridge == "" || !pods && len(n.Firewall.ClusterCIDRs) == 0 {
@@ -68,8 +68,8 @@ func (e *exam) bridgeNetfilter(n *store.Network, live []attach.Attachment) []Fin
 }
 
 // mtu finds containers that send larger packets than the uplink takes.
-func (e *exam) mtu(n *store.Network, live []attach.Attachment) []Finding {
-	if !n.Link.Gateway || n.LAN || len(e.doors) == 0 || !e.doors[0].uplink {
+func (e *exam) mtu(n *kernel.Network, live []attach.Attachment) []Finding {
+	if !n.Link.Gateway || n.LAN() || len(e.doors) == 0 || !e.doors[0].uplink {
 		return nil
 	}
 	const nomadMTU = `mode = "bridge" has no setting for it, so move the jobs to a network of mode = "cni/NAME"`
@@ -104,7 +104,7 @@ func (e *exam) transit() []Finding {
 		if ipv6 {
 			forwarding = link.Forwarding6
 		}
-		needed := slices.ContainsFunc(e.view.Networks, func(n *store.Network) bool { return n.Link.Gateway && len(n.Prefixes(ipv6)) > 0 })
+		needed := slices.ContainsFunc(e.view.Networks, func(n *kernel.Network) bool { return n.Link.Gateway && len(n.Prefixes(ipv6)) > 0 })
 		if !needed || from.isTunnel() || forwarding.Get() != "1" {
 			continue
 		}

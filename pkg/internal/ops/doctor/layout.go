@@ -9,6 +9,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/gangway-cni/gangway/pkg/internal/attach"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/link"
 	"github.com/gangway-cni/gangway/pkg/internal/ops/trace"
 	"github.com/gangway-cni/gangway/pkg/internal/store"
@@ -158,8 +159,8 @@ func firstIn(subnet netip.Prefix) netip.Addr {
 
 // isGateway reports whether addr is the host's end of a link to containers alone.
 func (e *exam) isGateway(addr netip.Addr) bool {
-	return slices.ContainsFunc(e.view.Networks, func(n *store.Network) bool {
-		return !n.LAN && slices.ContainsFunc(n.Subnets, func(s store.Subnet) bool { return s.Gateway == addr || s.Prefix.Contains(addr) && n.Bridge == "" })
+	return slices.ContainsFunc(e.view.Networks, func(n *kernel.Network) bool {
+		return !n.LAN() && slices.ContainsFunc(n.Subnets, func(s kernel.Subnet) bool { return s.Gateway == addr || s.Prefix.Contains(addr) && n.Bridge == "" })
 	})
 }
 

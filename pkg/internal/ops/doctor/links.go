@@ -8,13 +8,13 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/gangway-cni/gangway/pkg/internal/kernel"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/link"
 	"github.com/gangway-cni/gangway/pkg/internal/ops/trace"
-	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // obstacles finds what other programs have put in the way of flows, apart from routes.
-func (e *exam) obstacles(n *store.Network, flows []flow) []Finding {
+func (e *exam) obstacles(n *kernel.Network, flows []flow) []Finding {
 	var found []Finding
 	for _, c := range e.crossings(flows) {
 		found = slices.Concat(found, e.discovery(c), e.programs(c.link))

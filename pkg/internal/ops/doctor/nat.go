@@ -6,12 +6,12 @@ import (
 	"strings"
 
 	"github.com/gangway-cni/gangway/pkg/internal/config"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/link"
-	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // snatAddresses checks that the host still has the addresses that n's egress takes.
-func (e *exam) snatAddresses(n *store.Network) []Finding {
+func (e *exam) snatAddresses(n *kernel.Network) []Finding {
 	var found []Finding
 	for _, addr := range n.Egress.SNATAddresses {
 		if len(n.Prefixes(addr.Is6())) > 0 && !slices.ContainsFunc(e.addresses, func(a link.Address) bool { return a.Prefix.Addr() == addr }) {
@@ -27,7 +27,7 @@ func (e *exam) snatAddresses(n *store.Network) []Finding {
 }
 
 // conditions says which clients n's conditions leave to ports.
-func conditions(n *store.Network, ports []published) []Finding {
+func conditions(n *kernel.Network, ports []published) []Finding {
 	var found []Finding
 	for _, p := range ports {
 		key, ipv6 := "conditionsV4", p.Target.Addr().Is6()

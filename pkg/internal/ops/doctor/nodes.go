@@ -8,10 +8,10 @@ import (
 	"strings"
 
 	"github.com/gangway-cni/gangway/pkg/internal/config"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/link"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/overlay"
 	"github.com/gangway-cni/gangway/pkg/internal/ops/trace"
-	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 const nodesApart = "workloads here and on that node cannot reach each other"
@@ -101,7 +101,7 @@ func (e *exam) blameOwnFirewall(f *Finding, peer netip.Addr, tunnel netip.AddrPo
 }
 
 // leadsNowhere reports whether cluster has room for other nodes beside n, and no route to any.
-func (e *exam) leadsNowhere(n *store.Network, cluster netip.Prefix) bool {
+func (e *exam) leadsNowhere(n *kernel.Network, cluster netip.Prefix) bool {
 	own := n.Prefixes(cluster.Addr().Is6())
 	roomy := slices.ContainsFunc(own, func(p netip.Prefix) bool { return cluster.Overlaps(p) && cluster.Bits() < p.Bits() })
 	bridge := traceLink(e.linkCalled(n.Bridge)).Index
@@ -110,7 +110,7 @@ func (e *exam) leadsNowhere(n *store.Network, cluster netip.Prefix) bool {
 
 // clusterRoutes returns routes to other nodes' parts of n's cluster. It asks for the
 // first subnets of n's own size, for those after n's, and for some throughout.
-func (e *exam) clusterRoutes(n *store.Network) []link.Route {
+func (e *exam) clusterRoutes(n *kernel.Network) []link.Route {
 	if routes, asked := e.nodeSubnets[n.Name]; asked {
 		return routes
 	}

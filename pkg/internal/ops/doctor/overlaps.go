@@ -8,6 +8,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/gangway-cni/gangway/pkg/internal/kernel"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/link"
 	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
@@ -74,8 +75,8 @@ func (e *exam) competing(subnet netip.Prefix, live []*store.Record) []link.Route
 
 // overlaps finds the host's routes that lead part of n's subnets elsewhere, or
 // that those subnets hide part of.
-func (e *exam) overlaps(n *store.Network, live []*store.Record) []Finding {
-	if !n.Link.Gateway || n.LAN {
+func (e *exam) overlaps(n *kernel.Network, live []*store.Record) []Finding {
+	if !n.Link.Gateway || n.LAN() {
 		return nil
 	}
 	bridge := traceLink(e.linkCalled(n.HostLink()))
@@ -107,15 +108,15 @@ func (e *exam) overlaps(n *store.Network, live []*store.Record) []Finding {
 	return found
 }
 
-func isCluster(n *store.Network, dst netip.Prefix) bool {
+func isCluster(n *kernel.Network, dst netip.Prefix) bool {
 	return slices.ContainsFunc(n.Firewall.ClusterCIDRs, func(c netip.Prefix) bool { return c.Bits() <= dst.Bits() && c.Overlaps(dst) })
 }
 
 // detours finds the packets to containers that policy routing takes away from their bridge:
 // all of them, or else the host's own to published ports. Its caller has found the main table right.
-func (e *exam) detours(n *store.Network, live []*store.Record) []Finding {
+func (e *exam) detours(n *kernel.Network, live []*store.Record) []Finding {
 	bridge := traceLink(e.linkCalled(n.HostLink()))
-	if !n.Link.Gateway || n.LAN || bridge.Index == 0 {
+	if !n.Link.Gateway || n.LAN() || bridge.Index == 0 {
 		return nil
 	}
 	var found []Finding

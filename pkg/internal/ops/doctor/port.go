@@ -8,6 +8,7 @@ import (
 
 	"github.com/gangway-cni/gangway/pkg/internal/attach"
 	"github.com/gangway-cni/gangway/pkg/internal/config"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/link"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nat"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/sockets"
@@ -120,9 +121,9 @@ func (s *Step) noteIdle(p config.Port) {
 // follow returns the path to a, or none if the container's other network serves the port.
 func (e *exam) follow(a attach.Attachment, port config.Port) []Path {
 	r, path := new(*a.Record), Path{Port: port.String(), ContainerID: a.ContainerID}
-	r.Ports = store.FoldPorts([]config.Port{port})
+	r.Ports = kernel.FoldPorts([]config.Port{port})
 	ports := e.publishedBy(r)
-	if ports == nil && len(nat.PortElements(r)) > 0 {
+	if ports == nil && len(nat.PortElements(&r.Attachment)) > 0 {
 		return nil
 	}
 	var targets []string
@@ -170,7 +171,7 @@ func noClient(r *store.Record, ports ...string) Finding {
 func (e *exam) hostAddress(r *store.Record, port config.Port) []Finding {
 	f := Finding{Check: "host-address", Network: r.Network.Name, Remedy: "publish it on another address (hostIP; in Nomad, host_network)"}
 	switch ip := port.HostIP; {
-	case !slices.ContainsFunc(r.Addresses, func(a store.Address) bool { return !ip.IsValid() || a.Prefix.Addr().Is6() == ip.Is6() }):
+	case !slices.ContainsFunc(r.Addresses, func(a kernel.Address) bool { return !ip.IsValid() || a.Prefix.Addr().Is6() == ip.Is6() }):
 		f.Severity, f.Message, f.Effect = Fault, fmt.Sprintf("%s has no address in the family of %s", r, ip), "the port leads nowhere"
 	case ip.IsLoopback():
 		f.Severity, f.Message, f.Effect = Note, fmt.Sprintf("the port is published on %s only", ip), "only the host itself can connect"

@@ -10,6 +10,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/gangway-cni/gangway/pkg/internal/drift"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/link"
 	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
@@ -18,7 +19,7 @@ const routeCheck = "route"
 
 // routing finds what keeps the host from routing n's flows, each way. It names the
 // nearest cause alone, and judged is false if that is among the faults that repair mends.
-func (e *exam) routing(n *store.Network, live []*store.Record, flows []flow) (found []Finding, judged bool) {
+func (e *exam) routing(n *kernel.Network, live []*store.Record, flows []flow) (found []Finding, judged bool) {
 	found = e.overlaps(n, live)
 	if Worst(found) == Fault {
 		return found, true
@@ -59,7 +60,7 @@ func (e *exam) routing(n *store.Network, live []*store.Record, flows []flow) (fo
 
 // noDefaultRoute notes a host that is on a network, and has no way to the internet for
 // containers that are set up for one. No imagined connection goes there then.
-func (e *exam) noDefaultRoute(n *store.Network, live []*store.Record) []Finding {
+func (e *exam) noDefaultRoute(n *kernel.Network, live []*store.Record) []Finding {
 	var found []Finding
 	for _, a := range e.addresses {
 		addr := a.Prefix.Addr()
@@ -118,7 +119,7 @@ func (e *exam) routeFault(l *leg) (f Finding, wrong bool) {
 	case l.ToHost || l.route.Index != l.Out.Index:
 		f.Message = fmt.Sprintf("the host routes %s by %s, which does not lead there", l, traceLink(out).Name)
 		f.Remedy = "correct the route or the routing rule; " + showRoute(l)
-	case slices.ContainsFunc(e.view.Networks, func(n *store.Network) bool { return n.HostLink() == l.Out.Name }):
+	case slices.ContainsFunc(e.view.Networks, func(n *kernel.Network) bool { return n.HostLink() == l.Out.Name }):
 		return f, false // a bridge with no container has no carrier, and repair checks the rest
 	case out != nil && (out.Type() == "dummy" || out.Attrs().RawFlags&unix.IFF_LOWER_UP == 0):
 		f.Message = fmt.Sprintf("the host routes %s by %s, which has no carrier or leads nowhere", l, out.Attrs().Name)

@@ -7,16 +7,16 @@ import (
 	"strings"
 
 	"github.com/gangway-cni/gangway/pkg/internal/config"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel"
 	"github.com/gangway-cni/gangway/pkg/internal/ops/validate"
-	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // broadcastPorts notes DHCP servers, whose clients have no address to aim at.
-func broadcastPorts(n *store.Network, ports []published) []Finding {
+func broadcastPorts(n *kernel.Network, ports []published) []Finding {
 	const dhcp4, dhcp6 = 67, 547
 	var found []Finding
 	for _, p := range ports {
-		if ipv6, port := p.Target.Addr().Is6(), p.Host.Port(); p.Protocol == config.UDP && !n.LAN && (port == dhcp4 && !ipv6 || port == dhcp6 && ipv6) {
+		if ipv6, port := p.Target.Addr().Is6(), p.Host.Port(); p.Protocol == config.UDP && !n.LAN() && (port == dhcp4 && !ipv6 || port == dhcp6 && ipv6) {
 			f := unjudged("broadcast", fmt.Sprintf("%s publishes %s, which no DHCP broadcast or multicast reaches", p.owner, p.Port()),
 				"clients get no lease unless a relay sends their requests to the host's own address",
 				"point a DHCP relay at the host, or put the container on a LAN bridge, as docs/links.md describes")
@@ -28,7 +28,7 @@ func broadcastPorts(n *store.Network, ports []published) []Finding {
 }
 
 // outsideCluster finds subnets that the other nodes, given the same clusterCIDRs, do not take for the cluster's.
-func outsideCluster(n *store.Network) []Finding {
+func outsideCluster(n *kernel.Network) []Finding {
 	var found []Finding
 	for _, s := range n.Subnets {
 		if len(n.Firewall.ClusterCIDRs) == 0 || s.Retired || isCluster(n, s.Prefix) {
@@ -40,7 +40,7 @@ func outsideCluster(n *store.Network) []Finding {
 			Effect:  "other nodes do not take its containers for the cluster's: they masquerade what they send there, and may drop what comes from there",
 			Remedy:  "put the range that holds every node's subnet in clusterCIDRs, or give this node a subnet within it",
 		}
-		if len(store.OfFamily(n.Firewall.ClusterCIDRs, s.Prefix.Addr().Is6())) == 0 {
+		if len(kernel.OfFamily(n.Firewall.ClusterCIDRs, s.Prefix.Addr().Is6())) == 0 {
 			f.Severity = Note // the cluster may use one family on purpose
 		}
 		found = append(found, f)
@@ -51,7 +51,7 @@ func outsideCluster(n *store.Network) []Finding {
 // conflist is the network that a file on disk describes.
 type conflist struct {
 	path string
-	store.Network
+	kernel.Network
 }
 
 // readConflists leaves out what is not valid, which is for `gangway validate`.
@@ -74,7 +74,7 @@ func readConflists(dirs []string) []conflist {
 				}
 				c.Network.Network = c.Merge(entry.Request.Network)
 				for _, r := range slices.Concat(entry.Request.IPAM.Ranges...) {
-					c.Subnets = append(c.Subnets, store.Subnet{Prefix: r.Subnet})
+					c.Subnets = append(c.Subnets, kernel.Subnet{Prefix: r.Subnet})
 				}
 			}
 			all = append(all, c)
@@ -84,7 +84,7 @@ func readConflists(dirs []string) []conflist {
 }
 
 // unapplied finds a network that runs as none of the files of its name describes it.
-func (e *exam) unapplied(n *store.Network) []Finding {
+func (e *exam) unapplied(n *kernel.Network) []Finding {
 	var found []Finding
 	for _, c := range e.conflists {
 		if c.Name != n.Name {
@@ -104,8 +104,8 @@ func (e *exam) unapplied(n *store.Network) []Finding {
 }
 
 // differences compares the settings that decide where traffic goes, in the sections that both networks have.
-func differences(file, running *store.Network) []string {
-	subnets := func(n *store.Network) any {
+func differences(file, running *kernel.Network) []string {
+	subnets := func(n *kernel.Network) any {
 		var current []netip.Prefix
 		for _, s := range n.Subnets {
 			if !s.Retired {
@@ -115,7 +115,7 @@ func differences(file, running *store.Network) []string {
 		return listOf(current)
 	}
 	var changed []string
-	compare := func(part config.Parts, key string, value func(*store.Network) any) {
+	compare := func(part config.Parts, key string, value func(*kernel.Network) any) {
 		want, have := fmt.Sprint(value(file)), fmt.Sprint(value(running))
 		if want != have && file.Parts.Has(part) && running.Parts.Has(part) {
 			changed = append(changed, fmt.Sprintf("%s: the file has %q, and the host %q", key, want, have))
@@ -124,23 +124,23 @@ func differences(file, running *store.Network) []string {
 	if file.Subnets != nil && running.Ranges != nil {
 		compare(config.PartLink, "subnets", subnets)
 	}
-	compare(config.PartLink, "bridge", func(n *store.Network) any { return n.Bridge })
-	compare(config.PartLink, "isGateway", func(n *store.Network) any { return n.Link.Gateway })
-	compare(config.PartLink, "ipMasq", func(n *store.Network) any { return n.Link.Masquerade })
-	compare(config.PartLink, "hairpinMode", func(n *store.Network) any { return n.Link.Hairpin })
-	compare(config.PartLink, "portIsolation", func(n *store.Network) any { return n.Link.PortIsolation })
-	compare(config.PartLink, "nonMasqueradeCIDRs", func(n *store.Network) any { return listOf(n.Egress.NonMasqueradeCIDRs) })
-	compare(config.PartLink, "snatAddresses", func(n *store.Network) any { return listOf(n.Egress.SNATAddresses) })
-	compare(config.PartFirewall, "backend", func(n *store.Network) any { return n.Firewall.Backend })
-	compare(config.PartFirewall, "iptablesAdminChainName", func(n *store.Network) any { return n.Firewall.AdminChain })
-	compare(config.PartFirewall, "firewalldZone", func(n *store.Network) any { return n.Firewall.Zone })
-	compare(config.PartFirewall, "ingressPolicy", func(n *store.Network) any { return n.Firewall.Policy })
-	compare(config.PartFirewall, "clusterCIDRs", func(n *store.Network) any { return listOf(n.Firewall.ClusterCIDRs) })
-	compare(config.PartFirewall, "ingressCIDRs", func(n *store.Network) any { return listOf(n.Firewall.IngressCIDRs) })
-	compare(config.PartPorts, "snat", func(n *store.Network) any { return n.Publish.SNAT })
-	compare(config.PartPorts, "masqAll", func(n *store.Network) any { return n.Publish.MasqAll })
-	compare(config.PartPorts, "conditionsV4", func(n *store.Network) any { return n.Publish.ConditionsV4 })
-	compare(config.PartPorts, "conditionsV6", func(n *store.Network) any { return n.Publish.ConditionsV6 })
+	compare(config.PartLink, "bridge", func(n *kernel.Network) any { return n.Bridge })
+	compare(config.PartLink, "isGateway", func(n *kernel.Network) any { return n.Link.Gateway })
+	compare(config.PartLink, "ipMasq", func(n *kernel.Network) any { return n.Link.Masquerade })
+	compare(config.PartLink, "hairpinMode", func(n *kernel.Network) any { return n.Link.Hairpin })
+	compare(config.PartLink, "portIsolation", func(n *kernel.Network) any { return n.Link.PortIsolation })
+	compare(config.PartLink, "nonMasqueradeCIDRs", func(n *kernel.Network) any { return listOf(n.Egress.NonMasqueradeCIDRs) })
+	compare(config.PartLink, "snatAddresses", func(n *kernel.Network) any { return listOf(n.Egress.SNATAddresses) })
+	compare(config.PartFirewall, "backend", func(n *kernel.Network) any { return n.Firewall.Backend })
+	compare(config.PartFirewall, "iptablesAdminChainName", func(n *kernel.Network) any { return n.Firewall.AdminChain })
+	compare(config.PartFirewall, "firewalldZone", func(n *kernel.Network) any { return n.Firewall.Zone })
+	compare(config.PartFirewall, "ingressPolicy", func(n *kernel.Network) any { return n.Firewall.Policy })
+	compare(config.PartFirewall, "clusterCIDRs", func(n *kernel.Network) any { return listOf(n.Firewall.ClusterCIDRs) })
+	compare(config.PartFirewall, "ingressCIDRs", func(n *kernel.Network) any { return listOf(n.Firewall.IngressCIDRs) })
+	compare(config.PartPorts, "snat", func(n *kernel.Network) any { return n.Publish.SNAT })
+	compare(config.PartPorts, "masqAll", func(n *kernel.Network) any { return n.Publish.MasqAll })
+	compare(config.PartPorts, "conditionsV4", func(n *kernel.Network) any { return n.Publish.ConditionsV4 })
+	compare(config.PartPorts, "conditionsV6", func(n *kernel.Network) any { return n.Publish.ConditionsV6 })
 	return changed
 }
 

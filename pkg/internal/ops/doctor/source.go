@@ -87,7 +87,7 @@ func (c *connection) fromContainer(from end) (leaves bool) {
 		n := c.networkOf(c.client)
 		p.In = c.linkOf(n, p.Src.Addr())
 		p.Bridged = n.Bridge != "" && !c.isOwn(cmp.Or(route.Via, p.Dst.Addr())) && !route.Via.IsLinkLocalUnicast()
-		if p.Bridged && route.Via.IsValid() && !n.LAN && c.holder(route.Via) == nil {
+		if p.Bridged && route.Via.IsValid() && !n.LAN() && c.holder(route.Via) == nil {
 			found = append(found, c.vacant(n, route.Via))
 		}
 		c.step("source", fmt.Sprintf("the container sends it from %s by %s", p.Src.Addr(), by.Name), append(c.inside(c.client), found...)...)

@@ -8,6 +8,7 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/attach"
 	"github.com/gangway-cni/gangway/pkg/internal/config"
 	"github.com/gangway-cni/gangway/pkg/internal/drift"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/link"
 	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
@@ -121,7 +122,7 @@ func (e *exam) inside(r *store.Record) []Finding {
 	}
 	var found []Finding
 	e.enter(r, func(sandbox *link.Sandbox) error {
-		faults, err := e.host.Links().VerifyInside(r, sandbox, r.Routes)
+		faults, err := e.host.Links().VerifyInside(&r.Attachment, sandbox, r.Routes)
 		for _, fault := range faults {
 			f := Finding{
 				Check: "container", Severity: Fault, Network: r.Network.Name, Message: fmt.Sprintf("%s: %s", r, fault.Text),
@@ -142,7 +143,7 @@ func (e *exam) inside(r *store.Record) []Finding {
 }
 
 // fullness reports ranges with a tenth or less to spare.
-func (e *exam) fullness(n *store.Network, live []attach.Attachment) []Finding {
+func (e *exam) fullness(n *kernel.Network, live []attach.Attachment) []Finding {
 	usages, err := e.view.Usage(n)
 	if e.failed(err) {
 		return nil
@@ -184,5 +185,5 @@ func (e *exam) fullness(n *store.Network, live []attach.Attachment) []Finding {
 }
 
 func holdsIn(a attach.Attachment, u attach.Usage) bool {
-	return slices.ContainsFunc(a.Addresses, func(held store.Address) bool { return u.Prefix.Contains(held.Prefix.Addr()) })
+	return slices.ContainsFunc(a.Addresses, func(held kernel.Address) bool { return u.Prefix.Contains(held.Prefix.Addr()) })
 }

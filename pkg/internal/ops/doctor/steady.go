@@ -8,6 +8,7 @@ import (
 
 	"github.com/gangway-cni/gangway/pkg/internal/attach"
 	"github.com/gangway-cni/gangway/pkg/internal/drift"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel"
 	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
@@ -68,8 +69,8 @@ func leftOut(running ...attach.Attachment) []Finding {
 // It writes the host's firewalls and turns forwarding on only after its record shows.
 func (e *exam) spareNewNetworks() {
 	spared := map[string]bool{}
-	e.view.Networks = slices.DeleteFunc(slices.Clone(e.view.Networks), func(n *store.Network) bool {
-		isNew := len(e.view.On(n)) == 0 && slices.ContainsFunc(e.running, func(a attach.Attachment) bool { return a.Busy && a.On(n) })
+	e.view.Networks = slices.DeleteFunc(slices.Clone(e.view.Networks), func(n *kernel.Network) bool {
+		isNew := len(e.view.On(n)) == 0 && slices.ContainsFunc(e.running, func(a attach.Attachment) bool { return a.Busy && a.On(n.Network) })
 		spared[n.Name] = spared[n.Name] || isNew
 		return isNew
 	})
@@ -105,7 +106,7 @@ func resting(now, earlier attach.View) []attach.Attachment {
 }
 
 func sameNetworks(x, y attach.View) bool {
-	return slices.EqualFunc(x.Networks, y.Networks, func(m, n *store.Network) bool {
-		return reflect.DeepEqual(m.Network, n.Network) && slices.EqualFunc(m.Subnets, n.Subnets, store.Subnet.Is)
+	return slices.EqualFunc(x.Networks, y.Networks, func(m, n *kernel.Network) bool {
+		return reflect.DeepEqual(m.Network, n.Network) && slices.EqualFunc(m.Subnets, n.Subnets, kernel.Subnet.Is)
 	})
 }

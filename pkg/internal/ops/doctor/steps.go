@@ -7,17 +7,19 @@ import (
 	"slices"
 
 	"github.com/gangway-cni/gangway/pkg/internal/drift"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel"
+	"github.com/gangway-cni/gangway/pkg/internal/model"
 	"github.com/gangway-cni/gangway/pkg/internal/ops/trace"
 	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // The steps that following a port and following a connection share.
 
-func (e *exam) networkOf(r *store.Record) *store.Network {
-	if planned := (&store.Plan{Networks: e.view.Networks}).Find(r.Network); planned != nil {
+func (e *exam) networkOf(r *store.Record) *kernel.Network {
+	if planned := (model.Host{Networks: e.view.Networks}).Network(r.Network); planned != nil {
 		return planned
 	}
-	return &store.Network{Network: r.Network}
+	return &kernel.Network{Network: r.Network}
 }
 
 // followRules adds what is wrong with gangway's own work for records.
@@ -48,7 +50,7 @@ func (e *exam) followFirewall(path *Path, drops []Finding) {
 }
 
 // astray reports whether the host would send the traffic of any of ports by another link than n's.
-func (e *exam) astray(n *store.Network, ports []published) bool {
+func (e *exam) astray(n *kernel.Network, ports []published) bool {
 	return slices.ContainsFunc(ports, func(p published) bool {
 		return e.lookup(towards(p.Target.Addr())).Index != e.linkOf(n, p.Target.Addr()).Index
 	})
@@ -71,7 +73,7 @@ func (e *exam) arrivals(ports []published, flows []flow) []trace.Packet {
 }
 
 // closedFlows notes the ports and the egress that gangway's own policy closes for every other machine that was tried.
-func (e *exam) closedFlows(n *store.Network, flows []flow) []Finding {
+func (e *exam) closedFlows(n *kernel.Network, flows []flow) []Finding {
 	if slices.ContainsFunc(e.drift, func(f drift.Fault) bool { return f.Piece == drift.NAT && !f.Minor }) {
 		return nil // the rules that drop may be someone else's
 	}

@@ -11,11 +11,11 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/gangway-cni/gangway/pkg/internal/attach"
-	"github.com/gangway-cni/gangway/pkg/internal/attach/policies"
 	"github.com/gangway-cni/gangway/pkg/internal/journal"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nft"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/overlay"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/ruleset"
+	"github.com/gangway-cni/gangway/pkg/internal/model"
 	"github.com/gangway-cni/gangway/pkg/internal/policy"
 	"github.com/gangway-cni/gangway/pkg/internal/version"
 )
@@ -70,7 +70,7 @@ func workloads(h *attach.Host, page *Page, view attach.View) error {
 func drops(h *attach.Host, page *Page, view attach.View) error {
 	m := page.Metric("workload_policy_drops_total", Counter, "Packets to or from a workload that no policy allowed.")
 	var enforcers []*policy.Enforcer
-	for _, table := range []string{policies.Table, overlay.PolicyTable} {
+	for _, table := range []string{model.PolicyTable, overlay.PolicyTable} {
 		if found, _ := h.Ruleset().Table(ruleset.Table{Family: unix.NFPROTO_INET, Name: table}); found.Exists {
 			enforcers = append(enforcers, policy.NewEnforcer(table, nft.New(h.Ruleset())))
 		}

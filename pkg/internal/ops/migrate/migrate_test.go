@@ -132,7 +132,7 @@ func sameSettings(t *testing.T, original *validate.File, migrated []byte) {
 	want := *m.request(config.RoleBridge)
 	want.Role, want.Network.Parts = config.RoleGangway, config.AllParts
 	want.Network.Firewall = config.Firewall{AdminChain: "CNI-ADMIN", Zone: "trusted", Policy: config.PolicyOpen}
-	want.Network.Publish = config.Publish{SNAT: true, MarkBit: 13}
+	want.Network.Publish = config.Publish{SNAT: true}
 	want.Interface.BridgeMTUFirst = false // Fold writes the reference's mtu out
 	want.Interface.HearRouters = false    // a difference that Fold reports
 	if firewall := m.request(config.RoleFirewall); firewall != nil {

@@ -10,9 +10,9 @@ import (
 	"strings"
 
 	"github.com/gangway-cni/gangway/pkg/internal/config"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/iptables"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/ruleset"
-	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // On iptables, a container has these rules in each family:
@@ -27,7 +27,7 @@ const (
 	chainNameLength  = 28
 )
 
-func chainName(prefix, network string, key store.Key) string {
+func chainName(prefix, network string, key kernel.Key) string {
 	return prefix + digest(network+key.ContainerID, chainNameLength-len(prefix))
 }
 

@@ -10,9 +10,9 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/gangway-cni/gangway/pkg/internal/config"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nlquery"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/ruleset"
-	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // On nftables, a container's rules are told by their comments:
@@ -27,11 +27,11 @@ const (
 	spoofPrefix     = "macspoofchk-"
 )
 
-func masqueradeLabel(network string, key store.Key) string {
+func masqueradeLabel(network string, key kernel.Key) string {
 	return digest(network, 16) + "-" + digest(key.IfName+":"+key.ContainerID, 16)
 }
 
-func spoofLabel(key store.Key) string { return spoofPrefix + key.ContainerID + "-" + key.IfName }
+func spoofLabel(key kernel.Key) string { return spoofPrefix + key.ContainerID + "-" + key.IfName }
 
 type nativeRule struct {
 	chain  string

@@ -13,9 +13,9 @@ import (
 	"net/netip"
 
 	"github.com/gangway-cni/gangway/pkg/internal/config"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/iptables"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/ruleset"
-	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // Group is the rules that one plugin wrote for one container in one table.
@@ -50,7 +50,7 @@ type removal struct {
 
 // Of reports whether g's rules name the attachment of key to network. Those of
 // portmap's nftables back end never do, as they have the container's ID alone.
-func (g Group) Of(network string, key store.Key) bool {
+func (g Group) Of(network string, key kernel.Key) bool {
 	switch g.label {
 	case "":
 		return false

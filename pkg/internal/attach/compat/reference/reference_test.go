@@ -10,13 +10,13 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/gangway-cni/gangway/pkg/internal/config"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/iptables"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nlquery"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/ruleset"
-	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
-var web = store.Key{ContainerID: "web", IfName: "eth0"}
+var web = kernel.Key{ContainerID: "web", IfName: "eth0"}
 
 // found returns what is found for a part in a listing, in which MASQ and PORTS stand for web's chains.
 func found(part config.Parts, listing string) []Group {

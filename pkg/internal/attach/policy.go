@@ -1,0 +1,36 @@
+package attach
+
+import (
+	"github.com/gangway-cni/gangway/pkg/internal/attach/inventory"
+	"github.com/gangway-cni/gangway/pkg/internal/model"
+	"github.com/gangway-cni/gangway/pkg/internal/policy"
+	"github.com/gangway-cni/gangway/pkg/internal/policy/files"
+)
+
+// PolicyStatus is what the policies in force make of one attachment.
+type PolicyStatus struct {
+	// Selecting holds the policies that select it.
+	Selecting []files.Policy
+	Drops     policy.Drops
+}
+
+// Policies returns what the policies in force make of attachments, by their
+// names. It is empty on a host with no policy.
+func (h *Host) Policies(attachments ...Attachment) (map[string]PolicyStatus, error) {
+	statuses := map[string]PolicyStatus{}
+	err := h.inv.Read(func(tx *inventory.Tx) error {
+		policies, err := tx.LikelyPolicies()
+		if policies.Set == nil {
+			return err
+		}
+		for _, a := range attachments {
+			drops, err := tx.Enforcer().Drops(a.Name)
+			if err != nil {
+				return err
+			}
+			statuses[a.Name] = PolicyStatus{policies.Set.Selecting(model.Identity(a.Record)), drops}
+		}
+		return nil
+	})
+	return statuses, err
+}
