@@ -39,7 +39,7 @@ func (a *addition) apply(tx *inventory.Tx, asked model.Request, admitted model.A
 	if err := a.writeNetwork(tx, asked); err != nil {
 		return err
 	}
-	if err := a.writePart(tx, asked, previous); err != nil {
+	if err := a.writePart(tx, previous); err != nil {
 		return err
 	}
 	if a.sandbox != nil {
@@ -113,62 +113,64 @@ func (a *addition) writeNetwork(tx *inventory.Tx, asked model.Request) error {
 
 // writePart puts the attachment's own part in place. If that is not enough, as when
 // its network has changed or its ports are in other hands, a full diff does it.
-func (a *addition) writePart(tx *inventory.Tx, asked model.Request, previous *store.Record) error {
-	r := a.Record
-	tx.Pending = r.Name
-	state, facts, err := tx.State(r)
+func (a *addition) writePart(tx *inventory.Tx, previous *store.Record) error {
+	tx.Pending = a.Record.Name
+	state, facts, err := tx.State(a.Record)
 	if err != nil {
 		return err
 	}
-	part := model.RenderPart(state, facts, r)
-	if a.network = part.Network; part.Network.Lost != 0 && len(part.Ports) > 0 {
-		err = nat.ErrChanged // which of its sets there are is not known
-	} else if !tx.Stale() && r.Name != "" {
-		err = tx.Tables.Add(part.Tables(state.Policies))
-	}
-	if errors.Is(err, nat.ErrChanged) {
-		err = askForDiff(tx)
-	}
-	if err == nil && tx.Stale() {
-		err = reconcile(tx).finish(r.Network.Name)
-	}
-	if err != nil || r.Name == "" {
+	part := model.RenderPart(state, facts, a.Record)
+	a.network = part.Network
+	if err := addToTables(tx, part, state.Policies); err != nil {
 		return err
 	}
-
+	if tx.Stale() {
+		if err := reconcile(tx).finish(part.Network.Name); err != nil {
+			return err
+		}
+	}
 	if len(part.Opened) > 0 {
 		tx.AskForFirewalls()
 	}
 	// route_localnet must wait for its guard, which is in the tables.
-	if err := ensureOrWarn(verifyLoopback(tx, part), nil); err != nil {
+	if err := ensureOrWarn(verifyLoopback(tx, part), nil); err != nil || state.Policies.Set == nil {
 		return err
 	}
-	joins := asked.MakesLink() || previous == nil || !previous.IsNetworked() || tx.Host.Life(previous) != model.Alive
-	if state.Policies.Set == nil || !joins {
-		return nil
-	}
-	// Policy judges only new flows. Even an address that nobody has had may have some, laid
-	// there so that what its first owner sends will pass for replies.
-	if a.Reused || !asked.MakesLink() {
-		return tx.Tables.ForgetAddresses(kernel.Addrs(r.Addresses))
-	}
-	return tx.Tables.ForgetFlowsTo(kernel.Addrs(r.Addresses))
+	return a.endEarlierFlows(tx, previous)
 }
 
-// askForDiff follows a part that did not fit the tables. Either other elements are in
-// its way, or someone has just flushed them, and then the ADD may have been admitted wrongly.
-func askForDiff(tx *inventory.Tx) error {
-	if tx.Disturbed() {
-		if handle, err := tx.NewTable(); handle != 0 || err != nil || !tablesExist(tx) {
-			return cmp.Or(err, nat.ErrChanged)
-		}
+// addToTables adds a part, or asks for the full diff that must.
+func addToTables(tx *inventory.Tx, part model.Part, policies model.Policies) error {
+	switch {
+	case tx.Stale(), part.Record.Name == "":
+		return nil
+	case part.Network.Lost != 0: // which sets it has is not known
+		return tx.AskForDiff()
+	}
+	err := tx.Tables.Add(part.Tables(policies))
+	if !errors.Is(err, nat.ErrChanged) {
+		return err
+	}
+	// After a flush the ADD may have been admitted wrongly, and starts over.
+	if table, _ := tx.Ruleset.Table(nat.Inet); table.Handle != tx.Plan.Stamp.Table {
+		return err
 	}
 	return tx.AskForDiff()
 }
 
-func tablesExist(tx *inventory.Tx) bool {
-	table, _ := tx.Ruleset.Table(nat.Inet)
-	return table.Exists
+// endEarlierFlows keeps a container that comes under policy from inheriting flows. Even an
+// address that nobody has had may have some, laid there so that what its first owner
+// sends will pass for replies.
+func (a *addition) endEarlierFlows(tx *inventory.Tx, previous *store.Record) error {
+	addrs := kernel.Addrs(a.Record.Addresses)
+	switch {
+	case a.sandbox != nil && !a.Reused:
+		return tx.Tables.ForgetFlowsTo(addrs)
+	case a.sandbox == nil && previous != nil && previous.IsNetworked() && previous.Created.Equal(a.Record.Created): // an earlier plugin of the chain has ended them
+		return nil
+	default:
+		return tx.Tables.ForgetAddresses(addrs)
+	}
 }
 
 func (a *addition) makeVeth(tx *inventory.Tx, previous *store.Record) (err error) {

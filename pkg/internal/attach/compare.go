@@ -21,19 +21,17 @@ import (
 
 // compareState compares gangway's own files with each other and with the kernel.
 func (d *diff) compareState(tx *inventory.Tx) bool {
-	if !d.require(nil, second(tx.All())) {
+	live, err := tx.Live()
+	if !d.require(nil, err) {
 		return false
 	}
 	d.take(tx.VerifyRecords())
-	live, _ := tx.Live() // All has read them
 	for _, r := range live {
 		d.take(tx.VerifyLeases(r))
 	}
 	d.take(tx.VerifyFolders())
 	return true
 }
-
-func second[T any](_ T, err error) error { return err }
 
 // compareHost compares everything that the host's lock guards in the kernel. What
 // restricts traffic comes before what lets it flow.

@@ -78,7 +78,7 @@ func (tx *Tx) AskForDiff() error {
 // was taken. The host's firewalls, which are read outside the lock, are then due.
 func (tx *Tx) Stamp(now store.Stamp) {
 	stamp := &tx.Plan.Stamp
-	if stamp.Expects(now) { // then so is what the firewalls lack
+	if stamp.Expects(now) { // no digest equals this, so what the firewalls lack is no damage either
 		stamp.Firewalls = "changed"
 	}
 	stamp.Release, stamp.Inputs, stamp.Generation, stamp.Legacy = now.Release, now.Inputs, now.Generation, now.Legacy

@@ -28,17 +28,6 @@ func (f Family) AddrSet(name string, addrs *netipx.IPSet) Set {
 	return set
 }
 
-// Prefixes returns the fewest prefixes that cover ranges of addresses.
-func Prefixes(ranges []Element) []netip.Prefix {
-	var prefixes []netip.Prefix
-	for _, r := range ranges {
-		first, _ := netip.AddrFromSlice([]byte(r.Key))
-		last, _ := netip.AddrFromSlice([]byte(r.End))
-		prefixes = netipx.IPRangeFrom(first, last).AppendPrefixes(prefixes)
-	}
-	return prefixes
-}
-
 // step adds 1 or -1 to a big-endian key. It reports false if the key wraps round.
 func step(key string, by int) (string, bool) {
 	digits := []byte(key)
