@@ -163,7 +163,7 @@ func policyNames(status attach.PolicyStatus) []string {
 	for _, p := range status.Selecting {
 		names = append(names, p.Name)
 	}
-	return names
+	return append(names, status.NetworkPolicies...)
 }
 
 func addressesOf(a attach.Attachment) []string {

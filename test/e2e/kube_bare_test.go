@@ -57,6 +57,8 @@ func TestKubernetesAgentBesideOthers(t *testing.T) {
 		{"who reads the metrics", c.metrics},
 		{"an earlier plugin's pod", c.foreignPod},
 		{"a postStart hook", c.postStart},
+		{"ls", c.ls},
+		{"the agent is down", c.agentDown},
 		{"NetworkUnavailable", c.networkUnavailable},
 		{"the agent's one write is confined", c.confinement},
 		{"without the right to write", c.withoutTheRight},

@@ -7,7 +7,10 @@ import (
 	"fmt"
 	"net/http"
 	"net/netip"
+	"regexp"
 	"strings"
+
+	"github.com/containernetworking/cni/pkg/types"
 
 	"github.com/gangway-cni/gangway/test/rig"
 )
@@ -110,6 +113,31 @@ func (c *bareCluster) postStart() {
 	hooked := c.n1.attach(c.createPod(c.n1, "hooked", "web", postStartHook))
 	hooked.ReachesAll(c.db.Port(80), "db")
 	stranger.Blocked(c.db.Port(80)...)
+}
+
+// ls follows postStart, which had packets to db dropped.
+func (c *bareCluster) ls() {
+	if listed := c.n2.MustGangway("ls"); !regexp.MustCompile(`default/db .* default/db +[1-9]\d*/0\n`).MatchString(listed) {
+		c.t.Errorf("ls lacks the policy of db, or its drops:\n%s", listed)
+	}
+}
+
+func (c *bareCluster) agentDown() {
+	c.n2.agent.Kill()
+	pod := c.createPod(c.n2, "late", "web", "")
+	_, err := pod.Add(c.n2.ReadFile(bareConflist), rig.Pod("default", pod.Name))
+	if rig.Code(err) != types.ErrTryAgainLater || !strings.Contains(err.Error(), "the agent does not run") {
+		c.t.Fatalf("got %v, want a refusal that names the agent", err)
+	}
+	if left := c.n2.MustGangway("ls") + pod.Run("ip", "link"); strings.Contains(left, "late") || strings.Contains(left, "eth0") {
+		c.t.Errorf("the refused ADD has left:\n%s", left)
+	}
+	c.n2.Diagnose().Want("fault", "agent", "does not run")
+	c.web.ReachesAll(c.db.Port(80), "db")
+
+	c.n2.startAgent()
+	c.n2.awaitAgentSays("/readyz", "ok\n")
+	c.n2.attach(pod).ReachesAtOnce(rig.UDP(c.db.IPv4, 80), "db")
 }
 
 const unavailable = `{"status": {"conditions": [{"type": "Ready", "status": "True"}, {"type": "NetworkUnavailable", "status": "True", "reason": "CalicoIsDown"}]}}`

@@ -195,22 +195,15 @@ func (s *kubeStory) agentDown() {
 	// Stopped in the middle of a task, it would hold the host's lock.
 	s.node1.Sh("flock /run/gangway/lock kill -STOP %s", agent)
 	s.createPod("unseen", s.node1, 0)
-	unseen := s.awaitPod("unseen", s.node1)
-	defer unseen.Release()
-	unseen.Blocked(slices.Concat(s.b.Port(kubePodPort), s.c.Port(kubePodPort), s.lan.Internet.Port(443))...)
-	s.b.Blocked(unseen.Port(kubePodPort)...)
-	s.c.Blocked(unseen.Port(kubePodPort)...)
+	s.await("until gangway-agent gives it its rules", "get", "events", "--field-selector", "involvedObject.name=unseen")
 	s.awaitTruth(onlyCAndD)
 
-	s.node1.Diagnose().Want("fault", "network-policy", "default/unseen")
 	s.node1.Sh("ip route del %s", kubeSubnets(2)[0])
 	s.node1.Diagnose().Want("fault", "node-route", "node2", kubeSubnets(2)[0].String())
 
 	s.node1.Sh("kill -KILL %s", agent) // and kubelet starts it again
-	rig.Eventually(s.t, kubePatience, func() error {
-		_, err := unseen.Ask(rig.TCP(s.c.IPv4, kubePodPort), time.Second)
-		return err
-	})
+	unseen := s.awaitPod("unseen", s.node1)
+	defer unseen.Release()
 	s.meet(unseen, s.b, s.c)
 	s.enforce(noPolicy)
 }

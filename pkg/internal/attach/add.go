@@ -233,6 +233,9 @@ func (a *addition) awaitLink() error {
 	if len(a.pair.Unset) > 0 {
 		warn("/proc/sys is read-only, so %s lacks %s", a.Record, strings.Join(a.pair.Unset, ", "))
 	}
+	if err := awaitNetworkPolicy(a.host, a.Record.Name); err != nil {
+		return err
+	}
 	return a.pair.Commit()
 }
 

@@ -54,6 +54,13 @@ func With[T any](f func(*Host) (T, error)) (result T, err error) {
 	return f(h)
 }
 
+// Resident marks h as a daemon's, which may outlive an upgrade. It then writes
+// nothing once a later release has.
+func (h *Host) Resident() *Host {
+	h.inv.Resident = true
+	return h
+}
+
 // Close waits for the kernel to finish what was deleted.
 func (h *Host) Close() { h.inv.Close() }
 

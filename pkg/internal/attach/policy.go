@@ -11,11 +11,13 @@ import (
 type PolicyStatus struct {
 	// Selecting holds the policies that select it.
 	Selecting []files.Policy
-	Drops     policy.Drops
+	// NetworkPolicies names those of Kubernetes that select it.
+	NetworkPolicies []string
+	Drops           policy.Drops
 }
 
-// Policies returns what the policies in force make of attachments, by their
-// names. It is empty on a host with no policy.
+// Policies returns what the policies in force, and NetworkPolicy, make of attachments,
+// by their names. It is empty on a host with no policy.
 func (h *Host) Policies(attachments ...Attachment) (map[string]PolicyStatus, error) {
 	statuses := map[string]PolicyStatus{}
 	err := h.inv.Read(func(tx *inventory.Tx) error {
@@ -28,9 +30,12 @@ func (h *Host) Policies(attachments ...Attachment) (map[string]PolicyStatus, err
 			if err != nil {
 				return err
 			}
-			statuses[a.Name] = PolicyStatus{policies.Set.Selecting(model.Identity(a.Record)), drops}
+			statuses[a.Name] = PolicyStatus{Selecting: policies.Set.Selecting(model.Identity(a.Record)), Drops: drops}
 		}
 		return nil
 	})
-	return statuses, err
+	if err != nil {
+		return nil, err
+	}
+	return statuses, addNetworkPolicies(h.inv, statuses, attachments)
 }

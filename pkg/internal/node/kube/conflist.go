@@ -68,7 +68,7 @@ func (e entry) conflist() (*validate.File, error) {
 func setUp(file *validate.File) error {
 	request := *file.Entries[0].Request
 	request.Interface.SpoofCheck = false // its table is the pods', and a repair removes it from a node with none
-	_, err := attach.With(func(h *attach.Host) (bool, error) { return h.SetUp(&request) })
+	_, err := attach.With(func(h *attach.Host) (bool, error) { return h.Resident().SetUp(&request) })
 	return err
 }
 
