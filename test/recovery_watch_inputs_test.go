@@ -2,6 +2,7 @@ package test
 
 import (
 	"fmt"
+	"net"
 	"syscall"
 	"testing"
 	"time"
@@ -47,4 +48,48 @@ func TestWatcherConvergesOnThePolicyFiles(t *testing.T) {
 		s.host.Run("sh", "-ec", step.script)
 		await(step.script, step.open)
 	}
+}
+
+func TestWatcherSetsUpInstalledNetworks(t *testing.T) {
+	s := newSite(t)
+	s.host.OwnEtc()
+	const dir = "/var/lib/net.d"
+	for name, keys := range map[string]string{
+		"own":   `"ipam": {"subnet": "172.22.0.0/24"}`,
+		"named": `"bridge": "br0", "isGateway": true, "ipam": {"subnet": "172.23.0.0/24"}`,
+	} {
+		s.host.WriteFile("/run/"+name+".conflist", rig.Conflist(name, keys))
+		s.host.MustGangway("install", "--no-watcher", "--dir", "/var/lib/bin", "--conflist", "/run/"+name+".conflist", "--conf-dir", dir)
+	}
+	s.host.WriteFile(dir+"/broken.conflist", "{")
+	s.host.WriteFile(dir+"/clash.conflist", rig.Conflist("clash", fmt.Sprintf(`"ipam": {"subnet": %q}`, rig.LAN4)))
+	w := startWatcher(t, s.host)
+	// As Consul would, as soon as the watcher is ready.
+	s.host.MustDo(func() error {
+		listener, err := net.Listen("tcp", "172.22.0.1:53")
+		if err != nil {
+			return err
+		}
+		return listener.Close()
+	})
+	wantNoText(t, s.host.Run("ip", "link"), "br0", "gw-clash")
+
+	s.host.WriteFile(dir+"/later.conflist", rig.Conflist("later", `"ipam": {"subnet": "172.24.0.0/24"}`))
+	w.awaitText("applied: network later")
+	s.wantWorking(s.attach("web", s.host.ReadFile(dir+"/own.conflist"), rig.Publish(8080, 80)), 8080)
+}
+
+func TestDoctorFindsTheWatcher(t *testing.T) {
+	s := newSite(t)
+	s.host.MustGangway("install", "--dir", "/var/lib/bin")
+	s.host.Diagnose().Want("note", "watcher")
+	w := startWatcher(t, s.host)
+	s.host.Diagnose().WantNone()
+
+	w.awaitSleep()
+	s.host.Run("rm", "-r", "/run/gangway")
+	w.awaitSleep()
+	s.host.Diagnose().WantNone()
+	w.Kill()
+	s.host.Diagnose().Want("note", "watcher")
 }

@@ -147,26 +147,3 @@ func TestWatcherRestsBesideAFaultItCannotMend(t *testing.T) {
 	s.wantWorking(web, 8080)
 	w.awaitSleep()
 }
-
-// BenchmarkWatcher times the way from the start of a flush until a published port answers again.
-func BenchmarkWatcher(b *testing.B) {
-	lan := rig.NewLAN(b)
-	host, client := lan.Host("host"), lan.Client("client")
-	web := host.Container("web")
-	web.Serve(80)
-	web.MustAdd(mynet, rig.Publish(8080, 80))
-	w := startWatcher(b, host)
-	for b.Loop() {
-		host.Run("nft", "flush", "ruleset")
-		for deadline := time.Now().Add(kernelPatience); ; time.Sleep(2 * time.Millisecond) {
-			if _, err := client.Ask(rig.TCP(host.IPv4, 8080), 20*time.Millisecond); err == nil {
-				break
-			} else if time.Now().After(deadline) {
-				b.Fatal(err)
-			}
-		}
-		b.StopTimer()
-		w.awaitSleep()
-		b.StartTimer()
-	}
-}

@@ -41,7 +41,7 @@ what it mended, and changes nothing on a sound host. It also attaches the namesp
 that Docker has made again for Nomad's jobs, after a reboot or a restart of dockerd.
 
 With --watch it stays, sleeps until the kernel reports a change, and mends within a
-second. It ends on SIGTERM or SIGINT.
+second. It also sets up the networks of the installed conflists. It ends on SIGTERM or SIGINT.
 
 With --conflist it first sets that file's network up, though no container is attached.
 A Kubernetes node then forwards NodePorts before it has had a pod.`,

@@ -41,7 +41,7 @@ type repairer struct {
 
 func (l *Loop) addRepair() {
 	r := &repairer{loop: l, reporter: reporter{report: l.options.Report}, suspects: suspects{everything: true}}
-	l.Add(Task{Name: RepairTask, Run: r.run, Background: true})
+	// Only a repair says that a file is invalid, which leaves the host as it was.
 	l.Add(Task{Name: "policy files", Paths: []string{files.Dir}, Run: func() error {
 		r.mu.Lock()
 		defer r.mu.Unlock()
@@ -49,6 +49,7 @@ func (l *Loop) addRepair() {
 		l.Request(RepairTask)
 		return nil
 	}})
+	l.Add(Task{Name: RepairTask, Run: r.run, Background: true})
 	l.Listen(r.note)
 }
 

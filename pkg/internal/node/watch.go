@@ -6,11 +6,12 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/daemon"
 )
 
-// Watch is the watcher: the loop with no cluster. It calls ready once the first
-// repair is over, and returns when ctx ends.
+// Watch is the watcher: the loop with no cluster. It calls ready once it has repaired
+// the host and set up the installed networks, and returns when ctx ends.
 func Watch(ctx context.Context, report Report, ready func()) error {
 	l := New(Options{Name: daemon.Watcher, Report: report})
-	l.Add(Task{Name: "ready", Needs: []string{RepairTask}, Run: func() error {
+	l.addNetworks()
+	l.Add(Task{Name: "ready", Needs: []string{networksTask}, Run: func() error {
 		ready()
 		return nil
 	}})

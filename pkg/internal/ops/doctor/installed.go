@@ -5,6 +5,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/gangway-cni/gangway/pkg/internal/daemon"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/procs"
 	"github.com/gangway-cni/gangway/pkg/internal/ops/install"
 )
@@ -27,7 +28,8 @@ func Installed() []Finding {
 			Commands: []string{shell("gangway", "install", "--drop-in", "--dir", dir)},
 		})
 	}
-	if install.WatcherExpected() && !slices.ContainsFunc(procs.All(), isWatcher) {
+	// An agent repairs the host too. agents reports a status that cannot be read.
+	if running, _ := daemon.Running(); install.WatcherExpected() && running == nil {
 		f := Finding{
 			Check: "watcher", Severity: Note, Message: "no watcher is running",
 			Effect: "after a firewall flush, published ports are dead and policies are off until the next ADD",

@@ -9,6 +9,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/gangway-cni/gangway/pkg/internal/config"
+	"github.com/gangway-cni/gangway/pkg/internal/ops/validate"
 )
 
 // UsualPluginDir is where runtimes look for plugins, unless told otherwise.
@@ -78,4 +79,15 @@ func MissedByDropIn() []string {
 		_, err := os.Stat(filepath.Join(dir, string(config.RoleBridge)))
 		return err != nil || taken(dir)
 	})
+}
+
+// ConfDirs returns the usual folders of conflists, and any other that one was installed in.
+func ConfDirs() []string {
+	dirs := slices.Clone(UsualConfDirs)
+	for _, path := range slices.Sorted(maps.Keys(peek(LedgerDir).files)) {
+		if dir := filepath.Dir(path); validate.Loaded(path) && !slices.Contains(dirs, dir) {
+			dirs = append(dirs, dir)
+		}
+	}
+	return dirs
 }
