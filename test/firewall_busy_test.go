@@ -50,3 +50,34 @@ func TestBusyHostWithALongBlocklist(t *testing.T) {
 	old.MustDel(chain, rig.Publish(7070, 80))
 	s.wantPublished(s.attach("heir", conflist, rig.Publish(7070, 80)), 7070)
 }
+
+func TestAddLeavesALongChainUnreadOnlyAheadOfItsAccepts(t *testing.T) {
+	s := newSite(t)
+	web := s.attach("web", mynet)
+	wantPlace := func(want string) {
+		t.Helper()
+		wantText(t, strings.ReplaceAll(s.host.Run("iptables-nft", "-S", "FORWARD"), "\n-A FORWARD -j ", " "), want)
+	}
+	s.addBlocklist(300)
+	web.Reaches(rig.UDP(s.internet.IPv4, 443), "internet")
+	s.attach("after-the-list", mynet)
+	s.wantBlocklistHolds(web)
+
+	s.host.Sh("iptables-nft -A FORWARD -p tcp -j DROP")
+	s.attach("after-a-drop", mynet)
+	web.Blocked(rig.TCP(s.internet.IPv4, 443))
+	s.host.Sh("iptables-nft -D FORWARD -p tcp -j DROP")
+
+	// Only repair sees that the chain has become a catch-all.
+	s.host.Sh("iptables-nft -A BLOCKLIST -j DROP")
+	s.attach("after-a-catch-all", mynet)
+	wantPlace("BLOCKLIST GANGWAY-FORWARD")
+	s.host.MustGangway("repair")
+	s.attach("after-the-repair", mynet)
+	wantPlace("GANGWAY-FORWARD BLOCKLIST")
+
+	// ADD sees that it no longer is one.
+	s.host.Sh("iptables-nft -D BLOCKLIST -j DROP")
+	s.attach("last", mynet)
+	s.wantBlocklistHolds(web)
+}

@@ -4,6 +4,8 @@ package e2e
 
 import (
 	"fmt"
+	"os/exec"
+	"slices"
 	"strings"
 	"testing"
 
@@ -106,4 +108,39 @@ func TestFirewalldZoneWithAWiderSource(t *testing.T) {
 		s.host.Mend(s.host.Diagnose().Want("fault", "firewalld-zone", "zone internal has the source 172.16.0.0/12", "zone internal has the source ipset:private6"))
 		s.wantHealthy(web)
 	})
+}
+
+// For firewalld 2, each source costs more than the one before.
+func TestFirewalldAndDozensOfClusterCIDRs(t *testing.T) {
+	s := newWalledSite(t)
+	s.host.StartFirewalld2("nftables")
+	ranges := []string{s.client.IPv4.String() + "/32"}
+	for i := range 31 {
+		ranges = append(ranges, fmt.Sprintf("10.%d.0.0/24", i), fmt.Sprintf("fd00:99:0:%x::/64", i))
+	}
+	conflist := walledNetwork(`"clusterCIDRs": ["fd00:99:0:1f::/64", "` + strings.Join(ranges, `", "`) + `"]`)
+	sources := func() []string { return strings.Fields(s.host.Sh("firewall-cmd --zone trusted --list-sources")) }
+
+	// A firewalld that stops for a while uses up an ADD's time, however fast the machine is.
+	pauses := s.host.Start(exec.Command("sh", "-c", `while sleep 0.3; do kill -STOP "$0"; sleep 1; kill -CONT "$0"; done`, strings.TrimSpace(s.host.ReadFile("/run/firewalld.pid"))))
+	web := s.attach("web", conflist, rig.Publish(8080, 80))
+	pauses.Kill()
+	s.host.Sh("kill -CONT $(cat /run/firewalld.pid)")
+	const all = 2 + 32 + 1 // the subnets, the scattered ranges, and the neighbours as one
+	first := len(sources())
+	if first <= 2 || first >= all {
+		t.Fatalf("the ADD that ran out of time left %d sources", first)
+	}
+	s.wantThrough(web)
+
+	s.attach("next", conflist)
+	if second := len(sources()); second <= first {
+		t.Errorf("the next ADD went from %d sources to %d", first, second)
+	}
+	s.host.MustGangway("repair")
+	if got := sources(); len(got) != all || !slices.Contains(got, "fd00:99::/59") {
+		t.Errorf("the sources are %q", got)
+	}
+	s.routeTo(s.client, web)
+	s.client.Reaches(rig.TCP(web.IPv4, 80), "web")
 }

@@ -59,7 +59,7 @@ func (read chainReader) effect(rule ruleset.Rule, depth int) (Effect, error) {
 // leaves reports whether a packet that rule applies to skips the rest of its chain.
 func leaves(rule ruleset.Rule) bool { return rule.Target == "RETURN" || rule.Goto }
 
-// Depth says how much Verify reads of other programs' rules.
+// Depth says how much time Verify gives to other programs' firewalls.
 type Depth int
 
 const (
@@ -67,6 +67,7 @@ const (
 	Thorough Depth = iota
 	// Quick is for ADD and CHECK. It leaves unread the long chains that stand ahead of
 	// gangway's accepts, and so misses only that one of those has become a catch-all.
+	// Its mends give a slow firewalld only some seconds for clusterCIDRs.
 	Quick
 )
 

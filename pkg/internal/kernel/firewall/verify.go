@@ -47,5 +47,5 @@ func Verify(reader ruleset.Reader, networks []*kernel.Network, zoned *[]kernel.Z
 		}
 		faults = append(faults, found...)
 	}
-	return append(faults, verifyFirewalld(reader, networks, zoned)...), nil
+	return append(faults, verifyFirewalld(reader, networks, zoned, depth)...), nil
 }

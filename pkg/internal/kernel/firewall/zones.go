@@ -6,6 +6,8 @@ import (
 	"net/netip"
 	"os"
 	"slices"
+	"sync"
+	"time"
 
 	"github.com/containernetworking/cni/pkg/types"
 	"golang.org/x/sys/unix"
@@ -22,10 +24,28 @@ import (
 // FirewalldPlace is the Place of the faults in firewalld.
 const FirewalldPlace = "firewalld"
 
-// mostClusterSources bounds the clusterCIDRs of one family that become sources.
-// firewalld makes rules for each source, which packets meet one by one. An ipset
-// is flat, but firewalld makes one only by a reload, so that is the operator's to do.
-const mostClusterSources = 64
+// firewalld makes rules for each source, and from release 2.0 on for each pair of
+// them: 10,000 for 33 sources. Packets meet those one by one. An ipset is flat, but
+// firewalld makes one only by a reload, so that is the operator's to do.
+const (
+	// longestUnmerged is the most clusterCIDRs of one family that become sources as they are written.
+	longestUnmerged = 8
+	// mostClusterSources bounds them once they are merged.
+	mostClusterSources = 64
+	// clusterTime is how long the mends of a Quick Verify go on adding them.
+	clusterTime = 3 * time.Second
+)
+
+var errOutOfTime = errors.New("firewalld is slow to take so many clusterCIDRs; the next ADD, the watcher or `gangway repair` adds the rest")
+
+// ClusterSources returns the sources that stand for n's clusterCIDRs of one family.
+func ClusterSources(n *kernel.Network, ipv6 bool) []netip.Prefix {
+	listed := kernel.OfFamily(n.Firewall.ClusterCIDRs, ipv6)
+	if len(listed) > longestUnmerged {
+		return ipconv.Merge(listed)
+	}
+	return listed
+}
 
 func clusterSet(ipv6 bool) string {
 	if ipv6 {
@@ -53,11 +73,7 @@ func zoningOf(n *kernel.Network) zoning {
 	}
 	z.sources = slices.Concat(n.Openings(false), n.Openings(true))
 	for _, ipv6 := range []bool{false, true} {
-		cluster := kernel.OfFamily(n.Firewall.ClusterCIDRs, ipv6)
-		if len(cluster) > mostClusterSources {
-			cluster = ipconv.Merge(cluster)
-		}
-		if len(cluster) > mostClusterSources {
+		if cluster := ClusterSources(n, ipv6); len(cluster) > mostClusterSources {
 			z.sets = append(z.sets, clusterSet(ipv6))
 		} else {
 			z.sources = append(z.sources, cluster...)
@@ -122,27 +138,23 @@ type zones struct {
 	Firewalld
 	// zoned holds the sources that gangway has added, and so may take out.
 	zoned *[]kernel.ZoneSource
+	depth Depth
+	// began returns when the first of the clusterCIDRs was added.
+	began func() time.Time
 }
 
-func verifyFirewalld(reader ruleset.Reader, networks []*kernel.Network, zoned *[]kernel.ZoneSource) []drift.Fault {
+func verifyFirewalld(reader ruleset.Reader, networks []*kernel.Network, zoned *[]kernel.ZoneSource, depth Depth) []drift.Fault {
 	want := zonings(networks)
 	if len(want)+len(*zoned) == 0 {
 		return nil
 	}
-	z := &zones{zoned: zoned}
+	z := &zones{zoned: zoned, depth: depth, began: sync.OnceValue(time.Now)}
 	defer z.Close()
 	present, unreachable := findFirewalld(&z.Firewalld, reader, networks)
 	if !present {
 		return nil
 	}
 	var faults []drift.Fault
-	for _, s := range *zoned {
-		if !slices.ContainsFunc(want, func(w zoning) bool { return slices.Contains(w.sources, s.Source) }) {
-			f := zoneFault("", func() error { return z.remove(s) }, "firewalld zone %s has the source %s, which has no owner", s.Zone, s.Source)
-			f.Minor = true
-			faults = append(faults, f)
-		}
-	}
 	for _, w := range want {
 		var found []drift.Fault
 		err := unreachable
@@ -153,6 +165,14 @@ func verifyFirewalld(reader ruleset.Reader, networks []*kernel.Network, zoned *[
 			found = append(found, zoneFault(w.network.Name, func() error { return err }, "firewalld zone %s could not be checked for network %s", w.zone, w.network.Name))
 		}
 		faults = append(faults, found...)
+	}
+	// These go last, since one of the new sources may stand for several of them.
+	for _, s := range *zoned {
+		if !slices.ContainsFunc(want, func(w zoning) bool { return slices.Contains(w.sources, s.Source) }) {
+			f := zoneFault("", func() error { return z.remove(s) }, "firewalld zone %s has the source %s, which has no owner", s.Zone, s.Source)
+			f.Minor = true
+			faults = append(faults, f)
+		}
 	}
 	return faults
 }
@@ -170,6 +190,7 @@ func (z *zones) verify(want zoning) ([]drift.Fault, error) {
 		return nil, err
 	}
 	var faults []drift.Fault
+	own := slices.Concat(want.network.Openings(false), want.network.Openings(true))
 	for _, source := range want.sources {
 		if slices.Contains(bound, source.String()) {
 			continue
@@ -182,13 +203,18 @@ func (z *zones) verify(want zoning) ([]drift.Fault, error) {
 		if current == want.zone || current != "" && !slices.Contains(*z.zoned, old) {
 			continue // a source that the operator put in another zone stays there
 		}
+		// An ADD that failed for want of time would take back what it had added.
+		mayWait := z.depth == Quick && !slices.Contains(own, source)
 		f := zoneFault(want.network.Name, func() error {
-			if noZone != nil {
+			switch {
+			case noZone != nil:
 				return noZone
+			case mayWait && time.Since(z.began()) > clusterTime:
+				return errOutOfTime
 			}
 			return z.move(source, want.zone)
 		}, "firewalld zone %s lacks the source %s", want.zone, source)
-		f.Address = containerIn(want.network, source)
+		f.Address, f.Minor = containerIn(want.network, source), mayWait && noZone == nil
 		faults = append(faults, f)
 	}
 	for _, set := range want.sets {

@@ -169,7 +169,8 @@ func (e *exam) explainFirewalld(f *Finding, n *kernel.Network, o *obstacle) {
 	onlyAdmitted := !slices.ContainsFunc(blocked, func(f flow) bool { return !f.admitted.IsValid() })
 	var d firewall.Firewalld
 	defer d.Close()
-	for _, subnet := range slices.Concat(n.Openings(false), n.Openings(true), n.Firewall.ClusterCIDRs) {
+	subnets := slices.Concat(n.Openings(false), n.Openings(true), firewall.ClusterSources(n, false), firewall.ClusterSources(n, true))
+	for _, subnet := range subnets {
 		zone, err := d.ZoneOf(subnet)
 		if firewall.Stopped(err) || e.failed(err) {
 			return
@@ -190,7 +191,7 @@ func (e *exam) explainFirewalld(f *Finding, n *kernel.Network, o *obstacle) {
 		f.Commands = append(f.Commands, "firewall-cmd "+move, "firewall-cmd --permanent "+move)
 	}
 	if f.Commands == nil && !onlyAdmitted {
-		e.explainOverlap(f, &d, slices.Concat(n.Openings(false), n.Openings(true), n.Firewall.ClusterCIDRs))
+		e.explainOverlap(f, &d, subnets)
 	}
 	if policy := firewalldPolicy(blocked, target); policy != nil {
 		if f.Commands == nil {
