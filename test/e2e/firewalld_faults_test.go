@@ -122,7 +122,7 @@ func TestFirewalldAndDozensOfClusterCIDRs(t *testing.T) {
 	sources := func() []string { return strings.Fields(s.host.Sh("firewall-cmd --zone trusted --list-sources")) }
 
 	// A firewalld that stops for a while uses up an ADD's time, however fast the machine is.
-	pauses := s.host.Start(exec.Command("sh", "-c", `while sleep 0.3; do kill -STOP "$0"; sleep 1; kill -CONT "$0"; done`, strings.TrimSpace(s.host.ReadFile("/run/firewalld.pid"))))
+	pauses := s.host.Start(exec.Command("sh", "-c", `while sleep 0.15; do kill -STOP "$0"; sleep 0.9; kill -CONT "$0"; done`, strings.TrimSpace(s.host.ReadFile("/run/firewalld.pid"))))
 	web := s.attach("web", conflist, rig.Publish(8080, 80))
 	pauses.Kill()
 	s.host.Sh("kill -CONT $(cat /run/firewalld.pid)")
