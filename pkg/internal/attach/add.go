@@ -84,9 +84,7 @@ func (h *Host) Add(call Call, request *config.Request) (Outcome, error) {
 	if a.nomad, err = nomad.Add(h.inv, call, name, request); err != nil {
 		return Outcome{}, err
 	}
-	if a.compat, err = compat.Add(h.inv, call, name, request); err != nil {
-		return Outcome{}, err
-	}
+	a.compat = compat.Add(h.inv, call, name, request)
 	if err := a.run(); err != nil {
 		return Outcome{}, err
 	}
@@ -179,7 +177,7 @@ func (a *addition) close() {
 
 // ask returns request as the model takes it.
 func (a *addition) ask(tx *inventory.Tx, request *config.Request) (model.Request, error) {
-	asked := model.Request{Request: request, Record: a.draft(tx, request), Resumed: a.resumed, IsolationChain: a.compat.IsolationChain}
+	asked := model.Request{Request: request, Record: a.draft(tx, request), Resumed: a.resumed}
 	if a.grant != nil {
 		asked.Reserved, asked.Granted, asked.GrantedRoutes = true, a.grant.Addresses, a.grant.Routes
 		asked.Record.MAC = a.Record.MAC

@@ -113,9 +113,7 @@ func retake(h *inventory.Host, s nomad.Sandbox) (err error) {
 	if err := a.open(); err != nil {
 		return err
 	}
-	if a.compat, err = compat.Add(h, a.call, r.Name, a.request); err != nil {
-		return err
-	}
+	a.compat = compat.Add(h, a.call, r.Name, a.request)
 	// The old namespace may linger for minutes, held by a socket that is closing.
 	if err := h.Links.Delete(r.Name); err != nil {
 		return err

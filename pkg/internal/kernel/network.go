@@ -44,9 +44,6 @@ type Network struct {
 	Opened []netip.Addr `json:"-"`
 	// Unguarded says that a read-only /proc/sys has left the bridge's accept_ra on.
 	Unguarded bool
-	// IsolationChain is another plugin's chain that keeps this bridge from the
-	// bridges that gangway does not serve yet. It has its say before any accept.
-	IsolationChain string
 	// Spared says that its settings are lost, and that its rules in nftables stay as they are.
 	Spared bool `json:"-"`
 }

@@ -27,8 +27,6 @@ type Request struct {
 	Reserved bool
 	// Resumed is the record that this ADD takes again, or nil.
 	Resumed *store.Record
-	// IsolationChain is as in kernel.Network.
-	IsolationChain string
 }
 
 // MakesLink reports whether the call is for a link, and not only for a later part of a chain or a lease.

@@ -109,7 +109,7 @@ func Describe(n *store.Network, f Facts) *kernel.Network {
 		return slices.Contains(f.Links[n.HostLink()].Addresses, s.GatewayAddress())
 	})
 	return &kernel.Network{
-		Network: n.Network, Subnets: n.Subnets, Ranges: n.Ranges, Kind: kind, IsolationChain: n.IsolationChain,
+		Network: n.Network, Subnets: n.Subnets, Ranges: n.Ranges, Kind: kind,
 		HostRoutes: n.Link.Gateway || hasGateway && n.OwnsLinks(),
 		Unguarded:  n.OwnsLinks() && kind != kernel.LANBridge && f.Links[n.HostLink()].Unguarded,
 		Spared:     n.Lost != 0 && f.Ruled[n.Name],

@@ -28,9 +28,6 @@ func (a *admission) proposeNetwork() {
 		a.Networks = append(a.Networks, n)
 	}
 	n.Network, n.Retired = n.Merge(r.Network), false
-	if r.Network.Parts.Has(config.PartFirewall) {
-		n.IsolationChain = r.IsolationChain
-	}
 	switch {
 	case r.MakesLink():
 		n.LeaseDir, n.Ranges = r.IPAM.LeaseDir, slices.Concat(r.IPAM.Ranges...)

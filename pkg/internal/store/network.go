@@ -17,8 +17,6 @@ type Network struct {
 	LeaseDir string          `json:"leaseDir,omitzero"`
 	// Ranges are where gangway itself allocates.
 	Ranges []config.Range `json:"ranges,omitempty"`
-	// IsolationChain is as in kernel.Network.
-	IsolationChain string `json:"isolationChain,omitzero"`
 	// Retired networks go with their last container.
 	Retired bool `json:"retired,omitzero"`
 

@@ -19,9 +19,6 @@ import (
 type Addition struct {
 	// Name is that of the record to write.
 	Name string
-	// IsolationChain keeps an accept at the head of FORWARD from opening the networks
-	// that the reference's ingressPolicy still closes.
-	IsolationChain string
 
 	host    *inventory.Host
 	request *config.Request
@@ -31,8 +28,8 @@ type Addition struct {
 
 // Add reads what an ADD must know of the reference's rules. That can take another
 // program, so it comes before the host's lock. name is from Lock.
-func Add(h *inventory.Host, call inventory.Call, name string, request *config.Request) (a *Addition, err error) {
-	a = &Addition{Name: name, host: h, request: request}
+func Add(h *inventory.Host, call inventory.Call, name string, request *config.Request) *Addition {
+	a := &Addition{Name: name, host: h, request: request}
 	if dir := request.IPAM.LeaseDir; call.Role == config.RoleHostLocal {
 		// The key's own record can be replaced only if its attachment has ended.
 		switch r, err := store.Load(name); {
@@ -44,10 +41,7 @@ func Add(h *inventory.Host, call inventory.Call, name string, request *config.Re
 		}
 	}
 	a.readPortRules()
-	if n := request.Network; n.Firewall.AcceptFirst && n.Closed() {
-		a.IsolationChain, err = reference.IsolationChain(h.Ruleset)
-	}
-	return a, err
+	return a
 }
 
 func (a *Addition) readPortRules() {

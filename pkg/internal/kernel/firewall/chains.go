@@ -93,7 +93,7 @@ func (f filter) editChains(want rules) ([]edit, error) {
 
 // ensureTarget makes the admin chain that r jumps to, if it does.
 func (f filter) ensureTarget(r rule) error {
-	if r.target == "ACCEPT" || r.list != nil {
+	if r.target == "ACCEPT" || r.target == "DROP" || r.list != nil {
 		return nil
 	}
 	return f.table.EnsureChain(r.target)

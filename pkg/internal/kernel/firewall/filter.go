@@ -52,7 +52,12 @@ func (f filter) verify(networks []*kernel.Network) ([]drift.Fault, error) {
 	if err != nil {
 		return nil, err
 	}
+	apart, err := f.keepApart(networks)
+	if err != nil {
+		return nil, err
+	}
 	want := wanted(networks, f.table.IPv6, lost)
+	want[AdminChain] = append(apart, want[AdminChain]...)
 	edits, err := f.edits(want)
 	if err != nil || len(edits) == 0 {
 		return nil, err

@@ -63,7 +63,7 @@ func ctstate(states string, match ...string) []string {
 	return slices.Concat(match, []string{"-m", "conntrack", "--ctstate", states})
 }
 
-// wanted returns the rules of each chain for one family, or nil if no network needs any.
+// wanted returns the rules of each chain for one family.
 // A network that has rules in lost keeps those.
 func wanted(networks []*kernel.Network, ipv6 bool, lost map[string]rules) rules {
 	var sources, admin, early, forward []rule
@@ -100,9 +100,6 @@ func wanted(networks []*kernel.Network, ipv6 bool, lost map[string]rules) rules 
 			}
 		}
 		for _, side := range sides(n, ipv6) {
-			if n.Firewall.AcceptFirst && n.IsolationChain != "" {
-				sources = append(sources, jump(n.IsolationChain, side.from...))
-			}
 			first, last := side.accepts(n, ipv6)
 			early, forward = append(early, first...), append(forward, last...)
 		}
@@ -116,7 +113,7 @@ func wanted(networks []*kernel.Network, ipv6 bool, lost map[string]rules) rules 
 		}
 	}
 	if len(forward) == 0 {
-		return nil
+		return rules{}
 	}
 	return rules{AdminChain: slices.Concat(sources, admin, early), ForwardChain: forward}
 }

@@ -55,7 +55,7 @@ func (f filter) lack(want rules) *lack {
 	if f.table.Program() == "" {
 		return f.noProgram()
 	}
-	if len(want) == 0 {
+	if len(want[AdminChain])+len(want[ForwardChain]) == 0 {
 		return nil
 	}
 	if module := f.table.MissingModule("comment", "conntrack"); module != "" {

@@ -12,7 +12,6 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/config"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/iptables"
-	"github.com/gangway-cni/gangway/pkg/internal/kernel/ruleset"
 )
 
 // On iptables, a container has these rules in each family:
@@ -49,22 +48,6 @@ func entries() []entry {
 
 func (e entry) has(target, comment string) bool {
 	return strings.HasPrefix(target, e.target) && strings.HasPrefix(comment, e.comment) && (comment == "") == (e.comment == "")
-}
-
-// IsolationChain returns the chain in which the reference firewall keeps bridges
-// apart for its ingressPolicy, or "" if the host has none.
-func IsolationChain(reader ruleset.Reader) (string, error) {
-	const name = "CNI-ISOLATION-STAGE-1"
-	for _, table := range iptables.Tables(reader, "filter") {
-		has, err := table.Has(name)
-		if err != nil {
-			return "", err
-		}
-		if has && table.Program() != "" {
-			return name, nil
-		}
-	}
-	return "", nil
 }
 
 // chainsIn returns the chains of t that hold containers' rules of e. It starts no process.
