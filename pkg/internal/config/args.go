@@ -76,9 +76,9 @@ func (p *parser) agree(e env, podKey, nomadKey string) {
 
 // args returns the keys of args.cni. Anyone may put anything else in args.
 func (p *parser) args(v gjson.Result) fields {
-	p.is(v, v.IsObject(), "an object, in { }")
+	p.IsObject(v)
 	cni := Member(v, "cni")
-	p.is(cni, cni.IsObject(), "an object, in { }")
+	p.IsObject(cni)
 	return fields{"ips": Member(cni, "ips"), "mac": Member(cni, "mac")}
 }
 
@@ -90,10 +90,10 @@ type setting struct {
 
 func (p *parser) refuse(s setting, format string, args ...any) {
 	if s.value.Exists() {
-		p.invalid(s.value, format, args...)
+		p.Invalid(s.value, format, args...)
 		return
 	}
-	p.report(types.ErrInvalidEnvironmentVariables, 0, func() string {
+	p.Report(types.ErrInvalidEnvironmentVariables, 0, func() string {
 		return fmt.Sprintf("CNI_ARGS %s %s %s", s.key, quote(s.text), fmt.Sprintf(format, args...))
 	})
 }

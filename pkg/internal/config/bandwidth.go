@@ -42,10 +42,10 @@ func (p *parser) bucket(rateValue, burstValue gjson.Result) Limit {
 	rate, burst := p.bits(rateValue), p.bits(burstValue)
 	switch {
 	case rate == 0 && burst != 0 && burst < unsetBurst:
-		p.invalid(burstValue, "has no rate beside it; add one, or remove the burst")
+		p.Invalid(burstValue, "has no rate beside it; add one, or remove the burst")
 	case rate == 0:
 	case rate < minRate || rate > maxRate:
-		p.invalid(rateValue, "is out of range; use %d to %d bits a second, or 0 for no limit", minRate, uint64(maxRate))
+		p.Invalid(rateValue, "is out of range; use %d to %d bits a second, or 0 for no limit", minRate, uint64(maxRate))
 	default:
 		if burst == 0 || burst >= unsetBurst {
 			burst = min(rate/burstsPerSecond, unsetBurst)
@@ -57,7 +57,7 @@ func (p *parser) bucket(rateValue, burstValue gjson.Result) Limit {
 
 // bits reads a count that may not fit an int.
 func (p *parser) bits(v gjson.Result) float64 {
-	if !p.is(v, v.Type == gjson.Number && v.Num == math.Trunc(v.Num) && v.Num >= 0, "a whole number of bits, without quotes, such as 4000000") {
+	if !p.Is(v, v.Type == gjson.Number && v.Num == math.Trunc(v.Num) && v.Num >= 0, "a whole number of bits, without quotes, such as 4000000") {
 		return 0
 	}
 	return v.Num

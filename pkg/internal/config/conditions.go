@@ -23,15 +23,15 @@ func (p *parser) conditions(list gjson.Result, ipv6 bool) Conditions {
 	if list.Type == gjson.Number && list.Num == 0 { // release 0.1.0 took that for none
 		return Conditions{}
 	}
-	before := p.failures
+	before := p.Failures
 	var words []gjson.Result
-	p.each(list, func(v gjson.Result) {
-		p.text(v)
+	p.Each(list, func(v gjson.Result) {
+		p.Text(v)
 		words = append(words, v)
 	})
 	var c Conditions
 	seen := map[string]bool{}
-	for len(words) > 0 && p.failures == before {
+	for len(words) > 0 && p.Failures == before {
 		not := words[0].Str == "!" && len(words) > 1
 		if not {
 			words = words[1:]
@@ -44,18 +44,18 @@ func (p *parser) conditions(list gjson.Result, ipv6 bool) Conditions {
 		}
 		switch {
 		case option == "":
-			p.fail(types.ErrUnsupportedField, word, `is a match that gangway lacks; use -s, -d and -i, as in ["!", "-d", "127.0.0.1"], or move it to the admin chain`)
+			p.Fail(types.ErrUnsupportedField, word, `is a match that gangway lacks; use -s, -d and -i, as in ["!", "-d", "127.0.0.1"], or move it to the admin chain`)
 		case seen[option]:
-			p.invalid(word, "is given twice; give it once, with commas between addresses")
+			p.Invalid(word, "is given twice; give it once, with commas between addresses")
 		case text == "":
-			p.invalid(word, "has no value; add one as the next word of the list")
+			p.Invalid(word, "has no value; add one as the next word of the list")
 		case option == "-s":
 			c.Source = AddressMatch{p.conditionCIDRs(value, text, ipv6), not}
 		case option == "-d":
 			c.Destination = AddressMatch{p.conditionCIDRs(value, text, ipv6), not}
 		case text == "+" && !not: // every link
 		case len(text) > maxLinkName || !madeOf(strings.TrimSuffix(text, "+"), "_.-@=~"):
-			p.invalid(value, "is not a link's name; write one such as eth0, or eth+ for all that start with eth")
+			p.Invalid(value, "is not a link's name; write one such as eth0, or eth+ for all that start with eth")
 		default:
 			c.Link, c.NotLink = text, not
 		}
@@ -76,7 +76,7 @@ func cutOption(word string) (option, value string, joined bool) {
 
 func (p *parser) conditionCIDRs(v gjson.Result, text string, ipv6 bool) []netip.Prefix {
 	if strings.Count(text, ",") >= maxCIDRs {
-		p.invalid(v, tooManyCIDRs, maxCIDRs)
+		p.Invalid(v, tooManyCIDRs, maxCIDRs)
 		return nil
 	}
 	var prefixes []netip.Prefix
@@ -84,10 +84,10 @@ func (p *parser) conditionCIDRs(v gjson.Result, text string, ipv6 bool) []netip.
 		prefix, ok := parseIptablesPrefix(strings.TrimSpace(item))
 		switch {
 		case !ok:
-			p.invalid(v, "has %s, which is no address or subnet; write one such as 192.0.2.0/24 or 2001:db8::1, and no host name", quote(item))
+			p.Invalid(v, "has %s, which is no address or subnet; write one such as 192.0.2.0/24 or 2001:db8::1, and no host name", quote(item))
 			return nil
 		case prefix.Addr().Is6() != ipv6:
-			p.invalid(v, "has %s, which is of the other family; put IPv4 in conditionsV4 and IPv6 in conditionsV6", prefix)
+			p.Invalid(v, "has %s, which is of the other family; put IPv4 in conditionsV4 and IPv6 in conditionsV6", prefix)
 			return nil
 		}
 		prefixes = append(prefixes, prefix)

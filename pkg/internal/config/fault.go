@@ -29,18 +29,12 @@ type Fault struct {
 // Ignored reports whether f is about a key that has no effect.
 func (f Fault) Ignored() bool { return f.Code == 0 }
 
-// parser reads one request. Its methods note a fault and go on with a zero
-// value, so that one walk serves Parse, Inspect and Salvage.
+// parser reads one request. One walk serves Parse, Inspect and Salvage.
 type parser struct {
+	Walker
 	role Role
-	root gjson.Result
 	// offline says that the runtime's share of the request is not there.
 	offline bool
-	// limit is how many faults to keep. Above 1, ignored keys count too.
-	limit  int
-	faults []Fault
-	// failures counts faults, kept or not.
-	failures int
 }
 
 // strict is false under a reference plugin's name, where whatever that plugin
@@ -48,41 +42,16 @@ type parser struct {
 func (p *parser) strict() bool { return p.role == RoleGangway }
 
 func (p *parser) err() error {
-	if len(p.faults) == 0 {
+	if len(p.Faults) == 0 {
 		return nil
 	}
-	return cnierr.New(p.faults[0].Code, "%s", p.faults[0].Message)
-}
-
-// report notes a fault. It calls message only for a fault that is kept, since
-// finding a key's path takes a walk over the request.
-func (p *parser) report(code uint, offset int, message func() string) {
-	if code != 0 {
-		p.failures++
-	} else if p.limit <= 1 {
-		return
-	}
-	if len(p.faults) < p.limit {
-		p.faults = append(p.faults, Fault{Code: code, Offset: offset, Message: message()})
-	}
-}
-
-// fail notes a fault in v. The text continues a sentence that starts with v's
-// path and value.
-func (p *parser) fail(code uint, v gjson.Result, format string, args ...any) {
-	p.report(code, v.Index, func() string {
-		return Path(p.root, v.Index) + " " + Show(v) + " " + fmt.Sprintf(format, args...)
-	})
-}
-
-func (p *parser) invalid(v gjson.Result, format string, args ...any) {
-	p.fail(types.ErrInvalidNetworkConfig, v, format, args...)
+	return cnierr.New(p.Faults[0].Code, "%s", p.Faults[0].Message)
 }
 
 // missing notes that object lacks key.
 func (p *parser) missing(object gjson.Result, key, remedy string) {
-	p.report(types.ErrInvalidNetworkConfig, object.Index, func() string {
-		return strings.TrimPrefix(Path(p.root, object.Index)+"."+key, ".") + " is missing; " + remedy
+	p.Report(types.ErrInvalidNetworkConfig, object.Index, func() string {
+		return strings.TrimPrefix(Path(p.Root, object.Index)+"."+key, ".") + " is missing; " + remedy
 	})
 }
 

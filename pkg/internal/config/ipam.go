@@ -28,7 +28,7 @@ const (
 
 func (p *parser) source(top fields) source {
 	ipam := top["ipam"]
-	kind := p.text(Member(ipam, "type"))
+	kind := p.Text(Member(ipam, "type"))
 	switch {
 	case p.role == RoleHostLocal || kind == string(RoleHostLocal):
 		return sourceRanges
@@ -59,7 +59,7 @@ func (p *parser) ipam(in input, req *Request) IPAM {
 	if !v.Exists() && p.role != RoleBridge {
 		p.missing(in.entry, "ipam", `add "ipam": {"subnet": "172.22.0.0/16"}, or "ipam": {} for layer 2 only`)
 	}
-	if !p.is(v, v.IsObject(), `an object, such as {"subnet": "172.22.0.0/16"}`) {
+	if !p.Is(v, v.IsObject(), `an object, such as {"subnet": "172.22.0.0/16"}`) {
 		return IPAM{}
 	}
 	source := p.source(in.top)
@@ -83,7 +83,7 @@ func (p *parser) delegate(entry, ipam gjson.Result) *Delegate {
 	v := Member(ipam, "type")
 	kind := p.name(v, maxFileName, "_", ".-+")
 	if role := Role(kind); role.Parts() != 0 || role == RoleLoopback {
-		p.invalid(v, `is not an IPAM plugin; write "host-local" or the name of one`)
+		p.Invalid(v, `is not an IPAM plugin; write "host-local" or the name of one`)
 		return nil
 	}
 	if kind == "" {
@@ -104,12 +104,12 @@ func (p *parser) hostLocal(in input, req *Request) IPAM {
 	v := in.top["ipam"]
 	f := p.object(v, ipamKeys...)
 	ipam := IPAM{LeaseDir: p.leaseDir(f["dataDir"], req.Network.Name), ResolvConf: p.path(f["resolvConf"])}
-	p.each(f["routes"], func(route gjson.Result) { ipam.Routes = append(ipam.Routes, p.route(route)) })
+	p.Each(f["routes"], func(route gjson.Result) { ipam.Routes = append(ipam.Routes, p.route(route)) })
 
-	before := p.failures
+	before := p.Failures
 	ipam.Ranges = p.rangeSets(in.runtime["ipRanges"], v, f)
 	switch {
-	case p.failures > before:
+	case p.Failures > before:
 	case len(ipam.Ranges) > 0:
 		p.fitsVersion(in.top["cniVersion"], req.CNIVersion, ipam.Ranges)
 		ipam.Fixed = p.fixed(in, ipam.Ranges)
@@ -127,7 +127,7 @@ func (p *parser) fitsVersion(v gjson.Result, version string, sets []RangeSet) {
 		return
 	}
 	if len(sets) > 2 || len(sets) == 2 && sets[0][0].Start.Is4() == sets[1][0].Start.Is4() {
-		p.report(types.ErrIncompatibleCNIVersion, v.Index, func() string {
+		p.Report(types.ErrIncompatibleCNIVersion, v.Index, func() string {
 			return "cniVersion " + quote(version) + " has room for one address of each family, and ipam gives more; use 0.3.0 or later"
 		})
 	}
@@ -138,7 +138,7 @@ func (p *parser) fitsVersion(v gjson.Result, version string, sets []RangeSet) {
 func (p *parser) routeTypes(routes gjson.Result) {
 	for _, route := range Elements(routes) {
 		if v := Member(route, "type"); !blank(v) && !strings.EqualFold(v.Str, "unicast") {
-			p.fail(types.ErrUnsupportedField, v, "is not supported, and would become a route through the gateway; remove the route, and drop that traffic by a policy or in the admin chain")
+			p.Fail(types.ErrUnsupportedField, v, "is not supported, and would become a route through the gateway; remove the route, and drop that traffic by a policy or in the admin chain")
 		}
 	}
 }
@@ -155,9 +155,9 @@ func (p *parser) route(v gjson.Result) Route {
 		Priority: p.number(f["priority"], 0, maxUint32),
 	}
 	if p.strict() {
-		route.Dst = p.subnet(f["dst"])
+		route.Dst = p.Subnet(f["dst"])
 	} else {
-		route.Dst = p.cidr(f["dst"]).Masked()
+		route.Dst = p.CIDR(f["dst"]).Masked()
 	}
 	if f.has("table") {
 		route.Table = new(p.number(f["table"], 0, maxUint32))
@@ -166,7 +166,7 @@ func (p *parser) route(v gjson.Result) Route {
 		route.Scope = new(p.number(f["scope"], 0, math.MaxUint8))
 	}
 	if route.Via.IsValid() && route.Dst.IsValid() && route.Via.Is4() != route.Dst.Addr().Is4() {
-		p.invalid(f["gw"], "is not of the family of %s; use a gateway that is, or remove it", route.Dst)
+		p.Invalid(f["gw"], "is not of the family of %s; use a gateway that is, or remove it", route.Dst)
 	}
 	return route
 }
@@ -177,15 +177,15 @@ const maxUint32 = min(math.MaxUint32, math.MaxInt)
 // fixed returns the addresses that the capability, args.cni and CNI_ARGS ask for.
 func (p *parser) fixed(in input, sets []RangeSet) (addrs []netip.Addr) {
 	var asked []setting
-	ask := func(v gjson.Result) { asked = append(asked, setting{value: v, text: p.text(v)}) }
-	p.each(in.args["ips"], ask)
+	ask := func(v gjson.Result) { asked = append(asked, setting{value: v, text: p.Text(v)}) }
+	p.Each(in.args["ips"], ask)
 	// host-local reads CNI_ARGS even where args.cni has addresses.
 	if in.env.ip != "" && (len(asked) == 0 || !p.strict()) {
 		for text := range strings.SplitSeq(in.env.ip, ",") {
 			asked = append(asked, setting{key: "IP", text: strings.TrimSpace(text)})
 		}
 	}
-	p.each(in.runtime["ips"], ask)
+	p.Each(in.runtime["ips"], ask)
 	if len(asked) == 0 {
 		return nil
 	}

@@ -22,7 +22,7 @@ const (
 const referenceMTU = 1500
 
 func (p *parser) link(top fields) Link {
-	p.text(top["ipMasqBackend"])
+	p.Text(top["ipMasqBackend"])
 	promisc, defaultGateway := p.flag(top["promiscMode"], false), p.flag(top["isDefaultGateway"], false)
 	link := Link{
 		Gateway:       p.flag(top["isGateway"], p.strict()) || defaultGateway,
@@ -35,7 +35,7 @@ func (p *parser) link(top fields) Link {
 			(top.has("isGateway") || defaultGateway) && top.has("ipMasq") && !blank(top["ingressPolicy"]),
 	}
 	if link.Hairpin && link.Promisc {
-		p.invalid(top["hairpinMode"], "cannot be used with promiscMode, as in the reference bridge plugin; remove one of the two")
+		p.Invalid(top["hairpinMode"], "cannot be used with promiscMode, as in the reference bridge plugin; remove one of the two")
 	}
 	return link
 }
@@ -58,7 +58,7 @@ func (p *parser) iface(in input, req *Request) Interface {
 		iface.Bandwidth = p.bandwidth(in.runtime["bandwidth"])
 	}
 	if iface.LeaveDown && (len(req.IPAM.Ranges) > 0 || req.IPAM.Delegate != nil) {
-		p.invalid(in.top["disableContainerInterface"], `leaves no link for addresses; remove it, or write "ipam": {}`)
+		p.Invalid(in.top["disableContainerInterface"], `leaves no link for addresses; remove it, or write "ipam": {}`)
 	}
 	switch v := in.top["isDefaultGateway"]; {
 	case v.Type == gjson.True:
@@ -75,7 +75,7 @@ func (p *parser) mtu(v gjson.Result, sets []RangeSet) int {
 	}
 	mtu := p.number(v, minMTU, maxMTU)
 	if mtu != 0 && mtu < minMTUIPv6 && slices.ContainsFunc(sets, func(s RangeSet) bool { return s[0].Start.Is6() }) {
-		p.invalid(v, "is too small for IPv6; use %d or more", minMTUIPv6)
+		p.Invalid(v, "is too small for IPv6; use %d or more", minMTUIPv6)
 	}
 	return mtu
 }
@@ -84,7 +84,7 @@ func (p *parser) mtu(v gjson.Result, sets []RangeSet) int {
 func (p *parser) mac(in input) net.HardwareAddr {
 	from := setting{key: "MAC", text: in.env.mac}
 	for _, v := range []gjson.Result{in.args["mac"], in.runtime["mac"]} {
-		if text := p.text(v); text != "" {
+		if text := p.Text(v); text != "" {
 			from = setting{value: v, text: text}
 		}
 	}
@@ -129,9 +129,9 @@ func (p *parser) dns(in input) types.DNS {
 }
 
 func (p *parser) nameservers(list gjson.Result) (servers []string) {
-	p.each(list, func(v gjson.Result) {
+	p.Each(list, func(v gjson.Result) {
 		if _, err := netip.ParseAddr(v.Str); err != nil && p.strict() && v.Type == gjson.String {
-			p.invalid(v, notAnAddress)
+			p.Invalid(v, notAnAddress)
 			return
 		}
 		servers = append(servers, p.resolverText(v))
@@ -140,15 +140,15 @@ func (p *parser) nameservers(list gjson.Result) (servers []string) {
 }
 
 func (p *parser) resolverList(list gjson.Result) (texts []string) {
-	p.each(list, func(v gjson.Result) { texts = append(texts, p.resolverText(v)) })
+	p.Each(list, func(v gjson.Result) { texts = append(texts, p.resolverText(v)) })
 	return texts
 }
 
 // resolverText reads a value that a runtime will write into resolv.conf.
 func (p *parser) resolverText(v gjson.Result) string {
-	s := p.text(v)
+	s := p.Text(v)
 	if p.strict() && strings.ContainsFunc(s, unicode.IsControl) {
-		p.invalid(v, "holds a control character; remove it")
+		p.Invalid(v, "holds a control character; remove it")
 	}
 	return s
 }

@@ -13,7 +13,7 @@ var mappingKeys = []string{"hostPort", "containerPort", "protocol", "hostIP"}
 func (p *parser) ports(list gjson.Result) []Port {
 	var ports []Port
 	var offsets []int
-	p.each(list, func(v gjson.Result) {
+	p.Each(list, func(v gjson.Result) {
 		if port, ok := p.port(v); ok {
 			ports, offsets = append(ports, port), append(offsets, v.Index)
 		}
@@ -23,7 +23,7 @@ func (p *parser) ports(list gjson.Result) []Port {
 
 // port returns false for a mapping that is at fault or is to be skipped.
 func (p *parser) port(v gjson.Result) (Port, bool) {
-	before := p.failures
+	before := p.Failures
 	// No map here: a request may hold tens of thousands of these.
 	var hostPort, containerPort, protocol, hostIP gjson.Result
 	isObject := p.members(v, mappingKeys, func(key string, value gjson.Result) {
@@ -48,7 +48,7 @@ func (p *parser) port(v gjson.Result) (Port, bool) {
 	}
 	var usable bool
 	port.HostIP, usable = p.hostIP(hostIP)
-	return port, usable && p.failures == before
+	return port, usable && p.Failures == before
 }
 
 func (p *parser) portNumber(mapping gjson.Result, key string, v gjson.Result) uint16 {
@@ -59,7 +59,7 @@ func (p *parser) portNumber(mapping gjson.Result, key string, v gjson.Result) ui
 }
 
 func (p *parser) protocol(v gjson.Result) Protocol {
-	switch s := p.text(v); {
+	switch s := p.Text(v); {
 	case s == "" || strings.EqualFold(s, "tcp"):
 		return TCP
 	case strings.EqualFold(s, "udp"):
@@ -67,7 +67,7 @@ func (p *parser) protocol(v gjson.Result) Protocol {
 	case strings.EqualFold(s, "sctp"):
 		return SCTP
 	default:
-		p.invalid(v, "cannot be published; use tcp, udp or sctp")
+		p.Invalid(v, "cannot be published; use tcp, udp or sctp")
 		return 0
 	}
 }
@@ -75,7 +75,7 @@ func (p *parser) protocol(v gjson.Result) Protocol {
 // hostIP returns false for an address that no port can be published on. The
 // reference publishes nothing there and succeeds, so under its name it is no fault.
 func (p *parser) hostIP(v gjson.Result) (netip.Addr, bool) {
-	s := p.text(v)
+	s := p.Text(v)
 	if s == "" {
 		return netip.Addr{}, true
 	}
@@ -91,7 +91,7 @@ func (p *parser) hostIP(v gjson.Result) (netip.Addr, bool) {
 		return addr, true
 	}
 	if p.strict() {
-		p.invalid(v, "%s", why)
+		p.Invalid(v, "%s", why)
 	}
 	return netip.Addr{}, false
 }
@@ -141,7 +141,7 @@ func (p *parser) fold(ports []Port, offsets []int) []Port {
 			if ports[j].ContainerPort == port.ContainerPort || !p.strict() && j < i {
 				keep = false
 			} else if p.strict() || port.HostIP.IsUnspecified() {
-				p.invalid(gjson.Result{Type: gjson.Number, Raw: port.String(), Index: offsets[i]},
+				p.Invalid(gjson.Result{Type: gjson.Number, Raw: port.String(), Index: offsets[i]},
 					"leads to container port %d, but another mapping sends it to %d; pick another host port",
 					port.ContainerPort, ports[j].ContainerPort)
 			} else {

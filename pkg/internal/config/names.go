@@ -41,15 +41,15 @@ func madeOf(s, extra string) bool {
 // or rule, and otherwise "". It may start with a letter, a digit or a rune of
 // first, and go on with those or a rune of rest.
 func (p *parser) name(v gjson.Result, maxLen int, first, rest string) string {
-	s := p.text(v)
+	s := p.Text(v)
 	switch {
 	case s == "":
 	case !madeOf(s, first+rest):
-		p.invalid(v, "has a character that is not allowed; use only letters, digits and any of %s", first+rest)
+		p.Invalid(v, "has a character that is not allowed; use only letters, digits and any of %s", first+rest)
 	case !madeOf(s[:1], first):
-		p.invalid(v, "starts with %q; start it with a letter or a digit", s[:1])
+		p.Invalid(v, "starts with %q; start it with a letter or a digit", s[:1])
 	case len(s) > maxLen:
-		p.invalid(v, "is %d bytes long; shorten it to %d", len(s), maxLen)
+		p.Invalid(v, "is %d bytes long; shorten it to %d", len(s), maxLen)
 	default:
 		return s
 	}
@@ -69,7 +69,7 @@ func blank(v gjson.Result) bool { return !v.Exists() || v.Type == gjson.String &
 func (p *parser) bridgeName(v gjson.Result, network string) string {
 	switch name := p.name(v, maxLinkName, "_", ".-@=~"); {
 	case name == "all" || name == "default" || name == "lo":
-		p.invalid(v, "is a name that the kernel keeps for itself; pick another")
+		p.Invalid(v, "is a name that the kernel keeps for itself; pick another")
 		return ""
 	case !blank(v):
 		return name
@@ -96,7 +96,7 @@ func DefaultBridge(network string) string {
 func (p *parser) chainName(v gjson.Result) string {
 	name := p.name(v, maxChainName, "_", ".-:")
 	if slices.Contains(strings.Fields(reservedChains), name) || strings.HasPrefix(name, ListChainPrefix) {
-		p.invalid(v, "is a chain or target of iptables or of gangway; name a chain of your own, such as CNI-ADMIN")
+		p.Invalid(v, "is a chain or target of iptables or of gangway; name a chain of your own, such as CNI-ADMIN")
 		return ""
 	}
 	return name
@@ -104,12 +104,12 @@ func (p *parser) chainName(v gjson.Result) string {
 
 // path reads a file's or folder's name.
 func (p *parser) path(v gjson.Result) string {
-	s := p.text(v)
+	s := p.Text(v)
 	switch {
 	case strings.ContainsRune(s, 0):
-		p.invalid(v, "holds a NUL; remove it")
+		p.Invalid(v, "holds a NUL; remove it")
 	case s != "" && p.strict() && !filepath.IsAbs(s):
-		p.invalid(v, "would depend on the runtime's working folder; write an absolute path")
+		p.Invalid(v, "would depend on the runtime's working folder; write an absolute path")
 	default:
 		return s
 	}

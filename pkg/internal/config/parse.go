@@ -14,14 +14,14 @@ var Versions = []string{"0.1.0", "0.2.0", "0.3.0", "0.3.1", "0.4.0", "1.0.0", "1
 
 // Parse checks an ADD. Its error is the first fault found, with its CNI code.
 func Parse(role Role, stdin []byte, cniArgs string) (*Request, error) {
-	p := parser{role: role, limit: 1}
+	p := parser{Walker: Walker{Limit: 1}, role: role}
 	return p.parse(stdin, cniArgs)
 }
 
 // ParseStatus is Parse for STATUS, which comes without runtimeConfig: a
 // network that declares the ipRanges capability passes with no ranges.
 func ParseStatus(role Role, stdin []byte) (*Request, error) {
-	p := parser{role: role, limit: 1, offline: true}
+	p := parser{Walker: Walker{Limit: 1}, role: role, offline: true}
 	return p.parse(stdin, "")
 }
 
@@ -30,18 +30,18 @@ func ParseStatus(role Role, stdin []byte) (*Request, error) {
 // the two are the same. It returns every fault and ignored key, and as much
 // of the request as was valid.
 func Inspect(role Role, list, entry gjson.Result) (*Request, []Fault) {
-	p := parser{role: role, root: list, limit: maxFaults, offline: true}
+	p := parser{Walker: Walker{Root: list, Limit: maxFaults}, role: role, offline: true}
 	top := p.top(entry)
 	top["name"], top["cniVersion"] = Member(list, "name"), Member(list, "cniVersion")
-	return p.request(entry, top, ""), p.faults
+	return p.request(entry, top, ""), p.Faults
 }
 
 func (p *parser) parse(stdin []byte, cniArgs string) (*Request, error) {
 	var err error
-	if p.root, err = Decode(stdin); err != nil {
+	if p.Root, err = Decode(stdin); err != nil {
 		return nil, err
 	}
-	req := p.request(p.root, p.top(p.root), cniArgs)
+	req := p.request(p.Root, p.top(p.Root), cniArgs)
 	if err := p.err(); err != nil {
 		return nil, err
 	}
@@ -71,7 +71,7 @@ func (p *parser) request(entry gjson.Result, top fields, cniArgs string) *Reques
 		return req
 	}
 
-	req.Network = Network{Name: p.networkName(p.root, top["name"]), Parts: parts}
+	req.Network = Network{Name: p.networkName(p.Root, top["name"]), Parts: parts}
 	in := input{entry: entry, top: top, env: p.env(cniArgs)}
 	in.runtime = p.object(top["runtimeConfig"], Capabilities...)
 	p.members(top["capabilities"], Capabilities, func(_ string, v gjson.Result) { p.flag(v, false) })
@@ -108,14 +108,14 @@ func (p *parser) version(v gjson.Result) string {
 		return Versions[0]
 	}
 	if v.Type != gjson.String || !slices.Contains(Versions, v.Str) {
-		p.fail(types.ErrIncompatibleCNIVersion, v, `is not supported; use one of "%s"`, strings.Join(Versions, `", "`))
+		p.Fail(types.ErrIncompatibleCNIVersion, v, `is not supported; use one of "%s"`, strings.Join(Versions, `", "`))
 		return ""
 	}
 	return v.Str
 }
 
 func (p *parser) publish(top fields) Publish {
-	p.text(top["externalSetMarkChain"])
+	p.Text(top["externalSetMarkChain"])
 	publish := Publish{SNAT: p.flag(top["snat"], true), MasqAll: p.flag(top["masqAll"], false)}
 	if top.has("markMasqBit") {
 		p.number(top["markMasqBit"], 0, 31) // which has no effect
@@ -137,11 +137,11 @@ func (p *parser) firewall(top fields) Firewall {
 			fw.Backend = Backend(backend)
 		}
 		if fw.NeedsIptables = chain != ""; fw.NeedsIptables && !fw.Backend.Allows(BackendIptables) {
-			p.invalid(top["iptablesAdminChainName"], "needs iptables, but backend is %q; remove one of the two", backend)
+			p.Invalid(top["iptablesAdminChainName"], "needs iptables, but backend is %q; remove one of the two", backend)
 		}
 	} else {
 		// The reference takes any other back end for its default.
-		if backend := Backend(p.text(top["backend"])); backend == BackendIptables || backend == BackendFirewalld {
+		if backend := Backend(p.Text(top["backend"])); backend == BackendIptables || backend == BackendFirewalld {
 			fw.Backend = backend
 		}
 		fw.AcceptFirst, policies = true, policies[1:]

@@ -14,12 +14,12 @@ import (
 )
 
 func (p *parser) prevResult(v gjson.Result, version string) *types100.Result {
-	if !p.is(v, v.IsObject(), "an earlier plugin's result") {
+	if !p.Is(v, v.IsObject(), "an earlier plugin's result") {
 		return nil
 	}
 	result, err := decodeResult(v, cmp.Or(Member(v, "cniVersion").Str, version))
 	if err != nil {
-		p.fail(types.ErrDecodingFailure, v, "is not a CNI result (%s); check the plugin before this one", quote(err.Error()))
+		p.Fail(types.ErrDecodingFailure, v, "is not a CNI result (%s); check the plugin before this one", quote(err.Error()))
 		return nil
 	}
 	return result

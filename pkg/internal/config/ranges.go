@@ -19,14 +19,14 @@ func (p *parser) rangeSets(capability, ipam gjson.Result, f fields) (sets []Rang
 			return set
 		}
 		if len(set) > 0 && set[0].Start.Is4() != r.Start.Is4() {
-			p.invalid(f["subnet"], "is in one set with %s, of the other family; give each family a list of its own: [[{...}], [{...}]]", set[0].Subnet)
+			p.Invalid(f["subnet"], "is in one set with %s, of the other family; give each family a list of its own: [[{...}], [{...}]]", set[0].Subnet)
 			return set
 		}
 		origin[r] = f["subnet"]
 		return append(set, r)
 	}
 	readSet := func(list gjson.Result) {
-		if !p.is(list, list.IsArray(), `a list of lists, such as "ranges": [[{"subnet": "172.22.0.0/16"}]]`) {
+		if !p.Is(list, list.IsArray(), `a list of lists, such as "ranges": [[{"subnet": "172.22.0.0/16"}]]`) {
 			return
 		}
 		var set RangeSet
@@ -35,24 +35,24 @@ func (p *parser) rangeSets(capability, ipam gjson.Result, f fields) (sets []Rang
 			set = add(set, v, p.object(v, "subnet", "rangeStart", "rangeEnd", "gateway"))
 		}
 		if len(ranges) == 0 {
-			p.invalid(list, "is an empty set; add a range to it, or remove it")
+			p.Invalid(list, "is an empty set; add a range to it, or remove it")
 		} else if len(set) > 0 {
 			sets = append(sets, set)
 		}
 	}
 
-	p.each(capability, readSet)
+	p.Each(capability, readSet)
 	if !f.has("subnet") {
 		p.strayRangeKeys(f)
 	} else if set := add(nil, ipam, f); set != nil {
 		sets = append(sets, set)
 	}
-	p.each(f["ranges"], readSet)
+	p.Each(f["ranges"], readSet)
 
 	var widest Range
 	for _, r := range indexRanges(sets) {
 		if widest.Contains(r.Start) {
-			p.invalid(origin[r.Range], "overlaps the range %s-%s; use ranges that share no address", widest.Start, widest.End)
+			p.Invalid(origin[r.Range], "overlaps the range %s-%s; use ranges that share no address", widest.Start, widest.End)
 		}
 		if widest.End.Less(r.End) {
 			widest = r.Range
@@ -70,7 +70,7 @@ func (p *parser) strayRangeKeys(f fields) {
 	}
 	for _, key := range []string{"rangeStart", "rangeEnd", "gateway"} {
 		if !blank(f[key]) {
-			p.fail(code, f[key], "has no subnet beside it; move it next to the subnet that it belongs to")
+			p.Fail(code, f[key], "has no subnet beside it; move it next to the subnet that it belongs to")
 		}
 	}
 }
@@ -79,15 +79,15 @@ func (p *parser) addressRange(v gjson.Result, f fields) (Range, bool) {
 	if f != nil && !f.has("subnet") {
 		p.missing(v, "subnet", `add one, such as "subnet": "172.22.0.0/16"`)
 	}
-	subnet := p.subnet(f["subnet"])
+	subnet := p.Subnet(f["subnet"])
 	first := subnet.Addr()
 	switch {
 	case !subnet.IsValid():
 	case subnet.Bits() > first.BitLen()-2:
-		p.invalid(f["subnet"], "has no room for a gateway and a container; use a /%d or larger", first.BitLen()-2)
+		p.Invalid(f["subnet"], "has no room for a gateway and a container; use a /%d or larger", first.BitLen()-2)
 		subnet = netip.Prefix{}
 	case p.strict() && (first.IsLoopback() || first.IsMulticast() || first.IsUnspecified()):
-		p.invalid(f["subnet"], "holds addresses that no container can use; pick a private subnet, such as 172.22.0.0/16")
+		p.Invalid(f["subnet"], "holds addresses that no container can use; pick a private subnet, such as 172.22.0.0/16")
 		subnet = netip.Prefix{}
 	}
 	within := func(key string, absent netip.Addr) netip.Addr {
@@ -96,7 +96,7 @@ func (p *parser) addressRange(v gjson.Result, f fields) (Range, bool) {
 			return addr
 		}
 		if addr.IsValid() && subnet.IsValid() {
-			p.invalid(f[key], "is outside the subnet; pick an address in %s", subnet)
+			p.Invalid(f[key], "is outside the subnet; pick an address in %s", subnet)
 		}
 		return absent
 	}
@@ -111,7 +111,7 @@ func (p *parser) addressRange(v gjson.Result, f fields) (Range, bool) {
 		if !f.has(key) {
 			key = "rangeEnd"
 		}
-		p.invalid(f[key], "leaves the range %s-%s empty; make it start before it ends", r.Start, r.End)
+		p.Invalid(f[key], "leaves the range %s-%s empty; make it start before it ends", r.Start, r.End)
 		return r, false
 	}
 	return r, subnet.IsValid()

@@ -13,7 +13,7 @@ func Salvage(role Role, stdin []byte) Hints {
 	if err != nil {
 		return hints
 	}
-	p := parser{role: role, root: root, offline: true}
+	p := parser{Walker: Walker{Root: root}, role: role, offline: true}
 	top := p.top(root)
 	hints.CNIVersion = p.version(top["cniVersion"])
 	hints.Network = p.networkName(root, top["name"])

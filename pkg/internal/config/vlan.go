@@ -71,14 +71,14 @@ func (n Network) HostLink() string {
 func (p *parser) vlans(top fields) VLANs {
 	native, keepDefault := uint16(p.number(top["vlan"], 0, maxVLAN)), p.flag(top["preserveDefaultVlan"], false)
 	var listed VLANs
-	p.each(top["vlanTrunk"], func(v gjson.Result) {
+	p.Each(top["vlanTrunk"], func(v gjson.Result) {
 		f := p.object(v, "id", "minID", "maxID")
 		id, first, last := uint16(p.number(f["id"], 1, maxVLAN)), uint16(p.number(f["minID"], 1, maxVLAN)), uint16(p.number(f["maxID"], 1, maxVLAN))
 		switch {
 		case f.has("minID") != f.has("maxID"):
-			p.invalid(v, "has only one end of its range; write both minID and maxID, or id")
+			p.Invalid(v, "has only one end of its range; write both minID and maxID, or id")
 		case first > last && last != 0:
-			p.invalid(v, "has minID above maxID; swap them")
+			p.Invalid(v, "has minID above maxID; swap them")
 		case first != 0:
 			listed.Trunk = append(listed.Trunk, VLANRange{first, last})
 		}

@@ -10,13 +10,17 @@ import (
 	"strings"
 	"unicode/utf8"
 
+	"github.com/containernetworking/cni/pkg/types"
 	"github.com/tidwall/gjson"
 
 	"github.com/gangway-cni/gangway/pkg/internal/config"
 )
 
-// maxFaults bounds the work that a file which is no policy can cause.
-const maxFaults = 100
+const (
+	// maxFaults bounds the work that a file which is no policy can cause.
+	maxFaults     = 100
+	byteOrderMark = "\ufeff"
+)
 
 // Fault is one thing wrong with a file. Line and Column count from 1, and are
 // 0 for a file that could not be read.
@@ -35,82 +39,54 @@ func (f Fault) Error() string {
 	return fmt.Sprintf("%s:%d:%d: %s", f.File, f.Line, f.Column, f.Message)
 }
 
-// reader walks the JSON of one file. Its methods note a fault and go on with a
-// zero value, so that one run finds every fault.
-type reader struct {
-	path, content string
-	root          gjson.Result
-	faults        []Fault
-	// warns says that warnings are wanted.
-	warns bool
-	// overflowed says that the file has passed a limit, so that the rest is not read.
-	overflowed bool
+// decode checks a file's syntax, and returns its root, which does not exist if that is wrong.
+func (p *parser) decode(data []byte) gjson.Result {
+	text := bytes.TrimPrefix(data, []byte(byteOrderMark))
+	switch {
+	case len(data) > maxSize:
+		p.at(0, "the file is over 1 MiB; split it")
+	case !utf8.Valid(text) || bytes.IndexByte(text, 0) >= 0:
+		p.at(0, "the file is not UTF-8; save it as UTF-8")
+	case len(bytes.TrimSpace(text)) == 0:
+		p.at(0, `the file is empty; remove it, or write {"policies": []}`)
+	case !json.Valid(text):
+		err, offset := json.Unmarshal(text, new(json.RawMessage)), 0
+		if syntax, ok := errors.AsType[*json.SyntaxError](err); ok {
+			offset = max(int(syntax.Offset)-1, 0)
+		}
+		p.at(offset, fmt.Sprintf("not JSON: %v; JSON has straight double quotes, no comments and no trailing commas", err))
+	default:
+		return gjson.ParseBytes(text)
+	}
+	return gjson.Result{}
 }
 
-// open checks the file's syntax, and reports whether there is a root to walk.
-func (r *reader) open(s Source) bool {
+// placed returns the faults of the walk over s, in the order of their places.
+func (p *parser) placed(s Source) (faults []Fault) {
 	if s.Err != nil {
 		cause := s.Err
 		if pathErr, ok := errors.AsType[*fs.PathError](cause); ok {
 			cause = pathErr.Err
 		}
-		r.faults = append(r.faults, Fault{File: s.Path, Message: fmt.Sprintf("cannot be read: %v; mend or remove it", cause)})
-		return false
+		return []Fault{{File: s.Path, Message: fmt.Sprintf("cannot be read: %v; mend or remove it", cause)}}
 	}
-	data := bytes.TrimPrefix(s.Data, []byte("\ufeff"))
-	r.content = string(data)
-	switch {
-	case len(s.Data) > maxSize:
-		r.at(0, "the file is over 1 MiB; split it")
-	case !utf8.Valid(data) || bytes.IndexByte(data, 0) >= 0:
-		r.at(0, "the file is not UTF-8; save it as UTF-8")
-	case len(bytes.TrimSpace(data)) == 0:
-		r.at(0, `the file is empty; remove it, or write {"policies": []}`)
-	case !json.Valid(data):
-		r.syntax(json.Unmarshal(data, new(json.RawMessage)))
-	default:
-		r.root = gjson.Parse(r.content)
+	slices.SortStableFunc(p.Faults, func(a, b config.Fault) int { return a.Offset - b.Offset })
+	for _, f := range p.Faults {
+		line, column := config.Position(strings.TrimPrefix(string(s.Data), byteOrderMark), f.Offset)
+		faults = append(faults, Fault{s.Path, line, column, f.Ignored(), f.Message})
 	}
-	return r.root.Exists()
+	return faults
 }
 
-func (r *reader) syntax(err error) {
-	offset := 0
-	if syntax, ok := errors.AsType[*json.SyntaxError](err); ok {
-		offset = max(int(syntax.Offset)-1, 0)
+func (p *parser) at(offset int, message string) {
+	p.Report(types.ErrInvalidNetworkConfig, offset, func() string { return message })
+}
+
+// warn notes what is valid but has no effect. Warnings must not crowd out an error.
+func (p *parser) warn(v gjson.Result, format string, args ...any) {
+	if p.warns && len(p.Faults) < maxFaults/2 {
+		p.Fail(0, v, format, args...)
 	}
-	r.at(offset, fmt.Sprintf("not JSON: %v; JSON has straight double quotes, no comments and no trailing commas", err))
-}
-
-func (r *reader) at(offset int, message string) { r.note(offset, false, message) }
-
-func (r *reader) note(offset int, warning bool, message string) {
-	line, column := config.Position(r.content, offset)
-	r.faults = append(r.faults, Fault{r.path, line, column, warning, message})
-}
-
-// full reports whether more faults of a kind would be too many. Warnings must
-// not crowd out an error.
-func (r *reader) full(warning bool) bool {
-	return warning && len(r.faults) >= maxFaults/2 || len(r.faults) >= maxFaults
-}
-
-// invalid notes an error in v. The text continues a sentence that starts with
-// v's path and value.
-func (r *reader) invalid(v gjson.Result, format string, args ...any) {
-	if !r.full(false) {
-		r.note(v.Index, false, r.subject(v)+fmt.Sprintf(format, args...))
-	}
-}
-
-func (r *reader) warn(v gjson.Result, format string, args ...any) {
-	if r.warns && !r.full(true) {
-		r.note(v.Index, true, r.subject(v)+fmt.Sprintf(format, args...))
-	}
-}
-
-func (r *reader) subject(v gjson.Result) string {
-	return strings.TrimPrefix(config.Path(r.root, v.Index)+" "+config.Show(v)+" ", " ")
 }
 
 // field is a key that an object may have, and where to put its value.
@@ -122,9 +98,8 @@ type field struct {
 // object fills fields from v, and reports whether v is an object with no other
 // key. Unlike a conflist's, a null or a repeated key is an error here, since
 // ignoring either could open what was meant to be closed.
-func (r *reader) object(v gjson.Result, fields ...field) bool {
-	if !v.IsObject() {
-		r.invalid(v, "has the wrong type; write an object, in { }")
+func (p *parser) object(v gjson.Result, fields ...field) bool {
+	if !p.IsObject(v) {
 		return false
 	}
 	clean := true
@@ -133,9 +108,9 @@ func (r *reader) object(v gjson.Result, fields ...field) bool {
 		switch {
 		case i < 0:
 			clean = false
-			r.badKey(key, "is not a known key; "+suggest(key.Str, fields))
+			p.badKey(key, "is not a known key; "+suggest(key.Str, fields))
 		case fields[i].value.Exists():
-			r.badKey(key, "is a duplicate key; remove one")
+			p.badKey(key, "is a duplicate key; remove one")
 		default:
 			*fields[i].value = value
 		}
@@ -144,10 +119,8 @@ func (r *reader) object(v gjson.Result, fields ...field) bool {
 	return clean
 }
 
-func (r *reader) badKey(key gjson.Result, text string) {
-	if !r.full(false) {
-		r.at(key.Index, config.Path(r.root, key.Index)+" "+text)
-	}
+func (p *parser) badKey(key gjson.Result, text string) {
+	p.Report(types.ErrInvalidNetworkConfig, key.Index, func() string { return config.Path(p.Root, key.Index) + " " + text })
 }
 
 func suggest(key string, fields []field) string {
@@ -161,38 +134,14 @@ func suggest(key string, fields []field) string {
 	return "here you can write " + strings.Join(known, ", ")
 }
 
-// each visits the values of a list that may be absent, and counts them.
-func (r *reader) each(list gjson.Result, visit func(gjson.Result)) (count int) {
-	if !list.IsArray() {
-		if list.Exists() {
-			r.invalid(list, "has the wrong type; write a list, in [ ]")
-		}
-		return 0
-	}
-	list.ForEach(func(_, v gjson.Result) bool {
-		count++
-		visit(v)
-		return !r.overflowed && !r.full(false)
-	})
-	return count
-}
-
-// text reports whether v is a string. It may be absent.
-func (r *reader) text(v gjson.Result) bool {
-	if v.Exists() && v.Type != gjson.String {
-		r.invalid(v, "has the wrong type; write a string, in double quotes")
-	}
-	return v.Type == gjson.String
-}
-
 // word returns a string that may be absent, but not empty.
-func (r *reader) word(v gjson.Result) string {
+func (p *parser) word(v gjson.Result) string {
 	switch {
-	case !r.text(v):
+	case p.Text(v) == "" && v.Type != gjson.String:
 	case v.Str == "":
-		r.invalid(v, "is empty; write a value")
+		p.Invalid(v, "is empty; write a value")
 	case len(v.Str) > maxWord:
-		r.invalid(v, "is over %d bytes; shorten it", maxWord)
+		p.Invalid(v, "is over %d bytes; shorten it", maxWord)
 	default:
 		return v.Str
 	}

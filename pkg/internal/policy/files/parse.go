@@ -1,7 +1,6 @@
 package files
 
 import (
-	"cmp"
 	"net/netip"
 	"slices"
 	"strconv"
@@ -12,6 +11,7 @@ import (
 	"github.com/tidwall/gjson"
 	"go4.org/netipx"
 
+	"github.com/gangway-cni/gangway/pkg/internal/config"
 	"github.com/gangway-cni/gangway/pkg/internal/ipconv"
 	"github.com/gangway-cni/gangway/pkg/internal/policy"
 )
@@ -26,10 +26,9 @@ const (
 
 // Parse returns the policies of sources, or the first Fault.
 func Parse(sources []Source) (*Set, error) {
-	p := parser{}
-	p.files(sources)
-	if len(p.faults) > 0 {
-		return nil, p.faults[0]
+	var p parser
+	if faults := p.files(sources); len(faults) > 0 {
+		return nil, faults[0]
 	}
 	return p.set, nil
 }
@@ -37,13 +36,15 @@ func Parse(sources []Source) (*Set, error) {
 // Inspect returns every fault and warning. If networks is not nil, a selector
 // that fits none of those names draws a warning.
 func Inspect(sources []Source, networks []string) []Fault {
-	p := parser{reader: reader{warns: true}, networks: networks}
-	p.files(sources)
-	return p.faults
+	p := parser{warns: true, networks: networks}
+	return p.files(sources)
 }
 
 type parser struct {
-	reader
+	config.Walker
+	path string
+	// warns says that warnings are wanted.
+	warns    bool
 	networks []string
 	set      *Set
 	// named holds the file of each policy's name.
@@ -51,28 +52,24 @@ type parser struct {
 	entries int
 }
 
-func (p *parser) files(sources []Source) {
+func (p *parser) files(sources []Source) (faults []Fault) {
 	p.set, p.named = &Set{groups: map[string]Selector{}}, map[string]string{}
-	var faults []Fault
 	for _, source := range sources {
-		p.reader = reader{path: source.Path, warns: p.warns}
-		if p.open(source) {
+		p.Walker, p.path = config.Walker{Limit: maxFaults}, source.Path
+		if p.Root = p.decode(source.Data); p.Root.Exists() {
 			p.file()
 		}
-		slices.SortStableFunc(p.faults, func(a, b Fault) int {
-			return cmp.Or(cmp.Compare(a.Line, b.Line), cmp.Compare(a.Column, b.Column))
-		})
-		faults = append(faults, p.faults...)
+		faults = append(faults, p.placed(source)...)
 	}
-	p.faults = faults
+	return faults
 }
 
 func (p *parser) file() {
 	var policies gjson.Result
-	if p.object(p.root, field{"policies", &policies}) && !policies.Exists() {
-		p.at(p.root.Index, `policies is missing; write {"policies": [...]}`)
+	if p.object(p.Root, field{"policies", &policies}) && !policies.Exists() {
+		p.at(p.Root.Index, `policies is missing; write {"policies": [...]}`)
 	}
-	p.each(policies, p.policy)
+	p.Each(policies, p.policy)
 }
 
 func (p *parser) policy(v gjson.Result) {
@@ -80,13 +77,13 @@ func (p *parser) policy(v gjson.Result) {
 	var rules [2]gjson.Result
 	clean := p.object(v, field{"name", &name}, field{"description", &description}, field{"select", &selector},
 		field{"ingress", &rules[policy.Ingress]}, field{"egress", &rules[policy.Egress]})
-	p.text(description)
+	p.Text(description)
 	out := Policy{Policy: policy.Policy{Name: p.word(name)}, File: p.path}
 	if file, taken := p.named[out.Name]; taken && out.Name != "" {
-		p.invalid(name, "is also the name of a policy in %s; rename one", file)
+		p.Invalid(name, "is also the name of a policy in %s; rename one", file)
 	}
 	if strings.ContainsFunc(out.Name, unicode.IsControl) {
-		p.invalid(name, "has a control character; remove it")
+		p.Invalid(name, "has a control character; remove it")
 	}
 	p.named[out.Name] = p.path
 	if selector.Exists() {
@@ -96,17 +93,17 @@ func (p *parser) policy(v gjson.Result) {
 	}
 	for _, d := range policy.Directions {
 		out.Limits[d] = rules[d].Exists()
-		p.each(rules[d], func(v gjson.Result) { out.Rules[d] = append(out.Rules[d], p.rule(v, d)) })
+		p.Each(rules[d], func(v gjson.Result) { out.Rules[d] = append(out.Rules[d], p.rule(v, d)) })
 	}
 	switch {
 	case len(p.set.Policies) >= maxPolicies:
-		p.overflowed = true
-		p.invalid(v, "is one policy too many; a host may have %d", maxPolicies)
+		p.Stopped = true
+		p.Invalid(v, "is one policy too many; a host may have %d", maxPolicies)
 	case !clean: // a key that seems to be missing is probably the misspelt one
 	case !name.Exists():
-		p.invalid(v, `has no name; add "name"`)
+		p.Invalid(v, `has no name; add "name"`)
 	case !selector.Exists():
-		p.invalid(v, `has no select; add it, or "select": {} for every workload`)
+		p.Invalid(v, `has no select; add it, or "select": {} for every workload`)
 	case out.Limits == [2]bool{}:
 		p.warn(v, `limits nothing; add "ingress" or "egress", where [] allows nothing`)
 	}
@@ -118,7 +115,7 @@ type selectorFields struct{ network, namespace, job gjson.Result }
 func (p *parser) selector(f selectorFields) Selector {
 	s := Selector{Network: p.word(f.network), Namespace: p.word(f.namespace), Job: p.word(f.job)}
 	if f.job.Exists() && !f.namespace.Exists() {
-		p.invalid(f.job, `needs a namespace, since authors name their own jobs; add "namespace", which may be "*"`)
+		p.Invalid(f.job, `needs a namespace, since authors name their own jobs; add "namespace", which may be "*"`)
 	}
 	if !p.warns {
 		return s
@@ -148,9 +145,9 @@ func alphanumericOr(s, others string) bool {
 
 func (p *parser) count(v gjson.Result) {
 	p.entries++
-	if p.entries > maxEntries && !p.overflowed {
-		p.overflowed = true
-		p.invalid(v, "is one too many; a host may have %d rules, peers and ports in all", maxEntries)
+	if p.entries > maxEntries && !p.Stopped {
+		p.Stopped = true
+		p.Invalid(v, "is one too many; a host may have %d rules, peers and ports in all", maxEntries)
 	}
 }
 
@@ -158,18 +155,20 @@ func (p *parser) rule(v gjson.Result, d policy.Direction) (rule policy.Rule) {
 	var peers, ports, description gjson.Result
 	p.count(v)
 	p.object(v, field{[...]string{"from", "to"}[d], &peers}, field{"ports", &ports}, field{"description", &description})
-	p.text(description)
+	p.Text(description)
 	// In NetworkPolicy an empty list means everything, which is seldom what is meant.
-	count := p.each(peers, func(v gjson.Result) { rule.Peers = append(rule.Peers, p.peer(v)) })
-	if count == 0 && peers.IsArray() {
-		p.invalid(peers, "is empty; remove the key to allow anyone, or the rule to allow nobody")
+	p.Each(peers, func(v gjson.Result) { rule.Peers = append(rule.Peers, p.peer(v)) })
+	if isEmptyList(peers) {
+		p.Invalid(peers, "is empty; remove the key to allow anyone, or the rule to allow nobody")
 	}
-	count = p.each(ports, func(v gjson.Result) { rule.Ports = append(rule.Ports, p.ports(v)...) })
-	if count == 0 && ports.IsArray() {
-		p.invalid(ports, "is empty; remove the key to allow every protocol, or the rule to allow none")
+	p.Each(ports, func(v gjson.Result) { rule.Ports = append(rule.Ports, p.ports(v)...) })
+	if isEmptyList(ports) {
+		p.Invalid(ports, "is empty; remove the key to allow every protocol, or the rule to allow none")
 	}
 	return rule
 }
+
+func isEmptyList(v gjson.Result) bool { return v.IsArray() && !v.Get("0").Exists() }
 
 func (p *parser) peer(v gjson.Result) (peer policy.Peer) {
 	var s selectorFields
@@ -190,7 +189,7 @@ func (p *parser) peer(v gjson.Result) (peer policy.Peer) {
 		kinds++
 		peer.Kind = flag.kind
 		if flag.value.Type != gjson.True {
-			p.invalid(*flag.value, "can only be true, without quotes; remove the peer to leave it out")
+			p.Invalid(*flag.value, "can only be true, without quotes; remove the peer to leave it out")
 		}
 	}
 	switch {
@@ -198,12 +197,12 @@ func (p *parser) peer(v gjson.Result) (peer policy.Peer) {
 		kinds++
 		peer = p.block(cidr, except)
 	case except.Exists() && clean:
-		p.invalid(except, `needs a cidr; add "cidr"`)
+		p.Invalid(except, `needs a cidr; add "cidr"`)
 	default:
 		p.count(v)
 	}
 	if kinds > 1 {
-		p.invalid(v, "is several peers in one; give a selector, sameNamespace, cidr, host and outside a { } each")
+		p.Invalid(v, "is several peers in one; give a selector, sameNamespace, cidr, host and outside a { } each")
 	}
 	if peer.Kind == policy.Group {
 		selector := p.selector(s)
@@ -222,7 +221,7 @@ var notUnicast = sync.OnceValue(func() *netipx.IPSet {
 
 func (p *parser) block(cidr, except gjson.Result) policy.Peer {
 	peer := policy.Peer{Kind: policy.Block, CIDR: p.subnet(cidr)}
-	p.each(except, func(v gjson.Result) {
+	p.Each(except, func(v gjson.Result) {
 		hole := p.subnet(v)
 		if hole.IsValid() && peer.CIDR.IsValid() && !hole.Overlaps(peer.CIDR) {
 			p.warn(v, "is outside %s, and so takes nothing from it; correct or remove it", peer.CIDR)
@@ -246,18 +245,11 @@ func (p *parser) block(cidr, except gjson.Result) policy.Peer {
 }
 
 func (p *parser) subnet(v gjson.Result) netip.Prefix {
-	prefix, err := netip.ParsePrefix(v.Str)
-	switch {
-	case err != nil:
-		p.invalid(v, "is not a subnet; write an address and a prefix length, such as 192.0.2.0/24, or 192.0.2.7/32 for one host")
-	case prefix.Addr().Is4In6():
-		p.invalid(v, "is IPv4 written as IPv6; write the IPv4 subnet")
-	case prefix != prefix.Masked():
-		p.invalid(v, "has host bits set; write %s", prefix.Masked())
-	default:
-		return prefix
+	if _, err := netip.ParsePrefix(v.Str); err != nil {
+		p.Invalid(v, "is not a subnet; write an address and a prefix length, such as 192.0.2.0/24, or 192.0.2.7/32 for one host")
+		return netip.Prefix{}
 	}
-	return netip.Prefix{}
+	return p.Subnet(v)
 }
 
 func (p *parser) ports(v gjson.Result) []policy.Port {
@@ -269,7 +261,7 @@ func (p *parser) ports(v gjson.Result) []policy.Port {
 	}
 	first, last := portNumber(low), portNumber(high)
 	if first == 0 || last < first {
-		p.invalid(v, `is not a port; write one from 1 to 65535, as in "53", "443/tcp" or "8000-8100/udp"`)
+		p.Invalid(v, `is not a port; write one from 1 to 65535, as in "53", "443/tcp" or "8000-8100/udp"`)
 		return nil
 	}
 	if !named {
@@ -280,7 +272,7 @@ func (p *parser) ports(v gjson.Result) []policy.Port {
 			return []policy.Port{{Protocol: known, First: first, Last: last}}
 		}
 	}
-	p.invalid(v, "has an unknown protocol; use tcp, udp or sctp")
+	p.Invalid(v, "has an unknown protocol; use tcp, udp or sctp")
 	return nil
 }
 

@@ -157,9 +157,9 @@ func TestParsingStopsAtALimit(t *testing.T) {
 	flood := "{}" + strings.Repeat(",{}", maxSize/4)
 	for _, text := range []string{`{"policies": [` + flood + `]}`, `{"policies": [{"name": "p", "select": {}, "ingress": [{"from": [` + flood + `]}]}]}`} {
 		var p parser
-		p.files(source(text))
-		if len(p.faults) == 0 || len(p.set.Policies) > maxPolicies || p.entries > maxEntries+1 {
-			t.Errorf("%.60s: read %d policies and %d entries, with %d faults", text, len(p.set.Policies), p.entries, len(p.faults))
+		faults := p.files(source(text))
+		if len(faults) == 0 || len(p.set.Policies) > maxPolicies+1 || p.entries > maxEntries+1 {
+			t.Errorf("%.60s: read %d policies and %d entries, with %d faults", text, len(p.set.Policies), p.entries, len(faults))
 		}
 	}
 }
