@@ -115,14 +115,17 @@ func TestPolicyChangesInOneTransaction(t *testing.T) {
 	conn := s.web.Dial(rig.TCP(s.db.IPv4, 80))
 	s.host.WritePolicy("jobs.json", `{"policies": [{"name": "new", "select": {"namespace": "*", "job": "db"}, "ingress": [{"from": [{"namespace": "team-b"}]}]}]}`)
 	s.db.MustCheck(mynet, rig.Job("team-a", "db"), rig.Publish(s.ports[s.db], 80))
-	if second := s.host.StartPaused(s.repairCommand(), rig.NftTransaction, 2); second.Stopped || second.Finish().ExitCode != 0 {
-		t.Error("repair did not apply the file in one transaction")
+	// The second transaction only lets allowed connections pass unjudged again.
+	if second := s.host.StartPaused(s.repairCommand(), rig.NftTransaction, 2); second.Stopped {
+		second.Kill()
 	}
 	s.web, s.other = s.other, s.web
 	s.wantApart()
-	if _, err := conn.Ask(10 * time.Second); err != nil {
-		t.Errorf("an open connection was cut: %v", err)
+	if _, err := conn.Ask(300 * time.Millisecond); err == nil {
+		t.Error("a connection that is now forbidden goes on")
 	}
+	s.host.MustGangway("repair")
+	wantText(t, s.host.Run("nft", "list chain inet gangway_policy allowed_ingress"), "accept")
 
 	s.host.Run("rm", rig.PolicyDir+"/jobs.json")
 	s.job("team-a", "next")
@@ -231,10 +234,15 @@ func TestPolicyEndsFlowsLaidInWait(t *testing.T) {
 					t.Fatalf("%v got through as a reply", addr)
 				}
 			}
+			// One that is laid now is judged by its first reply, and only the first policy allows it.
 			lay()
+			allowed, timeout := name == "the newcomer may not send", 300*time.Millisecond
+			if allowed {
+				timeout = 10 * time.Second
+			}
 			for _, conn := range replies {
-				if _, err := conn.Ask(10 * time.Second); err != nil {
-					t.Errorf("a flow that is left in place lets nothing through: %v", err)
+				if _, err := conn.Ask(timeout); (err == nil) != allowed {
+					t.Errorf("a reply on a flow that is left in place: %v", err)
 				}
 			}
 		})

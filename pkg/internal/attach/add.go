@@ -217,7 +217,7 @@ func (a *addition) awaitLink() error {
 	if a.pair == nil {
 		return nil
 	}
-	// Known flows pass every policy, and the agent may have been down when the address's last pod went.
+	// Flows that were allowed pass unjudged, and the agent may have been down when the address's last pod went.
 	if a.request.NeedsAgent && a.Reused {
 		if err := a.host.Tables.ForgetAddresses(kernel.Addrs(a.Record.Addresses)); err != nil {
 			return err

@@ -16,7 +16,7 @@ import (
 )
 
 // PolicyTable names the inet table and the bridge table of the policy files.
-const PolicyTable = "gangway_policy"
+const PolicyTable = policy.FilesTable
 
 // Policies is the policies in force.
 //

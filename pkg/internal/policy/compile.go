@@ -6,7 +6,6 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/google/nftables/expr"
 	"go4.org/netipx"
 
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nft"
@@ -87,55 +86,46 @@ func digest(text string) string {
 	return fmt.Sprintf("%x", sum[:10])
 }
 
-func allowChain(d Direction, policy string) string {
-	return "allow_" + d.String() + "_" + identifier(policy)
+func allowChain(v view, policy string) string {
+	return v.name("allow_" + v.String() + "_" + identifier(policy))
 }
 
-// peerAddress is the field that holds the address of the other end.
-func peerAddress(f nft.Family, d Direction) nft.Field {
-	if d == Ingress {
-		return f.Src()
-	}
-	return f.Dst()
-}
-
-// toHost tells the input hook, which has no output device, from the forward
-// hook. Unlike a list of addresses, it covers broadcast and anycast.
-func toHost(op expr.CmpOp) nft.Phrase {
-	return nft.Meta(expr.MetaKeyOIF, 4).Compare(op, nft.Word(0)...)
-}
-
-// addPolicy adds a chain for each direction that policy limits. It accepts what
-// the policy allows, and returns the rest.
+// addPolicy adds the chains of each direction that policy limits. They accept what
+// the policy allows, and return the rest.
 func (t *builder) addPolicy(policy Policy) {
 	for _, d := range Directions {
 		if !policy.Limits[d] || len(policy.Rules[d]) == 0 {
 			continue
 		}
-		chain := nft.Chain{Name: allowChain(d, policy.Name)}
-		for i, rule := range policy.Rules[d] {
-			if name := portsChain(rule.Ports); name != "" {
-				t.addChain(nft.Chain{Name: name, Rules: portRules(rule.Ports)})
-			}
-			allow := allowPorts(rule.Ports)
-			for _, peer := range t.peers(rule.Peers, d) {
-				chain.Rules = append(chain.Rules, nft.NewRule(fmt.Sprintf("%s rule %d", d, i+1), peer, allow))
-			}
+		for _, v := range viewsOf(d) {
+			t.addChain(nft.Chain{Name: allowChain(v, policy.Name), Rules: t.allowRules(v, policy.Rules[d])})
 		}
-		t.addChain(chain)
 	}
+}
+
+func (t *builder) allowRules(v view, rules []Rule) (allowing []nft.Rule) {
+	for i, rule := range rules {
+		if name := portsChain(v, rule.Ports); name != "" && !t.chains[name] {
+			t.addChain(nft.Chain{Name: name, Rules: t.portRules(v, rule.Ports)})
+		}
+		allow := t.allowPorts(v, rule.Ports)
+		for _, peer := range t.peers(rule.Peers, v) {
+			allowing = append(allowing, nft.NewRule(fmt.Sprintf("%s rule %d", v, i+1), peer, allow))
+		}
+	}
+	return allowing
 }
 
 // peers returns phrases of which one matches for each of peers. SameNamespace
 // depends on the workload, and so is left to its chain.
-func (t *builder) peers(peers []Peer, d Direction) []nft.Phrase {
+func (t *builder) peers(peers []Peer, v view) []nft.Phrase {
 	if len(peers) == 0 {
 		return []nft.Phrase{nil}
 	}
 	// What the host sends never meets a policy, so only egress can be the host's.
 	var notHost nft.Phrase
-	if d == Egress {
-		notHost = toHost(nft.IsNot)
+	if v.Direction == Egress {
+		notHost = v.hostServes(nft.IsNot)
 	}
 	var phrases []nft.Phrase
 	var blocks, hostBlocks netipx.IPSetBuilder
@@ -143,26 +133,26 @@ func (t *builder) peers(peers []Peer, d Direction) []nft.Phrase {
 		switch {
 		case peer.Kind == Block:
 			blocks.AddSet(peer.Addrs())
-		case peer.Kind == Host && d == Egress && peer.CIDR.IsValid():
+		case peer.Kind == Host && v.Direction == Egress && peer.CIDR.IsValid():
 			hostBlocks.AddSet(peer.Addrs())
-		case peer.Kind == Host && d == Egress:
-			phrases = append(phrases, toHost(nft.Is))
+		case peer.Kind == Host && v.Direction == Egress:
+			phrases = append(phrases, v.hostServes(nft.Is))
 		case peer.Kind == Group:
 			for _, f := range nft.Families {
 				set := t.set(groupSet(f, peer.Group))
-				phrases = append(phrases, slices.Concat(f.Only(), nft.In(set.Name, peerAddress(f, d))))
+				phrases = append(phrases, slices.Concat(f.Only(), nft.In(set.Name, v.peer(f))))
 			}
 		case peer.Kind == Outside:
 			for _, f := range nft.Families {
-				phrases = append(phrases, slices.Concat(notHost, f.Only(), nft.NotIn(workloadsSet(f).Name, peerAddress(f, d))))
+				phrases = append(phrases, slices.Concat(notHost, f.Only(), nft.NotIn(workloadsSet(f).Name, v.peer(f))))
 			}
 		}
 	}
-	return slices.Concat(phrases, t.blocks(notHost, &blocks, d), t.blocks(toHost(nft.Is), &hostBlocks, d))
+	return slices.Concat(phrases, t.blocks(notHost, &blocks, v), t.blocks(v.hostServes(nft.Is), &hostBlocks, v))
 }
 
 // blocks returns a phrase for each family among blocks.
-func (t *builder) blocks(condition nft.Phrase, blocks *netipx.IPSetBuilder, d Direction) []nft.Phrase {
+func (t *builder) blocks(condition nft.Phrase, blocks *netipx.IPSetBuilder, v view) []nft.Phrase {
 	addrs, _ := blocks.IPSet() // whole sets cannot be invalid
 	var phrases []nft.Phrase
 	for _, f := range nft.Families {
@@ -177,14 +167,14 @@ func (t *builder) blocks(condition nft.Phrase, blocks *netipx.IPSetBuilder, d Di
 		}
 		set.Name = "cidr" + f.Suffix() + "_" + digest(content.String())
 		t.set(set)
-		phrases = append(phrases, slices.Concat(condition, f.Only(), nft.In(set.Name, peerAddress(f, d))))
+		phrases = append(phrases, slices.Concat(condition, f.Only(), nft.In(set.Name, v.peer(f))))
 	}
 	return phrases
 }
 
 // portsChain names the chain that accepts ports, or is empty if one rule can.
 // With it, the rules grow with the peers plus the ports, not with their product.
-func portsChain(ports []Port) string {
+func portsChain(v view, ports []Port) string {
 	if len(ports) == 0 || len(ports) == 1 && ports[0].Name == "" {
 		return ""
 	}
@@ -192,35 +182,35 @@ func portsChain(ports []Port) string {
 	for _, port := range ports {
 		fmt.Fprintf(&content, "%d %d %d %q", port.Protocol, port.First, port.Last, port.Name)
 	}
-	return "ports_" + digest(content.String())
+	return v.name("ports_" + v.String() + "_" + digest(content.String()))
 }
 
 // allowPorts ends a rule whose peer has matched.
-func allowPorts(ports []Port) nft.Phrase {
-	if chain := portsChain(ports); chain != "" {
+func (t *builder) allowPorts(v view, ports []Port) nft.Phrase {
+	if chain := portsChain(v, ports); chain != "" {
 		return nft.Jump(chain)
 	}
 	if len(ports) == 0 {
-		return nft.Accept()
+		return t.allow(v)
 	}
-	return portRules(ports)[0].Words
+	return t.portRules(v, ports)[0].Words
 }
 
-func portRules(ports []Port) []nft.Rule {
+func (t *builder) portRules(v view, ports []Port) []nft.Rule {
 	var rules []nft.Rule
 	for _, port := range ports {
 		protocol := nft.Protocol(uint8(port.Protocol))
 		switch {
 		case port.Name != "":
 			for _, f := range nft.Families {
-				rules = append(rules, nft.NewRule("a named port", f.Only(), protocol, nft.In(namedPortSet(f, port).Name, f.Dst(), nft.Dport), nft.Accept()))
+				rules = append(rules, nft.NewRule("a named port", f.Only(), protocol, nft.In(namedPortSet(f, port).Name, v.server(f), v.port()), t.allow(v)))
 			}
 		case port.First == 0:
-			rules = append(rules, nft.NewRule("every port", protocol, nft.Accept()))
+			rules = append(rules, nft.NewRule("every port", protocol, t.allow(v)))
 		case port.Last <= port.First:
-			rules = append(rules, nft.NewRule("a port", protocol, nft.Dport.Compare(nft.Is, nft.Port(port.First)...), nft.Accept()))
+			rules = append(rules, nft.NewRule("a port", protocol, v.port().Compare(nft.Is, nft.Port(port.First)...), t.allow(v)))
 		default:
-			rules = append(rules, nft.NewRule("a range of ports", protocol, nft.Dport.Between(nft.Port(port.First), nft.Port(port.Last)), nft.Accept()))
+			rules = append(rules, nft.NewRule("a range of ports", protocol, v.port().Between(nft.Port(port.First), nft.Port(port.Last)), t.allow(v)))
 		}
 	}
 	return rules

@@ -1,6 +1,8 @@
 package policy
 
 import (
+	"slices"
+
 	"github.com/gangway-cni/gangway/pkg/internal/drift"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nft"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/ruleset"
@@ -28,21 +30,37 @@ func (e *Enforcer) Verify(rs Ruleset) ([]drift.Fault, error) {
 	return d.Faults, err
 }
 
-// Sync brings the kernel to rs, in one transaction.
+// Sync brings the kernel to rs, in one transaction, and cuts the open connections
+// that rs forbids. So rs must be whole: never what is known so far of a cluster.
 func (e *Enforcer) Sync(rs Ruleset) error { return e.conn.Apply(e.Describe(rs)...) }
 
 // Update replaces some workloads with others, in one transaction, at a cost that
 // does not depend on the rest. Either list may be empty. p must be that of the
-// last Sync. After an error nothing has changed, and Sync puts things right.
+// last Sync. After an error, Sync puts things right.
 //
 // It refuses an address that the kernel has for another workload than these. A new
 // owner would inherit that one's groups, and an old one would take its rules away.
+//
+// If a workload stays and loses anything, open connections are judged again. Those
+// of an address that changes hands are the caller's to end.
 func (e *Enforcer) Update(p *Program, before, after []Workload) error {
-	d, err := e.conn.DiffPart(e.Part(p, before...), e.Part(p, after...))
+	inet, bridge := e.part(p, after)
+	if anyStays(before, after) {
+		inet.addAllowedChains()
+	}
+	d, err := e.conn.DiffPart(e.Part(p, before...), []nft.Table{inet.Table, bridge.Table})
 	if err != nil {
 		return err
 	}
 	return d.Mend()
+}
+
+func anyStays(before, after []Workload) bool {
+	names := map[string]bool{}
+	for _, w := range before {
+		names[w.Name] = true
+	}
+	return slices.ContainsFunc(after, func(w Workload) bool { return names[w.Name] })
 }
 
 // Has reports whether the kernel has rules for w, a workload on this host.
@@ -53,15 +71,4 @@ func (e *Enforcer) Has(w Workload) (bool, error) {
 	}
 	owners, err := e.owners(w.Addrs)
 	return owners[identifier(w.Name)], err
-}
-
-// Drops returns what the named workload's policies have refused. The counts
-// start again when the policies that select it change.
-func (e *Enforcer) Drops(workload string) (drops Drops, err error) {
-	for _, d := range Directions {
-		if drops[d], err = e.conn.Counted(e.inet, workloadChain(d, workload)); err != nil {
-			return Drops{}, err
-		}
-	}
-	return drops, nil
 }

@@ -7,6 +7,7 @@ import (
 	"net/netip"
 	"slices"
 	"testing"
+	"time"
 
 	"github.com/gangway-cni/gangway/pkg/internal/kernel"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nft"
@@ -107,6 +108,46 @@ func TestNamedPortsAndRemotePeers(t *testing.T) {
 	client.Reaches(rig.TCP(remote.IPv4, 80), "remote")
 	client.Reaches(rig.TCP(remote.IPv6, 80), "remote")
 	client.Blocked(remote.Port(81)...)
+}
+
+func TestAPeerThatLosesItsGroupLosesItsConnections(t *testing.T) {
+	lan := rig.NewLAN(t)
+	e := enforce(t, lan.Host("host"))
+	client, from := e.attach("client", "out")
+	rs := Ruleset{Workloads: []Workload{from}, Policies: []Policy{limiting("out", Egress, Rule{Peers: []Peer{{Group: "db"}}})}}
+	var servers []*rig.Node
+	for _, name := range []string{"loser", "keeper"} {
+		server := lan.Client(name)
+		server.Serve(80)
+		servers = append(servers, server)
+		rs.Workloads = append(rs.Workloads, Workload{Name: name, Remote: true, Addrs: server.Addrs(), Groups: []string{"db"}})
+	}
+	e.sync(rs)
+	conns := map[*rig.Node][]*rig.Conn{}
+	for _, server := range servers {
+		for _, target := range server.Port(80) {
+			conn := client.Dial(target)
+			if _, err := conn.Ask(10 * time.Second); err != nil {
+				t.Fatal(err)
+			}
+			conns[server] = append(conns[server], conn)
+		}
+	}
+
+	before := rs.Workloads[1]
+	rs.Workloads[1].Groups = nil
+	if err := e.update(rs, []Workload{before}, rs.Workloads[1:2]); err != nil {
+		t.Fatal(err)
+	}
+	e.wantInStep(rs)
+	for i, lost := range conns[servers[0]] {
+		if _, err := lost.Ask(200 * time.Millisecond); err == nil {
+			t.Errorf("the connection to %v goes on", lost.RemoteAddr())
+		}
+		if _, err := conns[servers[1]][i].Ask(10 * time.Second); err != nil {
+			t.Errorf("an allowed connection was cut: %v", err)
+		}
+	}
 }
 
 func TestUnknownVethIsClosed(t *testing.T) {

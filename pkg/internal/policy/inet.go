@@ -9,42 +9,81 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nft"
 )
 
-// The inet table judges the first packet of each flow, by address:
+// The inet table judges each connection by address, and labels those that it allows:
 //
 //	forward_egress  ─┐
-//	input           ─┴─ saddr ─> egress_of_WORKLOAD  ─┬─> common
-//	forward_ingress ─── daddr ─> ingress_of_WORKLOAD ─┼─> allow_DIRECTION_POLICY ─> ports_HASH
+//	input_egress    ─┴─ saddr ─> egress_of_WORKLOAD  ─┬─> common
+//	forward_ingress ─── daddr ─> ingress_of_WORKLOAD ─┼─> allow_DIRECTION_POLICY ─> ports_DIRECTION_HASH
 //	                                                  └─> counter drop
 //
 // Each direction has a base chain of its own, so that an accept by the sender's
-// policies ends only that chain, and the receiver's still have their say.
+// policies ends only that chain, and the receiver's still have their say. The
+// chains whose names start with reply_ do the same for the server's packets: see view.
 
 const (
-	commonChain = "common"
+	commonChain  = "common"
+	repliesChain = "only_replies"
 	// priority follows gangway's ingressPolicy, and comes before the host's filter.
 	priority = -9
 )
 
-func (t *builder) addInetChains() {
-	for _, base := range []struct {
-		name string
-		hook uint32
-		d    Direction
-	}{
-		{"forward_egress", unix.NF_INET_FORWARD, Egress},
-		{"forward_ingress", unix.NF_INET_FORWARD, Ingress},
-		{"input_egress", unix.NF_INET_LOCAL_IN, Egress},
-	} {
-		rules := []nft.Rule{nft.NewRule("known flows", nft.Known(), nft.Accept())}
-		for _, f := range nft.Families {
-			own := f.Src()
-			if base.d == Ingress {
-				own = f.Dst()
-			}
-			rules = append(rules, nft.NewRule("limited workloads", f.Only(), nft.Vmap(t.set(dispatchMap(f, base.d)).Name, own)))
-		}
-		t.addChain(nft.Chain{Name: base.name, Type: "filter", Hook: base.hook, Priority: priority, Rules: rules})
+// labels holds, by Direction, the conntrack label of the connections that a table
+// has allowed. They pass unjudged until package nft takes it off again.
+type labels [2]uint8
+
+// allow accepts a packet and the rest of its connection.
+func (t *builder) allow(v view) nft.Phrase {
+	return slices.Concat(nft.SetCtLabel(t.labels[v.Direction]), nft.Accept())
+}
+
+func allowedChain(d Direction) string { return "allowed_" + d.String() }
+
+func (t *builder) addAllowedChains() {
+	for d, label := range t.labels {
+		t.addChain(nft.Chain{Name: allowedChain(Direction(d)), Trusts: []uint8{label}, Rules: []nft.Rule{
+			nft.NewRule("allowed under these policies", established(), nft.CtLabel(label), nft.Accept()),
+		}})
 	}
+}
+
+func established() nft.Phrase { return nft.CtState(expr.CtStateBitESTABLISHED) }
+
+func (t *builder) addBaseChain(name string, hook uint32, v view, filter ...nft.Rule) {
+	rules := append([]nft.Rule{nft.NewRule("judged already", nft.Jump(allowedChain(v.Direction)))}, filter...)
+	for _, f := range nft.Families {
+		rules = append(rules, nft.NewRule("limited workloads", f.Only(), nft.Vmap(t.set(dispatchMap(f, v)).Name, v.own(f))))
+	}
+	t.addChain(nft.Chain{Name: v.name(name + "_" + v.String()), Type: "filter", Hook: hook, Priority: priority, Rules: rules})
+}
+
+func (t *builder) addInetChains() {
+	reply := nft.Ct(expr.CtKeyDIRECTION, 1).Compare(nft.Is, 1)
+	expected := nft.NewRule("announced by another connection", nft.Ct(expr.CtKeySTATUS, 4).HasAny(nft.StatusExpected), nft.Accept())
+	requests := []nft.Rule{
+		nft.NewRule("the server's packets", reply, nft.Accept()),
+		nft.NewRule("ICMP errors", nft.CtState(expr.CtStateBitRELATED), nft.Accept()),
+		expected,
+	}
+	replies := nft.NewRule("the client's packets", nft.Jump(repliesChain))
+	for _, d := range Directions {
+		t.addBaseChain("forward", unix.NF_INET_FORWARD, view{d, false}, requests...)
+		t.addBaseChain("forward", unix.NF_INET_FORWARD, view{d, true}, replies)
+	}
+	t.addBaseChain("input", unix.NF_INET_LOCAL_IN, view{Egress, false}, requests...)
+	t.addBaseChain("output", unix.NF_INET_LOCAL_OUT, view{Egress, true}, replies)
+	t.addAllowedChains()
+
+	// Conntrack takes the first sender that it sees for the client. If it missed
+	// the handshake, as during a flush, either end may be, so both must be allowed.
+	const flagsOffset, syn = 13, 2
+	midstream := slices.Concat(nft.CtState(expr.CtStateBitNEW), nft.Protocol(unix.IPPROTO_TCP),
+		nft.Payload(expr.PayloadBaseTransportHeader, flagsOffset, 1).Masked([]byte{syn}, nft.Is, 0))
+	t.addChain(nft.Chain{Name: repliesChain, Rules: []nft.Rule{
+		expected,
+		nft.NewRule("a reply", reply, established(), nft.Return()),
+		nft.NewRule("perhaps a reply", midstream, nft.Return()),
+		nft.NewRule("no reply", nft.Accept()),
+	}})
 
 	var rules []nft.Rule
 	for _, f := range nft.Families {

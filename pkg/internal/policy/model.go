@@ -3,7 +3,7 @@
 // The meaning is that of Kubernetes' NetworkPolicy. A workload that no policy
 // selects is open. One that a policy selects for a direction gets only what some
 // policy allows. Replies pass, and so does what the host sends to a workload and
-// what a workload sends to itself.
+// what a workload sends to itself. A connection lasts only while it is allowed.
 //
 // Selectors belong to the front ends, which are package files and the Kubernetes
 // agent. They say which policies select each workload and which groups it is in.

@@ -15,8 +15,8 @@ func declare(name string, key ...nftables.SetDatatype) nft.Set {
 func workloadsSet(f nft.Family) nft.Set { return declare("workloads"+f.Suffix(), f.AddrType) }
 
 // dispatchMap leads from a limited workload's address to its chain.
-func dispatchMap(f nft.Family, d Direction) nft.Set {
-	set := declare(d.String()+f.Suffix(), f.AddrType)
+func dispatchMap(f nft.Family, v view) nft.Set {
+	set := declare(v.name(v.String()+f.Suffix()), f.AddrType)
 	set.Data = nft.Type{nftables.TypeVerdict}
 	return set
 }
@@ -66,6 +66,7 @@ func limitedSet(f nft.Family) nft.Set { return declare("limited"+f.Suffix(), f.A
 // several times.
 type builder struct {
 	nft.Table
+	labels labels
 	sets   map[string]int
 	chains map[string]bool
 }

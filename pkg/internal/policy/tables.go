@@ -13,11 +13,21 @@ import (
 )
 
 // Tables is the inet table and the bridge table that hold one ruleset.
-type Tables struct{ inet, bridge ruleset.Table }
+type Tables struct {
+	inet, bridge ruleset.Table
+	labels       labels
+}
+
+// FilesTable names the tables of the policy files. A host may have one other pair, which is an agent's.
+const FilesTable = "gangway_policy"
 
 // TablesCalled returns the two tables of a name.
 func TablesCalled(name string) Tables {
-	return Tables{ruleset.Table{Family: unix.NFPROTO_INET, Name: name}, ruleset.Table{Family: unix.NFPROTO_BRIDGE, Name: name}}
+	own := labels{116, 117}
+	if name == FilesTable {
+		own = labels{114, 115}
+	}
+	return Tables{ruleset.Table{Family: unix.NFPROTO_INET, Name: name}, ruleset.Table{Family: unix.NFPROTO_BRIDGE, Name: name}, own}
 }
 
 // Part returns what some workloads add to the tables.
@@ -58,6 +68,7 @@ func comparePorts(a, b Port) int {
 // part returns what workloads add to the two tables.
 func (t Tables) part(p *Program, workloads []Workload) (inet, bridge *builder) {
 	inet, bridge = newBuilder(nft.Table{ID: t.inet, Piece: drift.Policy}), newBuilder(nft.Table{ID: t.bridge, Piece: drift.Policy})
+	inet.labels = t.labels
 	for _, w := range workloads {
 		p.addWorkload(inet, bridge, w)
 	}

@@ -10,8 +10,9 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nft"
 )
 
-func workloadChain(d Direction, workload string) string {
-	return d.String() + "_of_" + identifier(workload)
+// workloadChain takes a workload's identifier.
+func workloadChain(v view, owner string) string {
+	return v.name(v.String() + "_of_" + owner)
 }
 
 // addWorkload adds all that names w to the inet table and the bridge table.
@@ -26,7 +27,9 @@ func (p *Program) addWorkload(inet, bridge *builder, w Workload) {
 	for _, d := range Directions {
 		if policies := p.Limiting(w.Policies, d); len(policies) > 0 {
 			limited[d] = true
-			inet.addChain(chainOf(w, d, policies))
+			for _, v := range viewsOf(d) {
+				inet.addChain(inet.chainOf(w, v, policies))
+			}
 		}
 	}
 	for _, addr := range w.Addrs {
@@ -66,8 +69,11 @@ func addAddress(inet *builder, w Workload, addr netip.Addr, limited [2]bool) {
 		inet.addKey(selfSet(f), key, key)
 	}
 	for _, d := range Directions {
-		if limited[d] {
-			inet.addElement(dispatchMap(f, d), nft.Element{Key: string(key), Verdict: expr.Verdict{Kind: expr.VerdictGoto, Chain: workloadChain(d, w.Name)}})
+		if !limited[d] {
+			continue
+		}
+		for _, v := range viewsOf(d) {
+			inet.addElement(dispatchMap(f, v), nft.Element{Key: string(key), Verdict: expr.Verdict{Kind: expr.VerdictGoto, Chain: workloadChain(v, identifier(w.Name))}})
 		}
 	}
 }
@@ -93,28 +99,28 @@ func addVeth(bridge *builder, w Workload, limited [2]bool) {
 	}
 }
 
-// chainOf judges the new flows of one workload in one direction.
-func chainOf(w Workload, d Direction, policies []*Policy) nft.Chain {
+// chainOf judges one workload's connections.
+func (t *builder) chainOf(w Workload, v view, policies []*Policy) nft.Chain {
 	rules := []nft.Rule{nft.NewRule("whatever the policies", nft.Jump(commonChain))}
 	if w.DHCP {
-		rules = append(rules, nft.NewRule("DHCP", nft.IP4.Only(), dhcp(d), nft.Accept()))
+		rules = append(rules, nft.NewRule("DHCP", nft.IP4.Only(), v.dhcp(), nft.Accept()))
 	}
 	for _, policy := range policies {
 		purpose := fmt.Sprintf("policy %+q", policy.Name)
-		for _, rule := range policy.Rules[d] {
+		for _, rule := range policy.Rules[v.Direction] {
 			if w.Namespace == "" || !slices.ContainsFunc(rule.Peers, func(p Peer) bool { return p.Kind == SameNamespace }) {
 				continue
 			}
 			for _, f := range nft.Families {
 				// Only the set of a family that w has is sure to exist.
 				if slices.ContainsFunc(w.Addrs, func(a netip.Addr) bool { return a.Is6() == f.IPv6 }) {
-					rules = append(rules, nft.NewRule(purpose, f.Only(), nft.In(namespaceSet(f, w.Namespace).Name, peerAddress(f, d)), allowPorts(rule.Ports)))
+					rules = append(rules, nft.NewRule(purpose, f.Only(), nft.In(namespaceSet(f, w.Namespace).Name, v.peer(f)), t.allowPorts(v, rule.Ports)))
 				}
 			}
 		}
-		if len(policy.Rules[d]) > 0 {
-			rules = append(rules, nft.NewRule(purpose, nft.Jump(allowChain(d, policy.Name))))
+		if len(policy.Rules[v.Direction]) > 0 {
+			rules = append(rules, nft.NewRule(purpose, nft.Jump(allowChain(v, policy.Name))))
 		}
 	}
-	return nft.Chain{Name: workloadChain(d, w.Name), Rules: append(rules, nft.NewRule("no policy allows it", nft.Counter(), nft.Drop()))}
+	return nft.Chain{Name: workloadChain(v, identifier(w.Name)), Rules: append(rules, nft.NewRule("no policy allows it", nft.Counter(), nft.Drop()))}
 }

@@ -99,8 +99,9 @@ func (c *Conn) Apply(want ...Table) error {
 
 func (c *Conn) difference(all []*comparison, explain func(error) error) Difference {
 	d := Difference{Missing: map[string][]Element{}, Extra: map[string][]Element{}}
-	var patches []*patch
+	var patches, refills []*patch
 	for _, v := range all {
+		refills = append(refills, v.patch.distrust(v.want.Chains))
 		d.Faults, patches = append(d.Faults, v.faults...), append(patches, &v.patch)
 		for _, e := range v.patch.edits {
 			if e.set.Owned {
@@ -109,7 +110,11 @@ func (c *Conn) difference(all []*comparison, explain func(error) error) Differen
 		}
 	}
 	d.Mend = sync.OnceValue(func() error {
-		if err := c.write(patches); err != nil {
+		err := c.write(patches)
+		if err == nil {
+			err = c.trust(refills)
+		}
+		if err != nil {
 			return explain(err)
 		}
 		return nil

@@ -16,7 +16,7 @@ type patch struct {
 	createTable, deleteTable, wake bool
 	deleteSets, deleteChains       []string
 	addSets                        []Set
-	addChains                      []Chain
+	addChains, flushChains         []Chain
 	flushSets                      []string
 	edits                          []edit
 	deletions                      []deletion
@@ -48,7 +48,7 @@ func (p *patch) addSet(set Set) {
 }
 
 func (p *patch) empty() bool {
-	return !p.deleteTable && len(p.deleteSets)+len(p.deleteChains)+len(p.addChains)+len(p.edits)+len(p.deletions)+len(p.insertions) == 0
+	return !p.deleteTable && len(p.deleteSets)+len(p.deleteChains)+len(p.addChains)+len(p.flushChains)+len(p.edits)+len(p.deletions)+len(p.insertions) == 0
 }
 
 // write applies patches in one transaction, so that no packet meets half of them.
@@ -115,6 +115,10 @@ func (p *patch) add(b *batch) {
 	for _, set := range p.addSets {
 		b.expect(0)
 		b.err = errors.Join(b.err, b.AddSet(set.library(p.table), nil))
+	}
+	for _, chain := range p.flushChains {
+		b.expect(0)
+		b.FlushChain(chain.library(p.table))
 	}
 	for _, e := range p.edits {
 		b.addElements(p.table, e.set, e.add)

@@ -62,6 +62,9 @@ type Chain struct {
 	Rules    []Rule
 	// Network is empty for a chain that all networks need.
 	Network string
+	// Trusts holds the conntrack labels by which the chain's rules accept flows that the
+	// rest of the table has allowed. A change to the table takes them off: see labels.go.
+	Trusts []uint8
 }
 
 // Rule describes a rule.

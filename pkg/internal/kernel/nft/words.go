@@ -18,8 +18,9 @@ const (
 
 // Bits of a flow's ct status.
 const (
-	StatusSNAT = 1 << 4
-	StatusDNAT = 1 << 5
+	StatusExpected = 1 << 0
+	StatusSNAT     = 1 << 4
+	StatusDNAT     = 1 << 5
 )
 
 // A Field is something that a rule reads from a packet or its flow.
@@ -167,10 +168,12 @@ func CtReply() Phrase { return Ct(expr.CtKeyDIRECTION, 1).Compare(Is, 1) }
 // CtDNAT is "ct status dnat".
 func CtDNAT() Phrase { return Ct(expr.CtKeySTATUS, 4).HasAny(StatusDNAT) }
 
-// labelBits is the 128 labels of a flow, with one set.
-func labelBits(bit uint8) []byte {
+// labelBits is the 128 labels of a flow, with some set.
+func labelBits(labels ...uint8) []byte {
 	bits := make([]byte, 16)
-	bits[bit/8] = 1 << (bit % 8)
+	for _, bit := range labels {
+		bits[bit/8] |= 1 << (bit % 8)
+	}
 	return bits
 }
 

@@ -46,7 +46,7 @@ func (e *enforcer) sync() error {
 		}
 	}
 	d := e.refresh(withForeign(e.attachments, e.foreign))
-	// Known flows pass every policy, so an address's next owner must not find any.
+	// Flows that were allowed pass unjudged, so an address's next owner must not find any.
 	if err := e.flows.ForgetAddresses(d.released); err != nil {
 		slog.Error("could not end the flows of pods that have gone", "err", err)
 	}
