@@ -53,3 +53,35 @@ func TestNoCommandPrintsAJobsControlCharacters(t *testing.T) {
 		}
 	}
 }
+
+func TestATypoKeepsNoRunningJobOffline(t *testing.T) {
+	eachDockerSite(t, func(t *testing.T, s *dockerSite) {
+		const valid = `{"policies": [{"name": "web", "select": {"namespace": "default"}, "egress": [{"ports": ["443"]}]}]}`
+		wantMetrics := func(invalid, waiting float64) {
+			t.Helper()
+			page := s.host.MustGangway("metrics")
+			if sample(t, page, "policy_files_invalid") != invalid || sample(t, page, "attachments", `"waiting"`) != waiting {
+				t.Errorf("want %v invalid files and %v waiting jobs:\n%s", invalid, waiting, page)
+			}
+		}
+		s.internet.Serve(444)
+		s.web.ReachesAll(s.internet.Port(444), "internet")
+		s.host.WritePolicy("web.json", valid)
+		s.host.MustGangway("repair")
+		wantMetrics(0, 0)
+		s.host.WritePolicy("tenant.json", withTypo)
+
+		for _, lose := range []func(){s.stopDocker, s.reboot} {
+			lose()
+			s.startDocker()
+			wantMetrics(1, 1)
+			wantText(t, s.host.Gangway("repair").String(), "exit 1", "tenant.json")
+			s.wantBack()
+			wantMetrics(1, 0)
+			s.web.Blocked(s.internet.Port(444)...)
+			s.web.MustCheck(s.conflist, webJob...)
+		}
+		_, err := s.host.Container("new").Add(s.conflist, rig.Job("default", "new"))
+		wantCNIError(t, err, "tenant.json")
+	})
+}

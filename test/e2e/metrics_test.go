@@ -39,7 +39,7 @@ func TestPrometheusTakesTheMetricsAndTheManualsAlerts(t *testing.T) {
 		t.Fatal(err)
 	}
 	rules := regexp.MustCompile("(?s)```yaml\n(.*?)```").FindStringSubmatch(string(manual))[1]
-	if out := promtool(t, rules, "check", "rules", "/dev/stdin"); !strings.Contains(out, "3 rules found") {
+	if out := promtool(t, rules, "check", "rules", "/dev/stdin"); !strings.Contains(out, "5 rules found") {
 		t.Errorf("promtool: %s", out)
 	}
 	for _, name := range regexp.MustCompile(`gangway_\w+`).FindAllString(rules, -1) {

@@ -17,6 +17,7 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/ruleset"
 	"github.com/gangway-cni/gangway/pkg/internal/model"
 	"github.com/gangway-cni/gangway/pkg/internal/policy"
+	"github.com/gangway-cni/gangway/pkg/internal/policy/files"
 	"github.com/gangway-cni/gangway/pkg/internal/version"
 )
 
@@ -30,6 +31,7 @@ func Collect(h *attach.Host) (*Page, error) {
 	page.Metric("build_info", Gauge, "The release of gangway.").Add(1, "version", version.Version)
 	err = errors.Join(workloads(h, page, view), drops(h, page, view), addresses(page, view))
 	attachments(page, view)
+	policyFiles(page)
 	events(page)
 	return page, err
 }
@@ -137,6 +139,16 @@ func attachments(page *Page, view attach.View) {
 		}
 		m.Add(float64(count), "state", string(life))
 	}
+}
+
+func policyFiles(page *Page) {
+	invalid := map[string]bool{}
+	for _, fault := range append(files.Inspect(files.Read(files.Dir), nil), files.Unread(files.Dir)...) {
+		if !fault.Warning {
+			invalid[fault.File] = true
+		}
+	}
+	page.Metric("policy_files_invalid", Gauge, "Policy files that have an error, or are not read.").Add(float64(len(invalid)))
 }
 
 func events(page *Page) {
