@@ -46,6 +46,7 @@ type listedWorkload struct {
 	Kind      string `json:"kind"`
 	Namespace string `json:"namespace"`
 	Name      string `json:"name"`
+	Group     string `json:"group"`
 }
 
 type listedPorts struct {
@@ -136,6 +137,10 @@ func newLsReport(attachments []attach.Attachment, statuses map[string]attach.Pol
 
 func printAttachments(p *printer, attachments []attach.Attachment, statuses map[string]attach.PolicyStatus, now time.Time) {
 	header := []string{"NETWORK", "WORKLOAD", "CONTAINER", "ADDRESSES", "PORTS", "AGE", "STATE"}
+	grouped := slices.ContainsFunc(attachments, func(a attach.Attachment) bool { return a.Workload.Group != "" })
+	if grouped {
+		header = slices.Insert(header, 2, "GROUP")
+	}
 	stateColumn := len(header) - 1
 	if len(statuses) > 0 {
 		header = append(header, "POLICIES", "DROPPED")
@@ -145,6 +150,9 @@ func printAttachments(p *printer, attachments []attach.Attachment, statuses map[
 		id := cmp.Or(a.ShortID(), a.Name)
 		workload := strings.TrimPrefix(a.Workload.Namespace+"/"+cmp.Or(a.Workload.Name, id), "/")
 		row := []string{a.Network.Name, workload, id, strings.Join(addressesOf(a), ","), formatPorts(a.Ports), age(a.Created, now), string(a.Life)}
+		if grouped {
+			row = slices.Insert(row, 2, a.Workload.Group)
+		}
 		if status, ok := statuses[a.Name]; ok {
 			row = append(row, strings.Join(policyNames(status), ","), fmt.Sprintf("%d/%d", status.Drops[policy.Ingress], status.Drops[policy.Egress]))
 		}

@@ -12,6 +12,7 @@ import (
 const (
 	nomadNamespace = "NOMAD_NAMESPACE"
 	nomadJob       = "NOMAD_JOB_ID"
+	nomadGroup     = "NOMAD_GROUP_NAME"
 	nomadAlloc     = "NOMAD_ALLOC_ID"
 	podNamespace   = "K8S_POD_NAMESPACE"
 	podName        = "K8S_POD_NAME"
@@ -37,7 +38,7 @@ func (p *parser) env(cniArgs string) env {
 			e.ip = value
 		case "MAC":
 			e.mac = value
-		case nomadNamespace, nomadJob, nomadAlloc, podNamespace, podName:
+		case nomadNamespace, nomadJob, nomadGroup, nomadAlloc, podNamespace, podName:
 			// A job can add a second copy with a key that contains "=". Nomad
 			// sends the pairs in no order, so neither copy can be believed.
 			if first, repeated := e.names[key]; repeated {
@@ -53,7 +54,7 @@ func (p *parser) env(cniArgs string) env {
 // with no name: Nomad leaves out a job ID that contains ";", and lets a job
 // send Kubernetes' keys.
 func (p *parser) workload(e env) Workload {
-	job := Workload{Kind: "job", Namespace: e.names[nomadNamespace], Name: e.names[nomadJob]}
+	job := Workload{Kind: "job", Namespace: e.names[nomadNamespace], Name: e.names[nomadJob], Group: e.names[nomadGroup]}
 	pod := Workload{Kind: "pod", Namespace: e.names[podNamespace], Name: e.names[podName]}
 	switch {
 	case job.Namespace != "" || job.Name != "" || e.names[nomadAlloc] != "":

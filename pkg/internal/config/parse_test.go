@@ -157,7 +157,7 @@ func TestKeysThatDependOnOthers(t *testing.T) {
 		{RoleGangway, bothDNS, "", dns, "{[10.0.0.2]  [s] []}"},
 		{RoleBridge, bothDNS, "", dns, "{[10.0.0.1]  [] []}"},
 		{RoleGangway, `"cniVersion": ""`, "", func(r *Request) any { return r.CNIVersion }, "0.1.0"},
-		{RolePortmap, "", "junk;NOMAD_NAMESPACE=n;NOMAD_JOB_ID=j", func(r *Request) any { return r.Workload }, "{job n j}"},
+		{RolePortmap, "", "junk;NOMAD_NAMESPACE=n;NOMAD_JOB_ID=j", func(r *Request) any { return r.Workload }, "{job n j }"},
 		// Running containers depend on these two names.
 		{RoleGangway, `"name": "twelve-bytes"`, "", func(r *Request) any { return r.Network.Bridge }, "gw-twelve-bytes"},
 		{RoleGangway, `"name": "mynet-long-name"`, "", func(r *Request) any { return r.Network.Bridge }, "gw-mynet-033354"},

@@ -190,6 +190,14 @@ type Workload struct {
 	Kind      string `json:"kind,omitzero"`
 	Namespace string `json:"namespace,omitzero"`
 	Name      string `json:"name,omitzero"`
+	// Group is a job's task group. It is empty in a record from before 0.3.0.
+	Group string `json:"group,omitzero"`
+}
+
+// SameJob reports whether w and other differ at most in their groups.
+func (w Workload) SameJob(other Workload) bool {
+	w.Group = other.Group
+	return w == other
 }
 
 // Hints is what could be read of a request for DEL, CHECK or GC. Those verbs

@@ -128,6 +128,8 @@ func Uncovered(s State, facts Facts) []drift.Fault {
 		f := drift.Fault{Piece: drift.Policy, Network: r.Network.Name, Attachment: r.Name}
 		unnamed := r.Workload.Namespace == "" && (undecided(set, r, policy.Ingress) || undecided(set, r, policy.Egress))
 		switch refusal := requireCoverage(set, r); {
+		case len(closedDirections(set, r)) > 0 && !r.WorkloadLost:
+			f.Text = fmt.Sprintf("%s is closed, since a policy selects a group of its job and gangway cannot tell its group; restart it with `nomad alloc stop`", r)
 		case len(closedDirections(set, r)) > 0:
 			f.Text = fmt.Sprintf("%s is closed, since its record was lost and gangway cannot tell its job; restart it", r)
 		case r.Adopted && (unnamed || refusal != nil):

@@ -20,7 +20,7 @@ func compilable(set *files.Set) []policy.Policy { return append(set.Model(), los
 
 // Identity returns what selectors see of r.
 func Identity(r *store.Record) files.Identity {
-	return files.Identity{Network: r.Network.Name, Namespace: r.Workload.Namespace, Job: r.Workload.Name}
+	return files.Identity{Network: r.Network.Name, Namespace: r.Workload.Namespace, Job: r.Workload.Name, Group: r.Workload.Group}
 }
 
 // uncovered says why policy cannot see all of r's traffic, or is empty if it can.
@@ -34,14 +34,23 @@ func uncovered(r *store.Record) string {
 	return ""
 }
 
-// closedDirections returns the directions in which r is closed because its job is lost.
+// closedDirections returns the directions in which r is closed because its job or its group is not known.
 func closedDirections(set *files.Set, r *store.Record) (closed []policy.Direction) {
 	for _, d := range policy.Directions {
-		if r.WorkloadLost && undecided(set, r, d) {
+		if r.WorkloadLost && undecided(set, r, d) || needsGroup(set, r, d) {
 			closed = append(closed, d)
 		}
 	}
 	return closed
+}
+
+// needsGroup reports whether r's group is not known, and a policy limits direction d of some group of its job.
+func needsGroup(set *files.Set, r *store.Record, d policy.Direction) bool {
+	return r.Workload.Group == "" && slices.ContainsFunc(set.Policies, func(p files.Policy) bool {
+		job := p.Select
+		job.Group = ""
+		return p.Limits[d] && job != p.Select && job.Matches(Identity(r))
+	})
 }
 
 // undecided reports whether a policy that does not select r might, if r had other

@@ -64,7 +64,7 @@ func (a Addition) Meet(c inventory.Conflict) inventory.Conflict {
 	// but it knows nothing of fixed addresses.
 	sharesPort := slices.ContainsFunc(a.request.Ports, func(port config.Port) bool { return publishes(holder, port) })
 	if a.host.Waiting(holder) {
-		replaces := calledByNomad() && (sharesPort || holder.Workload == r.Workload && !mayYetRun(holder.ContainerID))
+		replaces := calledByNomad() && (sharesPort || holder.Workload.SameJob(r.Workload) && !mayYetRun(holder.ContainerID))
 		if replaces || removed(holder) {
 			c.Action = model.Evict
 		}
@@ -120,7 +120,7 @@ func namespaceOf(h *inventory.Host, request *config.Request, r kernel.Attachment
 		return ""
 	}
 	// The reference portmap refuses no port, so under its name any job may follow.
-	sameJob := c.Holder.Workload == r.Workload || request.Role == config.RolePortmap
+	sameJob := c.Holder.Workload.SameJob(r.Workload) || request.Role == config.RolePortmap
 	// Nomad may have put another namespace at the path, while the task runs on in the first.
 	if !sameJob || c.Holder.Origin != h.Links.Origin || c.Holder.OwnsLink() && !link.Mounted(c.Holder.Sandbox) {
 		return ""

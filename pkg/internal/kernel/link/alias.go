@@ -18,10 +18,10 @@ import (
 
 // A host veth's alias names its owner, so that a lost record can be rebuilt:
 //
-//	gangway eth0 172.22.0.2/16,fd00::2/64 <container ID> <network> job:default:web
+//	gangway eth0 172.22.0.2/16,fd00::2/64 <container ID> <network> job:default:web cache
 //
-// The first word is aliasPending until the ADD has done everything. The last is
-// the workload, which is "::" for none.
+// The first word is aliasPending until the ADD has done everything. After the
+// network come the workload, which is "::" for none, and its group if it has one.
 const (
 	aliasDone    = "gangway"
 	aliasPending = "gangway-pending"
@@ -34,6 +34,9 @@ func alias(first string, r *kernel.Attachment) nlquery.Attrs {
 		addresses = append(addresses, a.Prefix.String())
 	}
 	workload := url.QueryEscape(r.Workload.Kind) + ":" + url.QueryEscape(r.Workload.Namespace) + ":" + url.QueryEscape(r.Workload.Name)
+	if r.Workload.Group != "" {
+		workload += " " + url.QueryEscape(r.Workload.Group)
+	}
 	text := strings.Join([]string{first, r.IfName, cmp.Or(strings.Join(addresses, ","), "-"), r.ContainerID, r.Network.Name, workload}, " ")
 	if len(text) > longestAlias { // part of an ID or an address would pass for another
 		text = text[:strings.LastIndexAny(text[:longestAlias+1], " ,")]
@@ -52,7 +55,7 @@ type Alias struct {
 // gangway's, is left zero.
 func Owner(veth netlink.Link) Alias {
 	r := Alias{kernel.Attachment{Name: veth.Attrs().Name}, true}
-	words := append(strings.Fields(veth.Attrs().Alias), "", "", "", "", "", "")
+	words := append(strings.Fields(veth.Attrs().Alias), "", "", "", "", "", "", "")
 	if words[0] != aliasDone && words[0] != aliasPending {
 		return r
 	}
@@ -61,8 +64,9 @@ func Owner(veth netlink.Link) Alias {
 		kind, kindErr := url.QueryUnescape(parts[0])
 		namespace, namespaceErr := url.QueryUnescape(parts[1])
 		name, nameErr := url.QueryUnescape(parts[2])
-		if errors.Join(kindErr, namespaceErr, nameErr) == nil {
-			r.Workload, r.WorkloadLost = config.Workload{Kind: kind, Namespace: namespace, Name: name}, false
+		group, groupErr := url.QueryUnescape(words[6])
+		if errors.Join(kindErr, namespaceErr, nameErr, groupErr) == nil {
+			r.Workload, r.WorkloadLost = config.Workload{Kind: kind, Namespace: namespace, Name: name, Group: group}, false
 		}
 	}
 	for text := range strings.SplitSeq(words[2], ",") {

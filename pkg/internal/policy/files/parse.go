@@ -88,7 +88,7 @@ func (p *parser) policy(v gjson.Result) {
 	p.named[out.Name] = p.path
 	if selector.Exists() {
 		var s selectorFields
-		p.object(selector, field{"network", &s.network}, field{"namespace", &s.namespace}, field{"job", &s.job})
+		p.object(selector, field{"network", &s.network}, field{"namespace", &s.namespace}, field{"job", &s.job}, field{"group", &s.group})
 		out.Select = p.selector(s)
 	}
 	for _, d := range policy.Directions {
@@ -110,12 +110,15 @@ func (p *parser) policy(v gjson.Result) {
 	p.set.Policies = append(p.set.Policies, out)
 }
 
-type selectorFields struct{ network, namespace, job gjson.Result }
+type selectorFields struct{ network, namespace, job, group gjson.Result }
 
 func (p *parser) selector(f selectorFields) Selector {
-	s := Selector{Network: p.word(f.network), Namespace: p.word(f.namespace), Job: p.word(f.job)}
+	s := Selector{Network: p.word(f.network), Namespace: p.word(f.namespace), Job: p.word(f.job), Group: p.word(f.group)}
 	if f.job.Exists() && !f.namespace.Exists() {
 		p.Invalid(f.job, `needs a namespace, since authors name their own jobs; add "namespace", which may be "*"`)
+	}
+	if f.group.Exists() && !f.job.Exists() {
+		p.Invalid(f.group, `needs a job, since each job names its own groups; add "job", which may be "*"`)
 	}
 	if !p.warns {
 		return s
@@ -133,6 +136,9 @@ func (p *parser) selector(f selectorFields) Selector {
 	}
 	if strings.ContainsFunc(s.Job, func(r rune) bool { return r == ' ' || r == ';' || unicode.IsControl(r) }) {
 		p.warn(f.job, "can never match: Nomad passes on no job ID with a space or a ; in it; write the job's ID")
+	}
+	if strings.Contains(s.Group, ";") {
+		p.warn(f.group, "can never match: Nomad passes on no group's name with a ; in it; rename the group")
 	}
 	return s
 }
@@ -173,10 +179,10 @@ func isEmptyList(v gjson.Result) bool { return v.IsArray() && !v.Get("0").Exists
 func (p *parser) peer(v gjson.Result) (peer policy.Peer) {
 	var s selectorFields
 	var same, cidr, except, host, outside gjson.Result
-	clean := p.object(v, field{"network", &s.network}, field{"namespace", &s.namespace}, field{"job", &s.job},
+	clean := p.object(v, field{"network", &s.network}, field{"namespace", &s.namespace}, field{"job", &s.job}, field{"group", &s.group},
 		field{"sameNamespace", &same}, field{"cidr", &cidr}, field{"except", &except}, field{"host", &host}, field{"outside", &outside})
 	kinds := 0
-	if s.network.Exists() || s.namespace.Exists() || s.job.Exists() {
+	if s.network.Exists() || s.namespace.Exists() || s.job.Exists() || s.group.Exists() {
 		kinds++
 	}
 	for _, flag := range []struct {

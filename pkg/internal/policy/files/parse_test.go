@@ -51,10 +51,10 @@ func TestParse(t *testing.T) {
 		if diff := cmp.Diff(want, set.Model(), cmpopts.EquateComparable(netip.Prefix{})); diff != "" {
 			t.Errorf("%s: %s", name, diff)
 		}
-		if got := set.Selecting(Identity{"net", "team-a", "web"}); len(got) != 1 || got[0].Name != "tenants" {
+		if got := set.Selecting(Identity{"net", "team-a", "web", "app"}); len(got) != 1 || got[0].Name != "tenants" {
 			t.Errorf("%s: team-a is selected by %v", name, got)
 		}
-		if got := set.Groups(Identity{"net", "infra", "prom"}); !slices.Equal(got, []string{prom}) {
+		if got := set.Groups(Identity{"net", "infra", "prom", ""}); !slices.Equal(got, []string{prom}) {
 			t.Errorf("%s: prom is in the groups %v", name, got)
 		}
 	}
@@ -91,6 +91,8 @@ func TestFaults(t *testing.T) {
 		{one(`"select": {"namespace": ^["a"]}, "ingress": []`), failure, "write a string"},
 		{rule(`^"to": [{}]`), failure, "here you can write from, ports"},
 		{rule(`"description": ^["a"]`), failure, "write a string"},
+		{rule(`"from": [{"namespace": "a", "group": ^"db"}]`), failure, "needs a job"},
+		{rule(`"from": [{"group": ^"db"}]`), failure, "needs a job"},
 		{rule(`"from": ^[]`), failure, "remove the key to allow anyone"},
 		{rule(`"ports": ^[]`), failure, "remove the key to allow every protocol"},
 		{rule(`"from": [^"anyone"]`), failure, "write an object"},

@@ -23,16 +23,16 @@ type Policy struct {
 	File string
 }
 
-// Identity is what selectors see of a workload. Namespace and Job are empty
-// where the runtime did not say.
-type Identity struct{ Network, Namespace, Job string }
+// Identity is what selectors see of a workload. All but Network are empty
+// where the runtime did not say. Group is the job's task group.
+type Identity struct{ Network, Namespace, Job, Group string }
 
 // Selector holds a pattern for each part of an Identity, or "" for any.
 type Selector Identity
 
 // Matches reports whether each pattern of s matches.
 func (s Selector) Matches(id Identity) bool {
-	return Matches(s.Network, id.Network) && Matches(s.Namespace, id.Namespace) && Matches(s.Job, id.Job)
+	return Matches(s.Network, id.Network) && Matches(s.Namespace, id.Namespace) && Matches(s.Job, id.Job) && Matches(s.Group, id.Group)
 }
 
 // Matches reports whether name fits pattern, in which * stands for any text.
@@ -60,7 +60,7 @@ func Matches(pattern, name string) bool {
 // group names the workloads that s selects, in words that an operator can read.
 func (s Selector) group() string {
 	var words []string
-	for _, part := range [][2]string{{"job", s.Job}, {"namespace", s.Namespace}, {"network", s.Network}} {
+	for _, part := range [][2]string{{"group", s.Group}, {"job", s.Job}, {"namespace", s.Namespace}, {"network", s.Network}} {
 		if part[1] != "" {
 			words = append(words, part[0]+" "+strconv.Quote(part[1]))
 		}
