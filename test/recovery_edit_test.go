@@ -33,7 +33,7 @@ func TestAnEditedRuleIsNoticed(t *testing.T) {
 		sentence string
 	}{
 		{`/published ports only/s/ drop / accept /`, s.client, web, `published ports only", but it was edited`},
-		{`s/tcp dport 81 accept/tcp dport 80 accept/`, web.Node, db, `ingress rule 1", but it was edited`},
+		{`s/port 81 /port 80 /`, web.Node, db, `ingress rule 1", but it was edited`},
 	} {
 		s.reloadRuleset(edit.sed)
 		edit.from.Reaches(rig.TCP(edit.opened.IPv6, 80), edit.opened.Name)
