@@ -1,6 +1,7 @@
 package model
 
 import (
+	"cmp"
 	"net/netip"
 	"slices"
 
@@ -46,6 +47,10 @@ func Render(s State, f Facts) Host {
 	for _, n := range s.Networks {
 		h.Networks = append(h.Networks, Describe(n, f))
 	}
+	// The rules must not depend on which network came first.
+	slices.SortFunc(h.Networks, func(a, b *kernel.Network) int {
+		return cmp.Or(cmp.Compare(a.Name, b.Name), cmp.Compare(a.Bridge, b.Bridge))
+	})
 	spared := slices.Clone(s.Newer)
 	for _, r := range s.Records {
 		n, presence := h.Network(r.Network), f.Presence[r.Name]
