@@ -22,7 +22,9 @@ const (
 	// The kernel usually removes a veth tens of milliseconds after its namespace
 	// goes. One lingering socket can delay that by minutes, which is too long to wait.
 	conflictWait = 3 * time.Second
-	conflictPoll = 10 * time.Millisecond
+	// Each look may read every record under the host's lock, so the pauses grow.
+	shortestPause = 10 * time.Millisecond
+	longestPause  = 200 * time.Millisecond
 	// evictFor bounds how long an ADD goes on evicting while others take what it frees.
 	evictFor = 30 * time.Second
 	// startOverFor bounds how long an ADD keeps trying while others flush or wipe.
@@ -118,7 +120,7 @@ func (a *addition) resolve(met conflicts, start time.Time, waiting *stopwatch) e
 	if waiting.elapsed() > timeout {
 		return refusal
 	}
-	time.Sleep(conflictPoll)
+	time.Sleep(min(shortestPause+waiting.elapsed()/4, longestPause))
 	return nil
 }
 
