@@ -146,11 +146,21 @@ func (d *diff) compareParts(tx *inventory.Tx, parts []model.Part) {
 // transaction may be open, and a repair holds the firewalls' lock. only is the one
 // attachment whose ports matter, or nil for all.
 func (d *diff) compareOutside(want model.Host, plan *store.Plan, only *store.Record, depth firewall.Depth) {
+	d.compareZones(want, plan, depth)
+	d.compareIptables(want, plan, only, depth)
+}
+
+func (d *diff) compareZones(want model.Host, plan *store.Plan, depth firewall.Depth) {
+	d.require(firewall.VerifyFirewalld(d.host.Ruleset, want.Networks, &plan.Undo.Zoned, depth), nil)
+}
+
+// compareIptables ends with forwarding, which a network gets only once its firewalls are right.
+func (d *diff) compareIptables(want model.Host, plan *store.Plan, only *store.Record, depth firewall.Depth) {
 	if len(want.Networks) == 0 && !d.host.HasNftables() {
 		return
 	}
 	d.take(compat.Verify(d.host, plan, only))
-	d.require(firewall.Verify(d.host.Ruleset, want.Networks, &plan.Undo.Zoned, depth))
+	d.require(firewall.Verify(d.host.Ruleset, want.Networks, depth))
 	for _, n := range want.Networks {
 		if d.blocking(n.Name) == nil {
 			d.take(link.VerifyRouting(n), nil)

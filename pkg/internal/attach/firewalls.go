@@ -67,20 +67,12 @@ func diffOutside(h *inventory.Host, network string, depth firewall.Depth) *diff 
 		managers.Reload()
 	}
 	d := &diff{host: h, mend: true}
-	lock, err := store.TryLockFirewalls()
-	if store.IsBusy(err) {
-		if network != "" && !firewallsDiffer(h, network) {
+	for round, start := 1, time.Now(); ; round++ {
+		zones, err := d.mendZones(network, depth)
+		if !d.require(nil, err) {
 			return d
 		}
-		lock, err = store.LockFirewalls()
-	}
-	if !d.require(nil, err) {
-		return d
-	}
-	defer lock.Unlock()
-
-	for round, start := 1, time.Now(); ; round++ {
-		again, err := d.mendFirewalls(depth)
+		again, err := d.mendIptables(network, depth, zones)
 		if !d.require(nil, err) {
 			return d
 		}
@@ -92,22 +84,77 @@ func diffOutside(h *inventory.Host, network string, depth firewall.Depth) *diff 
 	}
 }
 
-// mendFirewalls reports whether it should come again, since the inputs or the rules changed meanwhile.
-func (d *diff) mendFirewalls(depth firewall.Depth) (again bool, err error) {
+// zonesDiff is what became of firewalld's part of a diff.
+type zonesDiff struct {
+	// needless says that the host has no firewalld, or nothing for it.
+	needless bool
+	// due is the stamp's FirewallsDue that it has seen to. It is zero if that was left to another call.
+	due int64
+}
+
+// mendZones has a lock of its own, since firewalld may be slow to answer. If network is
+// given and needs no zone, it leaves the work to a call that does.
+func (d *diff) mendZones(network string, depth firewall.Depth) (zonesDiff, error) {
+	want, earlier, err := renderRules(d.host)
+	if err != nil {
+		return zonesDiff{}, err
+	}
+	wanted := len(earlier.Undo.Zoned) > 0 || slices.ContainsFunc(want.Networks, firewall.NeedsZone)
+	if !wanted || !firewall.MayHaveFirewalld(d.host.Ruleset, want.Networks) {
+		return zonesDiff{needless: true, due: earlier.Stamp.FirewallsDue}, nil
+	}
+	concerned := func(n *kernel.Network) bool { return n.Name == network && firewall.NeedsZone(n) }
+	if network != "" && !slices.ContainsFunc(want.Networks, concerned) {
+		return zonesDiff{}, nil
+	}
+	lock, err := store.LockFirewalld()
+	if err != nil {
+		return zonesDiff{}, err
+	}
+	defer lock.Unlock()
+
+	if want, earlier, err = renderRules(d.host); err != nil {
+		return zonesDiff{}, err
+	}
+	digest := want.FirewallsDigest()
+	d.expected = earlier.Stamp.Zones != digest && earlier.Stamp.Firewalls != ""
+	d.compareZones(want, earlier, depth)
+	return zonesDiff{due: earlier.Stamp.FirewallsDue}, d.host.Update(func(tx *inventory.Tx) error {
+		tx.Plan.Undo.Zoned, tx.Plan.Stamp.Zones = earlier.Undo.Zoned, digest
+		return nil
+	})
+}
+
+// mendIptables reports whether it should come again, since the inputs or the rules changed meanwhile.
+func (d *diff) mendIptables(network string, depth firewall.Depth, zones zonesDiff) (again bool, err error) {
+	lock, err := store.TryLockFirewalls()
+	if store.IsBusy(err) {
+		if network != "" && !iptablesDiffer(d.host, network) {
+			return false, nil
+		}
+		lock, err = store.LockFirewalls()
+	}
+	if err != nil {
+		return false, err
+	}
+	defer lock.Unlock()
+
 	want, earlier, err := renderRules(d.host)
 	if err != nil {
 		return false, err
 	}
 	digest := want.FirewallsDigest()
 	d.expected = earlier.Stamp.Firewalls != digest && earlier.Stamp.Firewalls != ""
-	d.compareOutside(want, earlier, nil, depth)
+	d.compareIptables(want, earlier, nil, depth)
 
 	err = d.host.Update(func(tx *inventory.Tx) error {
 		stamp := &tx.Plan.Stamp
-		tx.Plan.Undo.Zoned, stamp.Firewalls = earlier.Undo.Zoned, digest
+		if stamp.Firewalls = digest; zones.needless {
+			stamp.Zones = digest
+		}
 		again = stamp.FirewallsDue != earlier.Stamp.FirewallsDue
 		if !d.wrote && len(d.failures) == 0 {
-			if !again {
+			if !again && zones.due == stamp.FirewallsDue {
 				stamp.FirewallsDue = 0
 			}
 			again = false
@@ -142,12 +189,12 @@ func renderRules(h *inventory.Host) (want model.Host, plan *store.Plan, err erro
 	return want, plan, err
 }
 
-// firewallsDiffer reports whether anything is amiss in the host's firewalls that concerns a network.
-func firewallsDiffer(h *inventory.Host, network string) bool {
-	want, plan, err := renderRules(h)
+// iptablesDiffer reports whether anything is amiss in iptables that concerns a network.
+func iptablesDiffer(h *inventory.Host, network string) bool {
+	want, _, err := renderRules(h)
 	if err != nil {
 		return true
 	}
-	faults, err := firewall.Verify(h.Ruleset, want.Networks, &plan.Undo.Zoned, firewall.Quick)
+	faults, err := firewall.Verify(h.Ruleset, want.Networks, firewall.Quick)
 	return err != nil || slices.ContainsFunc(faults, func(f drift.Fault) bool { return f.Network == "" || f.Network == network })
 }

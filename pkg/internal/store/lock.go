@@ -14,11 +14,12 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/cnierr"
 )
 
-// Locks are awaited in this order: an attachment's, the firewalls', a lease
+// Locks are awaited in this order: an attachment's, a firewall's, a lease
 // folder's, the host's. Whoever holds the host's only tries for another.
 const (
 	attachmentLocks = RunDir + "/attachments.lock"
 	firewallLock    = RunDir + "/firewall.lock"
+	firewalldLock   = RunDir + "/firewalld.lock"
 	hostLock        = RunDir + "/lock"
 )
 
@@ -80,6 +81,10 @@ func LockFirewalls() (*Lock, error) { return LockFile(firewallLock) }
 
 // TryLockFirewalls is LockFirewalls, but does not wait.
 func TryLockFirewalls() (*Lock, error) { return TryLockFile(firewallLock) }
+
+// LockFirewalld is held while a call compares and mends firewalld's zones. No
+// call holds it together with LockFirewalls.
+func LockFirewalld() (*Lock, error) { return LockFile(firewalldLock) }
 
 // LockFile takes the flock of a file, making it if need be.
 func LockFile(path string) (*Lock, error) { return acquire(path, wholeFile, waitLock) }

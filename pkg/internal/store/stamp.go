@@ -33,8 +33,9 @@ type Stamp struct {
 	// The host's firewalls are diffed after the rest, outside the host's lock.
 	// FirewallsDue is when they last came to need that, or zero if they have had it.
 	FirewallsDue int64 `json:"firewallsDue,omitzero"`
-	// Firewalls is a digest of what they were last given.
+	// Firewalls is a digest of what iptables was last given, and Zones the same for firewalld.
 	Firewalls string `json:"firewalls,omitzero"`
+	Zones     string `json:"zones,omitzero"`
 }
 
 // Due is how much of the host needs a diff. Each value includes those before it.

@@ -26,12 +26,11 @@ func Require(n *kernel.Network) error {
 	return nil
 }
 
-// Verify compares every firewall on the host with what networks need.
-// Its mends note in zoned what they add to firewalld.
+// Verify compares the host's iptables with what networks need.
 //
 // What goes wrong for one network is a fault of that network, whose mend fails
 // alone. The error says only that the kernel's tables could not be read.
-func Verify(reader ruleset.Reader, networks []*kernel.Network, zoned *[]kernel.ZoneSource, depth Depth) ([]drift.Fault, error) {
+func Verify(reader ruleset.Reader, networks []*kernel.Network, depth Depth) ([]drift.Fault, error) {
 	var faults []drift.Fault
 	for _, table := range iptables.Tables(reader, "filter") {
 		loaded, err := table.Loaded()
@@ -47,5 +46,5 @@ func Verify(reader ruleset.Reader, networks []*kernel.Network, zoned *[]kernel.Z
 		}
 		faults = append(faults, found...)
 	}
-	return append(faults, verifyFirewalld(reader, networks, zoned, depth)...), nil
+	return faults, nil
 }

@@ -114,12 +114,22 @@ func firewalldRules(reader ruleset.Reader) bool {
 	})
 }
 
-// findFirewalld reports whether the host has a firewalld, and why it is out of
-// reach if it is. It looks for traces first, so that other hosts never pay for D-Bus.
-func findFirewalld(d *Firewalld, reader ruleset.Reader, networks []*kernel.Network) (bool, error) {
+// MayHaveFirewalld looks for traces of firewalld, so that other hosts never pay for D-Bus.
+func MayHaveFirewalld(reader ruleset.Reader, networks []*kernel.Network) bool {
 	_, err := os.Lstat("/run/firewalld")
 	named := slices.ContainsFunc(networks, func(n *kernel.Network) bool { return n.Firewall.Backend == config.BackendFirewalld })
-	if err != nil && !named && !firewalldRules(reader) {
+	return err == nil || named || firewalldRules(reader)
+}
+
+// NeedsZone reports whether n has sources to put in a zone, if firewalld runs.
+func NeedsZone(n *kernel.Network) bool {
+	z := zoningOf(n)
+	return len(z.sources)+len(z.sets) > 0
+}
+
+// findFirewalld reports whether the host has a firewalld, and why it is out of reach if it is.
+func findFirewalld(d *Firewalld, reader ruleset.Reader, networks []*kernel.Network) (bool, error) {
+	if !MayHaveFirewalld(reader, networks) {
 		return false, nil
 	}
 	switch err := d.ping(); {
@@ -143,7 +153,8 @@ type zones struct {
 	began func() time.Time
 }
 
-func verifyFirewalld(reader ruleset.Reader, networks []*kernel.Network, zoned *[]kernel.ZoneSource, depth Depth) []drift.Fault {
+// VerifyFirewalld compares firewalld with what networks need. Its mends note in zoned what they add.
+func VerifyFirewalld(reader ruleset.Reader, networks []*kernel.Network, zoned *[]kernel.ZoneSource, depth Depth) []drift.Fault {
 	want := zonings(networks)
 	if len(want)+len(*zoned) == 0 {
 		return nil
