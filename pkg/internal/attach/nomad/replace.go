@@ -47,8 +47,8 @@ type Addition struct {
 // In a job update, Nomad starts the new allocation's ADD and the old one's DEL
 // at the same moment, under one lock that it keeps through all its tries of the
 // ADD. If the ADD wins, waiting for the DEL is in vain, and refusing fails the
-// update. After "job stop" and "job run", the ADD can even come while the old
-// tasks run.
+// update. After "job stop" and "job run", or when a group is renamed, the ADD
+// can even come while the old tasks run.
 func (a Addition) Meet(c inventory.Conflict) inventory.Conflict {
 	r, holder := a.own, c.Holder
 	if a.request == nil || holder == nil || !holder.IsAllocation() {
@@ -80,7 +80,7 @@ func (a Addition) Meet(c inventory.Conflict) inventory.Conflict {
 	switch ended := deserted(path); {
 	case sharesPort && ended:
 		c.Action, c.Replaced = model.Evict, true
-	case sharesPort, !slices.ContainsFunc(a.request.IPAM.Fixed, holder.Holds) && !ended:
+	case !sharesPort && !slices.ContainsFunc(a.request.IPAM.Fixed, holder.Holds) && !ended:
 	case !ended:
 		a.ran[holder.Name] = true
 		c.Action, c.Timeout = model.Wait, stoppingWait
