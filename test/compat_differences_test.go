@@ -37,7 +37,7 @@ var listedDifferences = []difference{
 var migratedDifferences = []difference{
 	{"published ports answer from other machines", `^DROP: (client|neighbour|self) to (host|gateway).:8080/`, `^nobody$`, `^web `},
 	{"had no firewall entry", `^DROP: (web to (client|internet)|neighbour to web)`, `^nobody$`, ` sees `},
-	{"127.0.0.1 alone", `host to 127.0.0.2:8080/`, `^web `, `^nobody$`},
+	{"127.0.1.1 alone", `host to 127.0.0.2:8080/`, `^web `, `^nobody$`},
 	{"lo is brought up", `^container: lo$`, `up false`, `up true`},
 	{"router advertisements", `^container: ipv6/conf/eth0/accept_ra$`, `1`, `0`},
 	{"the result lists IPv4 addresses before", `^result$`, ``, ``},
@@ -149,6 +149,7 @@ func (r *trial) addProbes(gateway netip.Addr) {
 	probe("web", r.web.Node, "internet"+family, of(r.internet), 443)
 	if gateway.Is4() {
 		probe("host", r.host.Node, "127.0.0.1", rig.Localhost4, 8080)
+		probe("host", r.host.Node, "127.0.1.1", netip.MustParseAddr("127.0.1.1"), 8080)
 		probe("host", r.host.Node, "127.0.0.2", rig.Localhost4.Next(), 8080)
 	}
 }

@@ -130,7 +130,7 @@ func TestStubResolverKeepsItsAddresses(t *testing.T) {
 	s.host.ServeOn(stub...)
 	pihole := s.attach("pihole", mynet, rig.Publish(53, 80))
 	s.wantPublished(pihole, 53)
-	s.host.ReachesAll(rig.Targets(53, rig.Localhost4), "pihole")
+	s.host.ReachesAll(rig.Targets(53, rig.Localhost4, netip.MustParseAddr("127.0.1.1")), "pihole")
 	s.host.ReachesAll(stub, "host")
 
 	pihole.MustDel(mynet)

@@ -3,6 +3,7 @@ package config
 import (
 	"math"
 	"net/netip"
+	"slices"
 	"strings"
 
 	"github.com/tidwall/gjson"
@@ -103,11 +104,15 @@ type claim struct {
 	protocol Protocol
 }
 
+// Localhosts are the loopback addresses that a port with no hostIP answers on. The second
+// is the host's own name on Debian. The rest stay the host's, such as a stub resolver's 127.0.0.53.
+var Localhosts = []netip.Addr{netip.AddrFrom4([4]byte{127, 0, 0, 1}), netip.AddrFrom4([4]byte{127, 0, 1, 1})}
+
 // covering returns the host addresses whose mappings take all of addr's
-// traffic, narrowest first. On loopback a wildcard means 127.0.0.1 alone.
+// traffic, narrowest first.
 func covering(addr netip.Addr) (addrs [3]netip.Addr, n int) {
 	switch {
-	case !addr.IsValid() || addr.IsLoopback() && addr != netip.AddrFrom4([4]byte{127, 0, 0, 1}):
+	case !addr.IsValid() || addr.IsLoopback() && !slices.Contains(Localhosts, addr):
 		return [3]netip.Addr{addr}, 1
 	case addr.IsUnspecified():
 		return [3]netip.Addr{addr, {}}, 2

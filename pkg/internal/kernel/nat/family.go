@@ -22,7 +22,6 @@ var (
 	}}
 	families = []family{ip4, ip6}
 
-	localhost  = netip.AddrFrom4([4]byte{127, 0, 0, 1})
 	loopback4  = netip.PrefixFrom(netip.AddrFrom4([4]byte{127}), 8)
 	loopback6  = netip.PrefixFrom(netip.IPv6Loopback(), 128)
 	linkLocal6 = netip.PrefixFrom(netip.AddrFrom16([16]byte{0xfe, 0x80}), 10)

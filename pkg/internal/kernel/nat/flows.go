@@ -69,7 +69,7 @@ func answersOn(host netip.Addr, local []netip.Prefix) []netip.Addr {
 	if !host.IsUnspecified() {
 		return slices.DeleteFunc([]netip.Addr{host}, func(netip.Addr) bool { return !within(local, host) })
 	}
-	addrs := []netip.Addr{localhost}
+	addrs := slices.Clone(config.Localhosts)
 	for _, p := range local {
 		for addr := p.Addr(); addr.Is4() && !addr.IsLoopback() && p.Contains(addr) && len(addrs) <= mostPatterns; addr = addr.Next() {
 			addrs = append(addrs, addr)

@@ -67,8 +67,12 @@ func publish(networks []*kernel.Network) []nft.Rule {
 				f.Only(), nft.Protocol(uint8(p)), f.DNATByMap(partOf(f.portMap(true), p), f.Dst(), nft.Dport)))
 		}
 	}
+	otherLoopback := []nft.Phrase{ip4.Only(), ip4.Daddr(is, loopback4)}
+	for _, addr := range config.Localhosts {
+		otherLoopback = append(otherLoopback, ip4.Daddr(isNot, netip.PrefixFrom(addr, 32)))
+	}
 	rules = append(rules,
-		nft.NewRule("of loopback, only 127.0.0.1", ip4.Only(), ip4.Daddr(is, loopback4), ip4.Daddr(isNot, netip.PrefixFrom(localhost, 32)), nft.Return()),
+		nft.NewRule("not the rest of loopback", append(otherLoopback, nft.Return())...),
 		nft.NewRule("not ::1", ip6.Only(), ip6.Daddr(is, loopback6), nft.Return()),
 		nft.NewRule("not link-local addresses", ip6.Only(), ip6.Daddr(is, linkLocal6), nft.Return()))
 	for _, f := range families {
@@ -84,7 +88,7 @@ func publish(networks []*kernel.Network) []nft.Rule {
 // Covers reports whether a port published on every address answers on addr.
 // It says in Go what the three returns in publish say.
 func Covers(addr netip.Addr) bool {
-	return addr == localhost || !addr.IsLoopback() && !linkLocal6.Contains(addr)
+	return slices.Contains(config.Localhosts, addr) || !addr.IsLoopback() && !linkLocal6.Contains(addr)
 }
 
 // published sees the flows that publish has sent to a container. It rewrites the

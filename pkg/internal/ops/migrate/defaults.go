@@ -88,7 +88,7 @@ func (m *migration) differences() []string {
 			`gangway opens both iptables and firewalld where it finds both; set "backend" to choose one`),
 		when(m.entry.has("iptablesAdminChainName") && !m.entry.has("backend"), "iptablesAdminChainName now requires iptables on the host"),
 		when(ports, "published ports answer from other machines even where FORWARD drops; a DROP in the admin chain narrows that"),
-		when(ports, "a port that another container holds is refused, and on loopback a port answers on 127.0.0.1 alone"),
+		when(ports, "a port that another container holds is refused, and on loopback a port answers on 127.0.0.1 and 127.0.1.1 alone"),
 		when(ports || bridge.Network.Link.Masquerade, "an ACCEPT or RETURN in iptables' nat table no longer spares traffic the port mapping or the masquerade"),
 		when(routed, "containers take no IPv6 router advertisements, unless the bridge is the LAN and isGateway is false"),
 		m.addressOrder(),
