@@ -115,6 +115,16 @@ func TestDHCP(t *testing.T) {
 	}
 }
 
+func TestDHCPWhereBridgedTrafficMeetsFORWARD(t *testing.T) {
+	s := newDHCPSite(t)
+	s.setBridgeNetfilter("1")
+	s.sh("iptables -D FORWARD -i br0 -o br0 -j ACCEPT")
+	s.serveDHCP()
+	web := s.attach("web", dhcpAsGangway)
+	s.wantOnLAN(web)
+	s.awaitRenewal(web)
+}
+
 func TestDHCPLeaseIsReleasedAfterStateIsLost(t *testing.T) {
 	s := newDHCPSite(t)
 	s.serveDHCP()

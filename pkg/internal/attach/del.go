@@ -6,6 +6,7 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/attach/compat"
 	"github.com/gangway-cni/gangway/pkg/internal/attach/inventory"
 	"github.com/gangway-cni/gangway/pkg/internal/config"
+	"github.com/gangway-cni/gangway/pkg/internal/ipam"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/link"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nat"
 	"github.com/gangway-cni/gangway/pkg/internal/model"
@@ -42,7 +43,7 @@ func (h *Host) Del(call Call, hints config.Hints) error {
 	if r.Delegate != nil && call.Path != "" {
 		r.Delegate.Path = call.Path + ":" + r.Delegate.Path
 	}
-	return detach(h.inv, r, call.Role.Parts())
+	return detach(h.inv, r, call.Role.Parts(), giveBack)
 }
 
 // standIn returns a record for one that is lost or never was. It rebuilds a live
@@ -64,8 +65,8 @@ func standIn(tx *inventory.Tx, call Call, name string, hints config.Hints) (*sto
 }
 
 // detach removes some parts of a record, whose lock the caller holds.
-func detach(h *inventory.Host, r *store.Record, parts config.Parts) error {
-	return remove(h, r, parts, func(tx *inventory.Tx) error {
+func detach(h *inventory.Host, r *store.Record, parts config.Parts, free release) error {
+	return remove(h, r, parts, free, func(tx *inventory.Tx) error {
 		if !takesAll(parts) {
 			return tx.Drop(r, parts)
 		}
@@ -86,12 +87,12 @@ func takesAll(parts config.Parts) bool { return parts.Has(config.PartAddress | c
 // The veth goes first: the kernel's slow work on it overlaps the rest, and an attachment
 // that is killed halfway is a dead one, which others reclaim. The address goes only
 // when nothing is left that leads to it.
-func remove(h *inventory.Host, r *store.Record, parts config.Parts, forget func(*inventory.Tx) error) error {
+func remove(h *inventory.Host, r *store.Record, parts config.Parts, free release, forget func(*inventory.Tx) error) error {
 	if takesAll(parts) {
 		parts = config.AllParts
 		// The dhcp plugin tells its server over the link. Any other frees an address only once no link has it.
-		if r.Delegate != nil && r.Delegate.Type == "dhcp" {
-			_ = giveBack(h, r) // it is asked again below, which reports a failure
+		if isDHCP(r.Delegate) {
+			_, _ = ipam.CallWithin(unaskedWait, r.Delegate, "DEL", r.Key, mountedAt(h, r)) // it is asked again below, which reports a failure
 		}
 		if err := errors.Join(h.Links.Delete(r.Name), h.Links.Delete(link.IFBName(r.Name))); err != nil {
 			return err
@@ -108,7 +109,7 @@ func remove(h *inventory.Host, r *store.Record, parts config.Parts, forget func(
 		return err
 	}
 	if takesAll(parts) {
-		if err := giveBack(h, r); err != nil {
+		if err := free(h, r); err != nil {
 			return err
 		}
 	}
@@ -206,6 +207,6 @@ func removeListed(h *inventory.Host, r *store.Record, role config.Role, bridge s
 			return false, err
 		}
 	}
-	err = detach(h, r, role.Parts())
+	err = detach(h, r, role.Parts(), giveBackOrLog)
 	return err == nil, err
 }

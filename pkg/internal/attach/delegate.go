@@ -1,6 +1,8 @@
 package attach
 
 import (
+	"time"
+
 	"github.com/containernetworking/cni/pkg/types"
 
 	"github.com/gangway-cni/gangway/pkg/internal/attach/inventory"
@@ -24,6 +26,9 @@ func (a *addition) askIPAMPlugin() error {
 	bare := *a.request
 	bare.Ports = nil
 	err := a.host.Update(func(tx *inventory.Tx) error { return a.admitAndApply(tx, &bare) })
+	if err == nil && isDHCP(a.Record.Delegate) { // br_netfilter shows FORWARD its broadcasts
+		err = a.openFirewalls()
+	}
 	if err == nil {
 		err = a.pair.Settle(false)
 	}
@@ -36,10 +41,7 @@ func (a *addition) askIPAMPlugin() error {
 
 	grant, err := ipam.Ask(a.Record.Delegate, a.call.Key, a.call.Netns)
 	if err != nil {
-		// The plugin may refuse the DEL for the same reason, which must not keep the record.
-		if err := giveBack(a.host, a.Record); err != nil {
-			journal.Failure("undo the failed ADD of %s: %v", a.Record, err)
-		}
+		_ = giveBackOrLog(a.host, a.Record)
 		a.Record.Delegate = nil
 		return err
 	}
@@ -50,18 +52,44 @@ func (a *addition) askIPAMPlugin() error {
 	return nil
 }
 
-// giveBack sends DEL to the IPAM plugin that served r, if one did. The plugin may
+func isDHCP(d *store.Delegate) bool { return d != nil && d.Type == "dhcp" }
+
+// unaskedWait is how long an IPAM plugin gets for a DEL that no runtime will repeat.
+const unaskedWait = 10 * time.Second
+
+// A release sends DEL to the IPAM plugin that served r, if one did. The plugin may
 // take its time, so no transaction may be open.
+type release func(h *inventory.Host, r *store.Record) error
+
+// giveBack is the release for a runtime's DEL. It fails while the plugin does, so that
+// the record stays for the runtime's next try. No later try would find an uninstalled one.
 func giveBack(h *inventory.Host, r *store.Record) error {
+	if r.Delegate == nil || ipam.Find(r.Delegate) != nil {
+		return giveBackOrLog(h, r)
+	}
+	_, err := ipam.Call(r.Delegate, "DEL", r.Key, mountedAt(h, r))
+	return err
+}
+
+// giveBackOrLog is the release that never fails, since another program must not keep
+// gangway from freeing what is its own.
+func giveBackOrLog(h *inventory.Host, r *store.Record) error {
 	if r.Delegate == nil {
 		return nil
 	}
-	netns := ""
-	if r.Origin == h.Links.Origin && link.Mounted(r.Sandbox) {
-		netns = r.Sandbox.Path
+	if _, err := ipam.CallWithin(unaskedWait, r.Delegate, "DEL", r.Key, mountedAt(h, r)); err != nil {
+		journal.Failure("IPAM plugin %s was not told that %s has gone, and may still hold %v for container ID %s: %v",
+			r.Delegate.Type, r, kernel.Addrs(r.Addresses), r.ContainerID, err)
 	}
-	_, err := ipam.Call(r.Delegate, "DEL", r.Key, netns)
-	return err
+	return nil
+}
+
+// mountedAt returns the path of r's namespace, or "" if that is gone.
+func mountedAt(h *inventory.Host, r *store.Record) string {
+	if r.Origin == h.Links.Origin && link.Mounted(r.Sandbox) {
+		return r.Sandbox.Path
+	}
+	return ""
 }
 
 // checkDelegate sends the plugin what it got at ADD, with the result to check.

@@ -9,6 +9,7 @@ import (
 
 	"github.com/gangway-cni/gangway/pkg/internal/attach/compat"
 	"github.com/gangway-cni/gangway/pkg/internal/config"
+	"github.com/gangway-cni/gangway/pkg/internal/ipam"
 	"github.com/gangway-cni/gangway/pkg/internal/journal"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel"
 )
@@ -47,7 +48,7 @@ func (h *Host) GC(call Call, hints config.Hints) error {
 		}
 	}
 	errs = append(errs, compat.GC(h.inv, call.Role, hints))
-	if d := call.Delegate(hints.Delegate); d != nil {
+	if d := call.Delegate(hints.Delegate); d != nil && ipam.Find(d) == nil {
 		errs = append(errs, delegateGC(d, kept))
 	}
 	return errors.Join(errs...)

@@ -42,7 +42,7 @@ func evict(h *inventory.Host, r *store.Record, expected Life, why string) (bool,
 	if now == nil || h.Life(now) != expected && h.Life(now) != Dead {
 		return false, err
 	}
-	if err := detach(h, now, config.AllParts); err != nil {
+	if err := detach(h, now, config.AllParts, giveBackOrLog); err != nil {
 		return false, fmt.Errorf("reclaim %s: %w", r, err)
 	}
 	journal.Reclaim.Count()

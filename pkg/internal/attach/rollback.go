@@ -25,7 +25,7 @@ func (a *addition) rollBack() {
 	case r.Name == "":
 		err = update(a.host, done.putNetworkBack)
 	default:
-		err = remove(a.host, r, a.request.Network.Parts, func(tx *inventory.Tx) error {
+		err = remove(a.host, r, a.request.Network.Parts, giveBackOrLog, func(tx *inventory.Tx) error {
 			return errors.Join(done.putNetworkBack(tx), done.putRecordBack(tx))
 		})
 	}

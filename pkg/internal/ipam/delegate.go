@@ -38,11 +38,16 @@ type Grant struct {
 // libcni's pkg/invoke does the same, but links OpenTelemetry and TLS, which
 // would add 0.8 ms to every start of gangway.
 func Call(d *store.Delegate, command string, key kernel.Key, netns string) ([]byte, error) {
+	return CallWithin(delegateTimeout, d, command, key, netns)
+}
+
+// CallWithin is Call with a timeout of the caller's.
+func CallWithin(timeout time.Duration, d *store.Delegate, command string, key kernel.Key, netns string) ([]byte, error) {
 	program, err := find(d)
 	if err != nil {
 		return nil, err
 	}
-	ctx, cancel := context.WithTimeout(context.Background(), delegateTimeout)
+	ctx, cancel := context.WithTimeout(context.Background(), timeout)
 	defer cancel()
 	cmd := exec.CommandContext(ctx, program)
 	cmd.Env = append(os.Environ(), "CNI_COMMAND="+command, "CNI_CONTAINERID="+key.ContainerID,
