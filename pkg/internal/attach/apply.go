@@ -83,7 +83,7 @@ func (a *addition) writeRecord(tx *inventory.Tx, asked model.Request, previous *
 	if err := tx.Save(r); err != nil || !takesAddresses {
 		return err
 	}
-	return tx.Lease(r, asked.IPAM.Ranges, a.LeasesSuffice)
+	return tx.Lease(r, asked.IPAM, a.LeasesSuffice)
 }
 
 // addressesOnlyIn returns those of r that other, which may be nil, lacks.

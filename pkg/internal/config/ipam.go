@@ -190,34 +190,38 @@ func (p *parser) fixed(in input, sets []RangeSet) (addrs []netip.Addr) {
 		return nil
 	}
 
-	index := indexRanges(sets)
-	taken := map[int]netip.Addr{}
+	all, taken := slices.Concat(sets...), map[int]netip.Addr{}
 	for _, s := range asked {
 		addr, ok := parseAddr(s.text)
 		if prefix, err := netip.ParsePrefix(s.text); err == nil {
 			addr, ok = prefix.Addr().Unmap(), true
 		}
-		i, found := slices.BinarySearchFunc(index, addr, placedRange.compare)
+		set, r := IPAM{Ranges: sets}.SetOf(addr)
 		switch {
 		case !ok:
 			p.refuse(s, notAnAddress)
 		case len(sets) == 0:
 			p.refuse(s, "is asked of a network with no addresses; remove it, or give ipam a subnet")
-		case !found:
-			near := index[min(i, len(index)-1)]
-			if i > 0 && near.Start.Is4() != addr.Is4() {
-				near = index[i-1]
-			}
+		case !r.Contains(addr) && !p.strict():
+			near := firstOfFamily(sets, addr)
 			p.refuse(s, "is in none of the network's ranges; pick an address in one, such as %s-%s", near.Start, near.End)
-		case addr == index[i].Gateway:
+		case set < 0:
+			p.refuse(s, "is no host's address in any of the network's subnets; pick one in %s", firstOfFamily(sets, addr).Subnet)
+		case slices.ContainsFunc(all, func(r Range) bool { return r.Gateway == addr }):
 			p.refuse(s, "is the gateway's address; pick another")
-		case taken[index[i].set] == addr:
-		case taken[index[i].set].IsValid():
-			p.refuse(s, "and %s are of one range set, which gives one address; ask for one of them", taken[index[i].set])
+		case taken[set] == addr:
+		case taken[set].IsValid():
+			p.refuse(s, "and %s are of one range set, which gives one address; ask for one of them", taken[set])
 		default:
-			taken[index[i].set] = addr
+			taken[set] = addr
 			addrs = append(addrs, addr)
 		}
 	}
 	return addrs
+}
+
+// firstOfFamily returns the first range of addr's family, or else the first of all.
+func firstOfFamily(sets []RangeSet, addr netip.Addr) Range {
+	at := slices.IndexFunc(sets, func(set RangeSet) bool { return set[0].Start.Is4() == addr.Is4() })
+	return sets[max(at, 0)][0]
 }

@@ -50,12 +50,13 @@ func (p *parser) rangeSets(capability, ipam gjson.Result, f fields) (sets []Rang
 	p.Each(f["ranges"], readSet)
 
 	var widest Range
-	for _, r := range indexRanges(sets) {
+	byStart := func(a, b Range) int { return a.Start.Compare(b.Start) }
+	for _, r := range slices.SortedStableFunc(slices.Values(slices.Concat(sets...)), byStart) {
 		if widest.Contains(r.Start) {
-			p.Invalid(origin[r.Range], "overlaps the range %s-%s; use ranges that share no address", widest.Start, widest.End)
+			p.Invalid(origin[r], "overlaps the range %s-%s; use ranges that share no address", widest.Start, widest.End)
 		}
 		if widest.End.Less(r.End) {
-			widest = r.Range
+			widest = r
 		}
 	}
 	return sets
@@ -124,31 +125,6 @@ func lastHost(subnet netip.Prefix) netip.Addr {
 		return last.Prev()
 	}
 	return last
-}
-
-// placedRange is a range and the number of its set.
-type placedRange struct {
-	Range
-	set int
-}
-
-// compare orders r against an address, for a binary search.
-func (r placedRange) compare(addr netip.Addr) int {
-	if r.Contains(addr) {
-		return 0
-	}
-	return r.Start.Compare(addr)
-}
-
-// indexRanges returns the ranges of all sets in the order of their starts.
-func indexRanges(sets []RangeSet) (index []placedRange) {
-	for i, set := range sets {
-		for _, r := range set {
-			index = append(index, placedRange{r, i})
-		}
-	}
-	slices.SortStableFunc(index, func(a, b placedRange) int { return a.Start.Compare(b.Start) })
-	return index
 }
 
 func everywhere() []netip.Prefix {

@@ -6,6 +6,7 @@ import (
 	"encoding/json"
 	"net"
 	"net/netip"
+	"slices"
 
 	"github.com/containernetworking/cni/pkg/types"
 	types100 "github.com/containernetworking/cni/pkg/types/100"
@@ -125,12 +126,27 @@ type IPAM struct {
 	Ranges []RangeSet
 	// LeaseDir is <dataDir>/<network>, set along with Ranges.
 	LeaseDir string
-	// Fixed holds the addresses asked for. Each lies in a different set of
-	// Ranges and is no gateway.
+	// Fixed holds the addresses asked for. Each belongs to a different set of
+	// Ranges, as SetOf says, and is no gateway.
 	Fixed      []netip.Addr
 	Routes     []Route
 	ResolvConf string
 	Delegate   *Delegate
+}
+
+// SetOf returns the index of the set that a fixed address belongs to, or -1, and a range
+// with its subnet and gateway. That is the range that holds it, or else the first in whose
+// subnet a machine may have it.
+func (m IPAM) SetOf(addr netip.Addr) (int, Range) {
+	inSubnet := func(r Range) bool { return r.Subnet.Addr().Less(addr) && addr.Compare(lastHost(r.Subnet)) <= 0 }
+	for _, holds := range []func(Range) bool{func(r Range) bool { return r.Contains(addr) }, inSubnet} {
+		for i, set := range m.Ranges {
+			if at := slices.IndexFunc(set, holds); at >= 0 {
+				return i, set[at]
+			}
+		}
+	}
+	return -1, Range{}
 }
 
 // Delegate is another IPAM plugin and what to send it.

@@ -122,17 +122,21 @@ func (a *admission) pick() (conflicts []Conflict) {
 	// Only the next in line of a folder that gangway has followed is known not to have been here.
 	a.Reused = a.previous != nil || !a.facts.Leases.Suffice
 	reserved := slices.Concat(unleased.gateways, unleased.others, unleased.lan, unleased.neighbours)
+	fixed := map[int]netip.Addr{}
+	for _, addr := range want.Fixed {
+		set, _ := want.SetOf(addr)
+		fixed[set] = addr
+	}
 	for i, set := range want.Ranges {
-		addr, fixed := firstIn(set, want.Fixed)
-		fresh := false
-		if fixed {
-			conflicts = append(conflicts, a.admitFixed(addr, unleased)...)
+		addr, fresh := fixed[i], false
+		if addr.IsValid() {
+			conflicts = slices.Concat(conflicts, a.admitOutsideRanges(addr), a.admitFixed(addr, unleased))
 		} else if kept, ok := firstIn(set, own); ok && !slices.Contains(reserved, kept) {
 			addr = kept
 		} else if addr, fresh = a.facts.Leases.Next(i, set, reserved...); !addr.IsValid() {
 			addr, conflicts = set[0].Start, append(conflicts, a.full(set))
 		}
-		in, _ := set.Find(addr)
+		_, in := want.SetOf(addr)
 		a.Record.Addresses = append(a.Record.Addresses, kernel.Address{Prefix: netip.PrefixFrom(addr, in.Subnet.Bits()), Gateway: in.Gateway})
 		a.Reused = a.Reused || !fresh
 	}
@@ -155,6 +159,32 @@ func firstIn(set config.RangeSet, addrs []netip.Addr) (netip.Addr, bool) {
 		}
 	}
 	return netip.Addr{}, false
+}
+
+// outsideRanges reports whether addr lies in none of the request's ranges.
+func (a *admission) outsideRanges(addr netip.Addr) bool {
+	_, r := a.request.IPAM.SetOf(addr)
+	return !r.Contains(addr)
+}
+
+// admitOutsideRanges refuses a fixed address beyond the ranges where it may be another's.
+func (a *admission) admitOutsideRanges(addr netip.Addr) []Conflict {
+	if !a.outsideRanges(addr) || a.network == nil {
+		return nil
+	}
+	if !a.request.strict() {
+		return refuseConfig("address %s is in none of the ranges of network %s; ask for one that is", addr, a.network.Name)
+	}
+	if a.facts.KindOf(a.network) >= kernel.SharedBridge {
+		return refuseConfig("address %s is outside the ranges of network %s, so it may be another machine's on bridge %s; ask for one between rangeStart and rangeEnd",
+			addr, a.network.Name, a.network.Bridge)
+	}
+	for _, other := range a.Networks {
+		if other.Name != a.network.Name && !other.Retired && other.InRanges(addr) {
+			return refuseConfig("address %s is in a range of network %s; ask for another", addr, other.Name)
+		}
+	}
+	return nil
 }
 
 // admitFixed returns the conflict over an address that was asked for, if there is one.

@@ -129,7 +129,7 @@ func NeedsWholeState(s State, f Facts, r Request) bool {
 		return false
 	case r.Record.LeaseDir == "":
 		return len(r.Granted) > 0
-	case !f.Leases.Suffice:
+	case !f.Leases.Suffice, slices.ContainsFunc(r.IPAM.Fixed, a.outsideRanges):
 		return true
 	case a.previous != nil && (a.previous.LeaseDir != r.Record.LeaseDir || f.alive(a.previous)):
 		return true

@@ -9,7 +9,7 @@ import (
 )
 
 // unleased is the addresses on a network's bridge that its leases know nothing of,
-// as far as they lie in its ranges.
+// as far as they lie in its ranges or are asked for.
 type unleased struct {
 	// gateways are the old ones that containers may still use.
 	gateways []netip.Addr
@@ -32,17 +32,18 @@ func (a *admission) findUnleased() (u unleased) {
 	if n == nil {
 		return u
 	}
+	wanted := func(addr netip.Addr) bool { return n.InRanges(addr) || slices.Contains(a.request.IPAM.Fixed, addr) }
 	for _, s := range n.Subnets {
 		if s.Retired {
 			u.gateways = append(u.gateways, s.Gateway)
 		}
 	}
-	u.others = slices.DeleteFunc(slices.Clone(a.facts.Others[n.Bridge]), func(addr netip.Addr) bool { return leases.taken(addr) || !n.InRanges(addr) })
+	u.others = slices.DeleteFunc(slices.Clone(a.facts.Others[n.Bridge]), func(addr netip.Addr) bool { return leases.taken(addr) || !wanted(addr) })
 
 	kind := a.facts.KindOf(n)
 	for _, use := range a.facts.Uses {
 		addr := use.Prefix.Addr()
-		if kind == kernel.OwnBridge || use.Link != n.HostLink() || !n.InRanges(addr) || n.HasGateway(addr) {
+		if kind == kernel.OwnBridge || use.Link != n.HostLink() || !wanted(addr) || n.HasGateway(addr) {
 			continue
 		}
 		// A router that has a lease is a container, such as a VPN server.
@@ -55,7 +56,7 @@ func (a *admission) findUnleased() (u unleased) {
 		return u
 	}
 	for _, holder := range a.neighbours() {
-		held := slices.DeleteFunc(kernel.Addrs(holder.Addresses), func(addr netip.Addr) bool { return !n.InRanges(addr) })
+		held := slices.DeleteFunc(kernel.Addrs(holder.Addresses), func(addr netip.Addr) bool { return !wanted(addr) })
 		u.anyNeighbour = u.anyNeighbour || len(held) > 0
 		if a.facts.alive(holder) {
 			u.neighbours = append(u.neighbours, held...)

@@ -31,9 +31,9 @@ func (tx *Tx) Leases(dir string) (*store.Leases, error) {
 // DistrustLeases makes the next ADD compare a folder with the records.
 func (tx *Tx) DistrustLeases(dir string) { delete(tx.Plan.Stamp.Leases, dir) }
 
-// Lease writes the leases of r's addresses, which come from ranges. suffice says that
+// Lease writes the leases of r's addresses, which come from asked. suffice says that
 // the folder then covers every address in use.
-func (tx *Tx) Lease(r *store.Record, ranges []config.RangeSet, suffice bool) error {
+func (tx *Tx) Lease(r *store.Record, asked config.IPAM, suffice bool) error {
 	// The bridge's other networks can no longer go by their leases alone.
 	for _, n := range tx.Plan.Networks {
 		if n.Bridge == r.Network.Bridge && slices.ContainsFunc(kernel.Addrs(r.Addresses), n.InRanges) {
@@ -52,7 +52,10 @@ func (tx *Tx) Lease(r *store.Record, ranges []config.RangeSet, suffice bool) err
 		if err := leases.Put(addr, r.Key); err != nil {
 			return err
 		}
-		set := slices.IndexFunc(ranges, func(set config.RangeSet) bool { _, ok := set.Find(addr); return ok })
+		if slices.Contains(asked.Fixed, addr) { // the one after it is the likeliest to be asked for next
+			continue
+		}
+		set, _ := asked.SetOf(addr)
 		if err := leases.Advance(set, addr); err != nil {
 			return err
 		}
