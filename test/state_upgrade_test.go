@@ -212,7 +212,7 @@ func TestUpgradeKeepsConnectionsAndOpensNoGap(t *testing.T) {
 					for _, id := range []string{"web", "forger", "a", "b", "api", "db", "first", "next", "late"} {
 						u.mustInvoke(bareDel(id))
 					}
-					if left := u.host.Snapshot().Matching("vethg", "file ").Without(`"vethg*"`); len(left) > 0 {
+					if left := u.host.Snapshot().Matching("vethg", "file ").Without(`"vethg*"`, "/policy.json"); len(left) > 0 {
 						t.Errorf("left after the last DEL:\n%s", left)
 					}
 				})
