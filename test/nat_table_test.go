@@ -30,7 +30,7 @@ func TestRepairMendsTheTableInPlace(t *testing.T) {
 			wantCNIError(t, web.Check(mynet), tc.said)
 			wantText(t, s.host.Gangway("doctor").String(), tc.said)
 
-			wantText(t, s.host.MustGangway("repair"), tc.said)
+			wantText(t, s.repaired(), tc.said)
 			s.wantWorking(web, 8080)
 			rig.Eventually(t, 10*time.Second, func() error {
 				_, err := sender.Ask(time.Second)

@@ -43,7 +43,7 @@ func TestAnEditedRuleIsNoticed(t *testing.T) {
 		} else {
 			wantText(t, out.Stdout, "was edited")
 		}
-		wantText(t, s.host.MustGangway("repair"), edit.sentence)
+		wantText(t, s.repaired(), edit.sentence)
 		edit.from.Blocked(edit.opened.Port(80)...)
 		edit.opened.MustCheck(conflist)
 	}

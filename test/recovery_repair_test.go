@@ -63,7 +63,7 @@ func TestRepairMends(t *testing.T) {
 			s := newSite(t)
 			web, far := s.attach("web", conflist, rig.Publish(8080, 80)), s.attach("far", othernet, rig.Publish(9090, 80))
 			cures := []func(){
-				func() { wantText(t, s.host.MustGangway("repair"), "mended: ", d.said) },
+				func() { wantText(t, s.repaired(), d.said) },
 				func() {
 					wantCNIError(t, web.Check(mynet))
 					web.MustCheck(conflist)
@@ -121,7 +121,7 @@ func TestSavedRulesetIsDroppedAfterAReboot(t *testing.T) {
 	t.Parallel()
 	for name, cure := range map[string]func(*site){
 		"repair": func(s *site) {
-			wantText(t, s.host.MustGangway("repair"), "has no owner")
+			wantText(t, s.repaired(), "has no owner")
 			wantNoText(t, s.host.Snapshot().Without("file ").String(), "gangway", "GANGWAY")
 		},
 		"ADD": func(s *site) {

@@ -22,10 +22,10 @@ type watcher struct {
 	host *rig.Host
 }
 
-func startWatcher(t testing.TB, host *rig.Host) watcher {
+func startWatcher(t testing.TB, host *rig.Host, flags ...string) watcher {
 	t.Helper()
 	host.WriteFile("/run/watch/log", "")
-	w := watcher{host.Start(exec.Command("sh", "-c", `exec "$0" repair --watch >>/run/watch/log 2>&1`, rig.Gangway(t))), t, host}
+	w := watcher{host.Start(exec.Command("sh", append([]string{"-c", `exec "$0" repair --watch "$@" >>/run/watch/log 2>&1`, rig.Gangway(t)}, flags...)...)), t, host}
 	w.awaitText("watching")
 	return w
 }
@@ -87,7 +87,7 @@ func TestWatcherMends(t *testing.T) {
 	s := newSite(t)
 	web := s.attach("web", mynet, rig.Publish(8080, 80))
 	s.host.Sh("iptables -F")
-	w := startWatcher(t, s.host)
+	w := startWatcher(t, s.host, "--json") // which has every fault
 	s.wantWorking(web, 8080)
 	for _, d := range hostDamages {
 		w.awaitSleep()

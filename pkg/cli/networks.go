@@ -85,21 +85,27 @@ func readNetworks(h *attach.Host) (networksReport, error) {
 }
 
 func printNetworks(p *printer, networks []listedNetwork) {
-	const billion = 1_000_000_000
 	var rows [][]string
 	for _, n := range networks {
 		if len(n.Subnets) == 0 {
 			rows = append(rows, []string{n.Name, "", n.Bridge, string(n.IngressPolicy)})
 		}
 		for _, s := range n.Subnets {
-			var free string
-			if s.Free != nil && *s.Free > billion {
-				free = ">1e9"
-			} else if s.Free != nil {
-				free = strconv.FormatUint(*s.Free, 10)
-			}
-			rows = append(rows, []string{n.Name, s.Subnet.String(), n.Bridge, string(n.IngressPolicy), strconv.FormatUint(s.Used, 10), free})
+			rows = append(rows, []string{n.Name, s.Subnet.String(), n.Bridge, string(n.IngressPolicy), strconv.FormatUint(s.Used, 10), freeText(s.Free)})
 		}
 	}
 	p.table([]string{"NETWORK", "SUBNET", "BRIDGE", "POLICY", "USED", "FREE"}, rows, nil)
+}
+
+// freeText is empty for a count that is not known.
+func freeText(free *uint64) string {
+	const billion = 1_000_000_000
+	switch {
+	case free == nil:
+		return ""
+	case *free > billion:
+		return ">1e9"
+	default:
+		return strconv.FormatUint(*free, 10)
+	}
 }

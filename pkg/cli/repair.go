@@ -13,6 +13,7 @@ import (
 
 	"github.com/gangway-cni/gangway/pkg/internal/attach"
 	"github.com/gangway-cni/gangway/pkg/internal/config"
+	"github.com/gangway-cni/gangway/pkg/internal/drift"
 	"github.com/gangway-cni/gangway/pkg/internal/node"
 	"github.com/gangway-cni/gangway/pkg/internal/ops/doctor"
 	"github.com/gangway-cni/gangway/pkg/internal/ops/validate"
@@ -29,6 +30,7 @@ type mendedFault struct {
 	Check   string `json:"check"`
 	Network string `json:"network"`
 	Message string `json:"message"`
+	Action  string `json:"action"`
 }
 
 func newRepairCommand() *cobra.Command {
@@ -109,6 +111,9 @@ func keepRepairing(cmd *cobra.Command, asJSON bool) error {
 	report := func(done attach.Repaired, err error) {
 		printing.Lock()
 		defer printing.Unlock()
+		if len(done.Mended) > 0 { // nobody was there to run doctor first
+			notes.printf("found: %s\n", escape(drift.Summary(done.Mended)))
+		}
 		printRepair(out, asJSON, done, err)
 		if err != nil {
 			notes.printf("gangway: %s\n", escapeLines(err.Error()))
@@ -125,13 +130,13 @@ func printRepair(p *printer, asJSON bool, done attach.Repaired, failure error) {
 		report := repairReport{[]mendedFault{}, done.Applied, errorText(failure)}
 		for _, f := range done.Mended {
 			check, _ := doctor.CheckOf(f.Piece)
-			report.Mended = append(report.Mended, mendedFault{check, f.Network, f.Text})
+			report.Mended = append(report.Mended, mendedFault{check, f.Network, f.Text, cmp.Or(f.Done, f.Text)})
 		}
 		p.err = p.json(report)
 		return
 	}
-	for _, f := range done.Mended {
-		p.printf("%s: %s\n", p.paint(green, "mended"), escape(f.Text))
+	for _, action := range drift.Actions(done.Mended) {
+		p.printf("%s: %s\n", p.paint(green, "mended"), escape(action))
 	}
 	for _, text := range done.Applied {
 		p.printf("%s: %s\n", p.paint(green, "applied"), escape(text))

@@ -1,8 +1,6 @@
 package cli
 
-import (
-	"github.com/spf13/cobra"
-)
+import "github.com/spf13/cobra"
 
 // newRoot builds the commands afresh on each call, so that the plugin's start
 // pays for none of them. Custom cobra templates are avoided: they turn off the
@@ -33,6 +31,7 @@ Exit status: 0 if all is well, 1 for a failure or faults found, 2 for misuse.`,
 	}
 	root.Flags().BoolVarP(&onlyVersion, "version", "v", false, "print gangway's version")
 	for _, newCommand := range []func() *cobra.Command{
+		newStatusCommand,
 		newLsCommand,
 		newNetworksCommand,
 		newDoctorCommand,

@@ -101,6 +101,7 @@ func foldPolicyFaults(faults []drift.Fault) (folded []drift.Fault) {
 		return append(folded, ofPolicy...)
 	}
 	summary := ofPolicy[0]
+	summary.Done = "restored the rules of the policies"
 	summary.Text += fmt.Sprintf(" (the first of %d differences from the policies)", len(ofPolicy))
 	summary.Minor = !slices.ContainsFunc(ofPolicy, func(f drift.Fault) bool { return !f.Minor })
 	return append(folded, summary)

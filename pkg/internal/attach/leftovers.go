@@ -113,7 +113,8 @@ func verifyStrayLinks(tx *inventory.Tx, want model.Host) ([]drift.Fault, error) 
 	var faults []drift.Fault
 	stray := func(noun, name string) {
 		faults = append(faults, drift.Fault{
-			Piece: drift.Link, Minor: true, Text: fmt.Sprintf("%s %s has no owner", noun, name), Mend: func() error { return tx.Links.Delete(name) },
+			Piece: drift.Link, Minor: true, Text: fmt.Sprintf("%s %s has no owner", noun, name),
+			Done: fmt.Sprintf("deleted the unused %s %s", noun, name), Mend: func() error { return tx.Links.Delete(name) },
 		})
 	}
 	for _, name := range names {

@@ -36,10 +36,10 @@ func (h *Host) Resume(spare func(name string) bool) (out Resumed, errs error) {
 			s.Fate = nomad.Stopped
 		}
 		mended, err := follow(h.inv, s)
-		if mended == "" {
+		if mended.Text == "" {
 			out.Waiting++
 		} else {
-			out.Mended = append(out.Mended, drift.Fault{Piece: drift.Sandbox, Network: s.Record.Network.Name, Text: mended})
+			out.Mended = append(out.Mended, mended)
 		}
 		if s.Fate == nomad.Unknown && !docker.IsDown(s.Why) {
 			unanswered = cmp.Or(unanswered, s.Why)
@@ -51,35 +51,39 @@ func (h *Host) Resume(spare func(name string) bool) (out Resumed, errs error) {
 }
 
 // follow acts on what became of a namespace, and says what it mended, if anything.
-func follow(h *inventory.Host, s nomad.Sandbox) (string, error) {
+func follow(h *inventory.Host, s nomad.Sandbox) (mended drift.Fault, _ error) {
 	switch r := s.Record; s.Fate {
 	case nomad.Removed:
 		if done, err := evict(h, r, Dead, "which Docker no longer has"); !done {
-			return "", err
+			return mended, err
 		}
-		return r.String() + " has ended, and no DEL came for it", nil
+		return sandboxFault(r, " has ended, and no DEL came for it", "freed the addresses and ports of %s, which has ended"), nil
 	case nomad.Stuck:
-		return "", s.Refusal()
+		return mended, s.Refusal()
 	case nomad.Remade:
 		lock, err := store.TryLockAttachment(r.Name)
 		if err != nil {
-			return "", err
+			return mended, err
 		}
 		defer lock.Unlock()
 		if now, err := reread(h, r); !s.Holds(h, now) {
-			return "", err
+			return mended, err
 		}
 		if err := resume(h, s); err != nil {
-			return "", err
+			return mended, err
 		}
-		return resumedText(r), nil
+		return resumedFault(r), nil
 	default:
-		return "", nil
+		return mended, nil
 	}
 }
 
-func resumedText(r *store.Record) string {
-	return r.String() + " had no link in its new network namespace"
+func sandboxFault(r *store.Record, text, done string) drift.Fault {
+	return drift.Fault{Piece: drift.Sandbox, Network: r.Network.Name, Text: r.String() + text, Done: fmt.Sprintf(done, r)}
+}
+
+func resumedFault(r *store.Record) drift.Fault {
+	return sandboxFault(r, " had no link in its new network namespace", "attached %s in its new network namespace")
 }
 
 // resumeOnCheck resumes the attachment that a CHECK is about, if Docker has made
@@ -99,7 +103,7 @@ func resume(h *inventory.Host, s nomad.Sandbox) error {
 		return fmt.Errorf("attach %s again: %w", s.Record, err)
 	}
 	h.CountRepair()
-	drift.Log([]drift.Fault{{Text: resumedText(s.Record)}})
+	drift.Log([]drift.Fault{resumedFault(s.Record)})
 	return nil
 }
 

@@ -4,9 +4,11 @@
 package drift
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"net/netip"
+	"slices"
 )
 
 // Piece is the kind of thing that is missing or wrong.
@@ -40,6 +42,10 @@ type Fault struct {
 	Address netip.Addr
 	// Text says what is wrong, in one line.
 	Text string
+	// Done says what the mend does, in the past tense. Faults that have one cure have the same.
+	Done string
+	// Flushed says that a whole table was missing, so that the other faults in the rules follow from it.
+	Flushed bool
 	// Minor faults cut no container off, so they never fail CHECK.
 	Minor bool
 	// Added says that another program has added something, which the mend removes.
@@ -71,4 +77,30 @@ func Mend(faults []Fault) ([]Fault, error) {
 		}
 	}
 	return mended, errors.Join(errs...)
+}
+
+// Actions says what the mends of some faults did, each thing once. Whatever follows
+// from a flush is one line.
+func Actions(mended []Fault) (actions []string) {
+	flushed := slices.ContainsFunc(mended, func(f Fault) bool { return f.Flushed })
+	said, containers := map[string]bool{}, map[string]bool{}
+	for _, f := range mended {
+		action := cmp.Or(f.Done, f.Text)
+		switch {
+		case flushed && slices.Contains([]Piece{NAT, Port, Policy, Firewall}, f.Piece):
+			containers[f.Attachment] = true
+		case !said[action]:
+			said[action], actions = true, append(actions, action)
+		}
+	}
+	if !flushed {
+		return actions
+	}
+	summary := "restored gangway's rules after a flush"
+	if delete(containers, ""); len(containers) == 1 {
+		summary += ", for 1 container"
+	} else if len(containers) > 1 {
+		summary += fmt.Sprintf(", for %d containers", len(containers))
+	}
+	return append([]string{summary}, actions...)
 }

@@ -17,15 +17,20 @@ func Ensure(faults []Fault, err error) error {
 
 // Log tells syslog what was mended, if anything.
 func Log(mended []Fault) {
+	if len(mended) > 0 {
+		journal.Notice("repaired: %s", Summary(mended))
+	}
+}
+
+// Summary says in one line what was wrong.
+func Summary(faults []Fault) string {
 	const shown = 5
 	var texts []string
-	for _, f := range mended[:min(shown, len(mended))] {
+	for _, f := range faults[:min(shown, len(faults))] {
 		texts = append(texts, f.Text)
 	}
-	if len(mended) > shown {
-		texts = append(texts, fmt.Sprintf("and %d more", len(mended)-shown))
+	if len(faults) > shown {
+		texts = append(texts, fmt.Sprintf("and %d more", len(faults)-shown))
 	}
-	if len(mended) > 0 {
-		journal.Notice("repaired: %s", strings.Join(texts, "; "))
-	}
+	return strings.Join(texts, "; ")
 }

@@ -54,11 +54,14 @@ func Prune(s State, f Facts) (kept []*store.Network, gone []drift.Fault) {
 	for _, n := range clone(s.Networks) {
 		users := slices.DeleteFunc(f.Live(s.Records), func(r *store.Record) bool { return !r.On(n.Network) })
 		if len(users) == 0 && obsolete(n, f) {
-			gone = append(gone, drift.Fault{Piece: drift.Link, Minor: true, Text: fmt.Sprintf("network %s is no longer in use", n.Name)})
+			gone = append(gone, drift.Fault{Piece: drift.Link, Minor: true, Text: fmt.Sprintf("network %s is no longer in use", n.Name), Done: "removed the unused network " + n.Name})
 			continue
 		}
 		for _, old := range dropUnusedSubnets(n, users) {
-			gone = append(gone, drift.Fault{Piece: drift.Address, Minor: true, Text: fmt.Sprintf("the old subnet %s of network %s is no longer in use", old.Prefix, n.Name)})
+			gone = append(gone, drift.Fault{
+				Piece: drift.Address, Minor: true, Text: fmt.Sprintf("the old subnet %s of network %s is no longer in use", old.Prefix, n.Name),
+				Done: fmt.Sprintf("removed the old subnet %s of network %s", old.Prefix, n.Name),
+			})
 		}
 		// Once the containers from before a loss have gone, so have the plugins that have not come since.
 		if !n.Lost.Has(config.PartLink) && !slices.ContainsFunc(users, func(r *store.Record) bool { return r.Network.Lost != 0 }) {

@@ -209,7 +209,7 @@ func (fs findings) faults(mend func() error) []drift.Fault {
 			fault.Network, fault.Attachment = f.victim.Network.Name, f.victim.Name
 		}
 		if f.life == model.Dead {
-			fault.Mend = mend
+			fault.Done, fault.Mend = "removed the port rules of "+describeHolder(f.Group), mend
 		}
 		faults = append(faults, fault)
 	}

@@ -28,6 +28,7 @@ func (tx *Tx) VerifyLeases(r *store.Record) ([]drift.Fault, error) {
 			continue
 		}
 		fault := drift.Fault{
+			Done:  fmt.Sprintf("wrote the lease of %s to %s in %s", addr, r, r.LeaseDir),
 			Piece: drift.Lease, Network: r.Network.Name, Text: fmt.Sprintf("the lease of %s to %s is missing from %s", addr, r, r.LeaseDir),
 			Mend: func() error {
 				return tx.rewrite(r.LeaseDir, addr, lease, func(l *store.Leases) error { return l.Put(addr, r.Key) })
@@ -122,6 +123,7 @@ func (tx *Tx) verifyWhole(dir, network string) ([]drift.Fault, error) {
 	var faults []drift.Fault
 	for _, addr := range torn(dir, leases, records) {
 		faults = append(faults, drift.Fault{
+			Done:  fmt.Sprintf("removed the torn lease of %s from %s", addr, dir),
 			Piece: drift.Lease, Network: network, Minor: true, Text: fmt.Sprintf("the lease of %s in %s is empty or torn", addr, dir),
 			Mend: func() error {
 				return tx.rewrite(dir, addr, leases[addr], func(l *store.Leases) error { return l.Remove(addr) })

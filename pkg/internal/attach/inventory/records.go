@@ -172,7 +172,7 @@ func (tx *Tx) VerifyRecords() ([]drift.Fault, error) {
 		if tx.records.rebuilt[r.Name] {
 			faults = append(faults, drift.Fault{
 				Piece: drift.Record, Network: r.Network.Name, Minor: true, Text: "the record of " + r.String() + " is lost",
-				Mend: func() error { return tx.Save(r) },
+				Done: "rebuilt the record of " + r.String(), Mend: func() error { return tx.Save(r) },
 			})
 		}
 	}

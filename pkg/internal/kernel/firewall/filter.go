@@ -77,7 +77,7 @@ func (f filter) verify(networks []*kernel.Network) ([]drift.Fault, error) {
 		if e.text != "" {
 			faults = append(faults, drift.Fault{
 				Piece: drift.Firewall, Place: f.table.String(), Network: e.network, Address: e.address, Text: fmt.Sprintf("%s: %s", f.table.Flavour, e.text),
-				Minor: e.minor || harmless, Mend: func() error { return mend().of(e.network) },
+				Done: "rewrote gangway's rules in " + f.table.String(), Minor: e.minor || harmless, Mend: func() error { return mend().of(e.network) },
 			})
 		}
 	}

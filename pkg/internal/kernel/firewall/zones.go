@@ -181,7 +181,7 @@ func VerifyFirewalld(reader ruleset.Reader, networks []*kernel.Network, zoned *[
 	for _, s := range *zoned {
 		if !slices.ContainsFunc(want, func(w zoning) bool { return slices.Contains(w.sources, s.Source) }) {
 			f := zoneFault("", func() error { return z.remove(s) }, "firewalld zone %s has the source %s, which has no owner", s.Zone, s.Source)
-			f.Minor = true
+			f.Minor, f.Done = true, fmt.Sprintf("took the source %s out of firewalld zone %s", s.Source, s.Zone)
 			faults = append(faults, f)
 		}
 	}
@@ -226,6 +226,7 @@ func (z *zones) verify(want zoning) ([]drift.Fault, error) {
 			return z.move(source, want.zone)
 		}, "firewalld zone %s lacks the source %s", want.zone, source)
 		f.Address, f.Minor = containerIn(want.network, source), mayWait && noZone == nil
+		f.Done = fmt.Sprintf("added the sources of network %s to firewalld zone %s", want.network.Name, want.zone)
 		faults = append(faults, f)
 	}
 	for _, set := range want.sets {

@@ -171,6 +171,7 @@ func (h *Host) verifyBandwidth(r *kernel.Attachment, veth netlink.Link) ([]drift
 	lacks := func(direction string, limit config.Limit, mend func(netlink.Link, config.Limit) error) {
 		faults = append(faults, drift.Fault{
 			Piece: drift.Link, Network: r.Network.Name, Mend: func() error { return mend(veth, limit) },
+			Done: fmt.Sprintf("set the %s limit of %s", direction, r),
 			Text: fmt.Sprintf("link %s of %s lacks its %s limit of %d bit/s", r.Name, r, direction, 8*limit.Rate),
 		})
 	}

@@ -56,7 +56,7 @@ func (h *Host) Ports(bridge netlink.Link) ([]netlink.Link, error) {
 func (h *Host) VerifyBridge(n *kernel.Network) ([]drift.Fault, error) {
 	bridge, err := h.Link(n.Bridge)
 	fault := func(piece drift.Piece, text string, mend func() error) drift.Fault {
-		return drift.Fault{Piece: piece, Network: n.Name, Text: "bridge " + n.Bridge + " " + text, Mend: mend}
+		return drift.Fault{Piece: piece, Network: n.Name, Text: "bridge " + n.Bridge + " " + text, Done: "set up bridge " + n.Bridge, Mend: mend}
 	}
 	switch {
 	case err != nil:
@@ -129,7 +129,7 @@ func (h *Host) verifyGateway(n *kernel.Network, l netlink.Link) ([]drift.Fault, 
 		noun = "bridge "
 	}
 	fault := func(piece drift.Piece, text string, mend func() error) drift.Fault {
-		return drift.Fault{Piece: piece, Network: n.Name, Text: noun + name + " " + text, Mend: mend}
+		return drift.Fault{Piece: piece, Network: n.Name, Text: noun + name + " " + text, Done: "set up " + noun + name, Mend: mend}
 	}
 	var faults []drift.Fault
 	if n.Link.Gateway && len(n.Prefixes(true)) > 0 {
@@ -145,8 +145,9 @@ func (h *Host) verifyGateway(n *kernel.Network, l netlink.Link) ([]drift.Fault, 
 	have, err := h.Addresses(l.Attrs().Index)
 	for _, gateway := range n.Gateways() {
 		if !slices.ContainsFunc(have, func(a Address) bool { return serves(a.Prefix, gateway) }) {
-			faults = append(faults, fault(drift.Address, "lacks its gateway address "+gateway.String(),
-				func() error { return h.addGateway(n, l, gateway) }))
+			lacks := fault(drift.Address, "lacks its gateway address "+gateway.String(), func() error { return h.addGateway(n, l, gateway) })
+			lacks.Done = fmt.Sprintf("put the gateway address %s on %s", gateway, noun+name)
+			faults = append(faults, lacks)
 		}
 	}
 	return faults, err
@@ -277,6 +278,7 @@ func (h *Host) VerifySubnetRoutes(n *kernel.Network) ([]drift.Fault, error) {
 		} else if !routed {
 			faults = append(faults, drift.Fault{
 				Piece: drift.Route, Network: n.Name, Text: fmt.Sprintf("the host lacks its route to %s by bridge %s", gateway.Masked(), n.HostLink()),
+				Done: fmt.Sprintf("added the route to %s by bridge %s", gateway.Masked(), n.HostLink()),
 				Mend: func() error { // as the kernel's own, so that it goes with the address
 					return errors.Join(h.RemoveAddress(bridge, gateway), h.addAddress(bridge, gateway, false))
 				},

@@ -47,6 +47,7 @@ func (h *Host) VerifyNetfilter(bridge string, lan bool) ([]drift.Fault, error) {
 		fault.Text += fmt.Sprintf("; if FORWARD admits its other users, run `ip link set %s type bridge nf_call_iptables 1 nf_call_ip6tables 1`", bridge)
 		return []drift.Fault{fault}, nil
 	}
+	fault.Done = fmt.Sprintf("had bridge %s pass its traffic to netfilter", bridge)
 	fault.Mend = func() error {
 		switches := nlquery.Attrs{}.Put(unix.IFLA_BR_NF_CALL_IPTABLES, 1).Put(unix.IFLA_BR_NF_CALL_IP6TABLES, 1)
 		info := nlquery.Attrs{}.PutText(unix.IFLA_INFO_KIND, "bridge").Nest(unix.IFLA_INFO_DATA, switches)

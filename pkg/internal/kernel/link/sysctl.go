@@ -181,7 +181,7 @@ func verifySettings(network string, minor bool, settings ...setting) []drift.Fau
 		if have := s.Get(); have != s.value && have != "" {
 			faults = append(faults, drift.Fault{
 				Piece: drift.Sysctl, Network: network, Minor: minor, Text: fmt.Sprintf("sysctl %s is %s, not %s", s.Sysctl, have, s.value),
-				Mend: func() error { return s.set(s.value) },
+				Done: fmt.Sprintf("set sysctl %s to %s", s.Sysctl, s.value), Mend: func() error { return s.set(s.value) },
 			})
 		}
 	}

@@ -77,6 +77,7 @@ func (h *Host) VerifyPort(r *kernel.Attachment, n *kernel.Network) ([]drift.Faul
 		return limits, nil
 	}
 	fault.Text = fmt.Sprintf("link %s of %s %s", r.Name, r, fault.Text)
+	fault.Done = fmt.Sprintf("set up link %s of %s on bridge %s", r.Name, r, n.Bridge)
 	return append(limits, fault), nil
 }
 

@@ -186,7 +186,7 @@ func Made(l netlink.Link) bool { return Own(l) || ownVLAN(l) }
 func (h *Host) verifyVLAN(n *kernel.Network, bridge netlink.Link) (netlink.Link, []drift.Fault, error) {
 	id, name := n.Link.GatewayVLAN, n.HostLink()
 	fault := func(text string, mend func() error) []drift.Fault {
-		return []drift.Fault{{Piece: drift.Link, Network: n.Name, Text: "link " + name + " " + text, Mend: mend}}
+		return []drift.Fault{{Piece: drift.Link, Network: n.Name, Text: "link " + name + " " + text, Done: "set up link " + name, Mend: mend}}
 	}
 	found, err := h.Link(name)
 	if err != nil {

@@ -75,7 +75,7 @@ func Verify(origin kernel.Origin, links []string) []drift.Fault {
 		}
 		fault := drift.Fault{Piece: drift.Link, Minor: true, Text: text + ", and cannot be written"}
 		if writable(filepath.Dir(path)) {
-			fault.Text, fault.Mend = text, func() error { return write(path, want) }
+			fault.Text, fault.Done, fault.Mend = text, "updated "+path, func() error { return write(path, want) }
 		}
 		faults = append(faults, fault)
 	}

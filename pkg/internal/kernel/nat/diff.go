@@ -76,13 +76,14 @@ func elementFaults(missing, extra []Element, attachments []*kernel.Attachment) (
 		delete(orphans, e.Slot)
 	}
 	if len(orphans) > 0 {
-		faults = append(faults, drift.Fault{Piece: drift.Port, Minor: true, Text: describeAll(slices.Collect(maps.Values(orphans))) + " has no live owner"})
+		what := describeAll(slices.Collect(maps.Values(orphans)))
+		faults = append(faults, drift.Fault{Piece: drift.Port, Minor: true, Text: what + " has no live owner", Done: "removed " + what + ", whose container has gone"})
 	}
 	for _, a := range attachments {
 		if elements := lacks[a.Name]; len(elements) > 0 {
 			faults = append(faults, drift.Fault{
 				Piece: drift.Port, Network: a.Network.Name, Attachment: a.Name, Minor: !cutOff[a.Name],
-				Text: fmt.Sprintf("%s of %s is not in place", describeAll(elements), a),
+				Text: fmt.Sprintf("%s of %s is not in place", describeAll(elements), a), Done: fmt.Sprintf("restored %s of %s", describeAll(elements), a),
 			})
 		}
 	}

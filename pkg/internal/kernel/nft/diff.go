@@ -142,6 +142,7 @@ func newComparison(have contents, want Table) *comparison {
 
 func (v *comparison) fault(f drift.Fault, format string, args ...any) {
 	f.Piece, f.Text = cmp.Or(v.want.Piece, drift.NAT), fmt.Sprintf(format, args...)
+	f.Done = cmp.Or(f.Done, "corrected nftables table "+v.want.ID.String())
 	v.faults = append(v.faults, f)
 }
 
@@ -150,7 +151,7 @@ func compareWhole(have contents, want Table) *comparison {
 	switch {
 	case len(want.Chains) == 0 && !have.Exists:
 	case len(want.Chains) == 0:
-		v.fault(drift.Fault{}, "nftables table %s has no owner", want.ID)
+		v.fault(drift.Fault{Done: "deleted nftables table " + want.ID.String()}, "nftables table %s has no owner", want.ID)
 		v.patch.deleteTable = true
 	case !have.Exists:
 		v.compareContents()
@@ -159,7 +160,7 @@ func compareWhole(have contents, want Table) *comparison {
 		if want.Provides != "" {
 			loss = ", and with it " + want.Provides
 		}
-		v.fault(drift.Fault{}, "nftables table %s is missing%s", want.ID, loss)
+		v.fault(drift.Fault{Flushed: true}, "nftables table %s is missing%s", want.ID, loss)
 	case have.Dormant:
 		v.fault(drift.Fault{}, "nftables table %s is dormant", want.ID)
 		v.patch.wake = true

@@ -105,6 +105,7 @@ func (c Chain) bypassed(have []ruleset.Rule) bool {
 
 func (v *comparison) reportRules(c Chain, comments []string, found map[string]ruleFinding, extra []ruleset.Rule, bypassed bool) {
 	fault := func(f drift.Fault, format string, args ...any) {
+		f.Done = fmt.Sprintf("corrected chain %s of nftables table %s", c.Name, v.want.ID)
 		v.fault(f, "chain %s of nftables table %s %s", c.Name, v.want.ID, fmt.Sprintf(format, args...))
 	}
 	moved := false

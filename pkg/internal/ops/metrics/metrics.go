@@ -4,6 +4,7 @@ package metrics
 
 import (
 	"errors"
+	"maps"
 	"net/netip"
 	"slices"
 
@@ -29,7 +30,7 @@ func Collect(h *attach.Host) (*Page, error) {
 	}
 	page := &Page{}
 	page.Metric("build_info", Gauge, "The release of gangway.").Add(1, "version", version.Version)
-	err = errors.Join(workloads(h, page, view), drops(h, page, view), addresses(page, view))
+	err = errors.Join(workloads(h, page, view), drops(h, page, view), inForce(h, page), addresses(page, view))
 	attachments(page, view)
 	policyFiles(page)
 	events(page)
@@ -159,4 +160,15 @@ func events(page *Page) {
 	failures.Add(float64(journal.FailedRepair.Total()), "operation", "repair")
 	page.Metric("reclaims_total", Counter, "Attachments that gangway removed without a DEL since the host started.").Add(float64(journal.Reclaim.Total()))
 	page.Metric("repairs_total", Counter, "Repairs that mended something since the host started.").Add(float64(journal.Repair.Total()))
+}
+
+func inForce(h *attach.Host, page *Page) error {
+	policies, err := h.PoliciesInForce()
+	m := page.Metric("policy_in_force", Gauge, "Always 1, for each policy that is in force.")
+	for _, source := range slices.Sorted(maps.Keys(policies.BySource)) {
+		for _, name := range policies.BySource[source] {
+			m.Add(1, "policy", name, "source", source)
+		}
+	}
+	return err
 }
