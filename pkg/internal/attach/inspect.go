@@ -53,8 +53,10 @@ func (h *Host) Inspect() ([]drift.Fault, error) {
 type Changes struct {
 	// Links is the bridges, their addresses and routes, and the sysctls.
 	Links bool
-	// Rules is gangway's tables, less their elements, and the host's firewalls.
+	// Rules is gangway's tables, less their elements.
 	Rules bool
+	// Firewalls is iptables and firewalld. An ADD may have stamped them after only a quick look.
+	Firewalls bool
 	// Attachments holds the names of those whose veth or elements changed.
 	Attachments map[string]bool
 }
@@ -80,7 +82,7 @@ func (h *Host) Drifted(changes Changes) (bool, error) {
 	if err != nil || due == store.Everything || d.differs() {
 		return err == nil, err
 	}
-	if changes.Rules && due != store.Nothing {
+	if changes.Firewalls {
 		want, plan, err := renderRules(h.inv)
 		if err != nil {
 			return false, err

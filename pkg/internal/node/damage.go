@@ -34,15 +34,15 @@ func (s *suspects) note(event Event) bool {
 		s.everything = true
 		return true
 	case LegacyCommit:
-		s.Rules = true
+		s.Firewalls = true
 		return true
 	case Commit:
 		for owner := range e.Owners {
 			s.noteOwner(owner)
 		}
-		rules := slices.ContainsFunc(slices.Concat(ownTables, hostTables), e.Changed)
-		s.Rules = s.Rules || rules
-		return rules || len(e.Owners) > 0
+		rules, firewalls := slices.ContainsFunc(ownTables, e.Changed), slices.ContainsFunc(hostTables, e.Changed)
+		s.Rules, s.Firewalls = s.Rules || rules, s.Firewalls || firewalls
+		return rules || firewalls || len(e.Owners) > 0
 	case Link:
 		if veth := cmp.Or(link.IFBOwner(e.Name), e.Name); kernel.IsName(veth) {
 			s.noteOwner(veth)
