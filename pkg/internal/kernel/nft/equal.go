@@ -16,16 +16,33 @@ import (
 // Equal reports whether have does what r does, whatever its comment. That holds
 // too after nft has listed the rule and loaded it again, in other expressions.
 func (r Rule) Equal(have ruleset.Rule) bool {
-	want := make([]expression, len(r.Words))
-	for i, word := range r.Words {
-		encoded, _ := expr.Marshal(unix.NFPROTO_INET, word) // writing the rule reports the error
-		want[i] = parseExpression(encoded)
+	if r.isSpelt(have.Exprs) {
+		return true
 	}
-	got := make([]expression, 0, len(want))
+	var want, got []expression
+	for _, word := range r.Words {
+		want = append(want, parseExpression(encode(nil, word)))
+	}
 	for _, encoded := range have.Exprs.All() {
 		got = append(got, parseExpression(encoded))
 	}
-	return slices.EqualFunc(want, got, expression.same) || slices.Equal(normalForm(want), normalForm(got))
+	return slices.Equal(normalForm(want), normalForm(got))
+}
+
+// isSpelt reports whether the kernel has r word for word, as it usually does.
+func (r Rule) isSpelt(have nlquery.Attrs) bool {
+	var buf [192]byte
+	words := r.Words
+	for _, encoded := range have.All() {
+		if len(words) == 0 {
+			return false
+		}
+		if want := encode(buf[:0], words[0]); !bytes.Equal(want, encoded) && !parseExpression(want).same(parseExpression(encoded)) {
+			return false
+		}
+		words = words[1:]
+	}
+	return len(words) == 0
 }
 
 // expression holds the values of an expression's attributes, by type. It lacks
@@ -42,7 +59,7 @@ func parseExpression(encoded nlquery.Attrs) expression {
 	}
 	for kind, value := range encoded.Get(unix.NFTA_EXPR_DATA).All() {
 		mapsTo := e.name == "lookup" && kind == unix.NFTA_LOOKUP_DREG // 0 is the verdict's register
-		if mapsTo || len(bytes.Trim(value, "\x00")) > 0 {
+		if mapsTo || slices.ContainsFunc(value, func(b byte) bool { return b != 0 }) {
 			e.attrs[min(int(kind), len(e.attrs)-1)] = value
 		}
 	}
@@ -60,7 +77,12 @@ func (e expression) verdict() nlquery.Attrs {
 }
 
 func (e expression) same(other expression) bool {
-	return e.name == other.name && slices.EqualFunc(e.attrs[:], other.attrs[:], func(a, b nlquery.Attrs) bool { return bytes.Equal(a, b) })
+	for kind := range e.attrs {
+		if !bytes.Equal(e.attrs[kind], other.attrs[kind]) {
+			return false
+		}
+	}
+	return e.name == other.name
 }
 
 func (e expression) number(kind int) uint64 { return e.attrs[kind].Number() }

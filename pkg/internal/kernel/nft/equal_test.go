@@ -1,7 +1,9 @@
 package nft
 
 import (
+	"bytes"
 	"net/netip"
+	"slices"
 	"strings"
 	"testing"
 
@@ -52,6 +54,11 @@ func TestEqualSeesEditsAndNotRewordings(t *testing.T) {
 	k := newKernel(t, testTable(nil))
 	k.Run("nft", "add chain inet test other; add chain inet test written; add set inet test spare { type inet_service; }")
 	for _, c := range cases {
+		for _, word := range slices.Concat(c.rule.Words, SetCtLabel(9), CtLabel(9), NotIn("set", Mark), Goto(strings.Repeat("c", 200))) {
+			if want, _ := expr.Marshal(unix.NFPROTO_INET, word); !bytes.Equal(encode(nil, word), want) {
+				t.Errorf("%+v is not encoded as the library does", word)
+			}
+		}
 		k.Run("nft", "flush chain inet test written; add rule inet test written "+strings.Join(c.written, "; add rule inet test written "))
 		rules, err := k.conn.reader.Rules(testID, "written")
 		if err != nil || len(rules) != len(c.written) {

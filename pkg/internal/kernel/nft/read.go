@@ -1,7 +1,10 @@
 package nft
 
 import (
+	"errors"
 	"slices"
+
+	"github.com/vishvananda/netlink/nl"
 
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/ruleset"
 )
@@ -49,7 +52,15 @@ func (c *Conn) readWhole(want Table) (contents, error) {
 	for _, chain := range chains {
 		have.chains[chain.Name] = chain
 	}
-	return have, c.readRules(want, have)
+	// The kernel searches the whole table for a chain, so one dump of all is much the quicker.
+	all, err := c.reader.RulesOf(want.ID)
+	if errors.Is(err, nl.ErrDumpInterrupted) {
+		return have, c.readRules(want, have)
+	}
+	for name := range have.chains {
+		have.rules[name] = all[name]
+	}
+	return have, err
 }
 
 func (c *Conn) readElements(table ruleset.Table, want Set) ([]Element, error) {

@@ -10,8 +10,6 @@ import (
 	"strings"
 
 	"github.com/google/nftables"
-	"github.com/google/nftables/expr"
-	"golang.org/x/sys/unix"
 
 	"github.com/gangway-cni/gangway/pkg/internal/drift"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/ruleset"
@@ -90,9 +88,9 @@ func (r Rule) For(network string) Rule {
 // it in other expressions. It ends in a hash of the rule, and nft allows it 128 bytes.
 func (r Rule) Comment() string {
 	hash := fnv.New32a()
+	buf := make([]byte, 192)
 	for _, word := range r.Words {
-		encoded, _ := expr.Marshal(unix.NFPROTO_INET, word) // writing the rule reports the error
-		_, _ = hash.Write(encoded)
+		_, _ = hash.Write(encode(buf, word))
 	}
 	text := r.Purpose
 	if r.Network != "" {

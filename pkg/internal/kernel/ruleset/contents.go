@@ -1,6 +1,7 @@
 package ruleset
 
 import (
+	"bytes"
 	"errors"
 	"fmt"
 	"strings"
@@ -14,6 +15,21 @@ import (
 func (r Reader) ChainsOf(t Table) ([]Chain, error) {
 	// The kernel names the body of "jump { }" itself.
 	return r.ChainsWhere(t.Family, func(c Chain) bool { return c.Table == t && !strings.HasPrefix(c.Name, "__chain") })
+}
+
+// RulesOf returns the rules of t, by chain. It fails with nl.ErrDumpInterrupted if
+// anyone commits meanwhile, which Rules can bear.
+func (r Reader) RulesOf(t Table) (map[string][]Rule, error) {
+	rules := map[string][]Rule{}
+	err := r.Stream(Message(unix.NFT_MSG_GETRULE), t.Request(), func(reply []byte) {
+		attrs := nlquery.NetfilterAttrs(bytes.Clone(reply))
+		chain := attrs.Get(unix.NFTA_RULE_CHAIN).Text()
+		rules[chain] = append(rules[chain], parseRule(attrs))
+	})
+	if err != nil {
+		return nil, fmt.Errorf("read the rules of table %s: %w", t, err)
+	}
+	return rules, nil
 }
 
 // Set is a named set or map without its elements.
