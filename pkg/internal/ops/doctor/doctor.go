@@ -188,7 +188,7 @@ func fold(findings []Finding) []Finding {
 	return folded
 }
 
-func appendNew(list []string, items ...string) []string {
+func appendNew[T comparable](list []T, items ...T) []T {
 	for _, item := range items {
 		if !slices.Contains(list, item) {
 			list = append(list, item)

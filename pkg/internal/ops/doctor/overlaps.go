@@ -33,44 +33,25 @@ func spread(subnet netip.Prefix) []netip.Addr {
 	return addrs
 }
 
-// competing returns the main table's routes that overlap a subnet: those that win
-// for some of its addresses, and those that each other link has for it.
+// competing returns the main table's routes that overlap a subnet. A table may be too
+// long to read, so it takes the first of each kind, and the route to each container.
 func (e *exam) competing(subnet netip.Prefix, live []*store.Record) []link.Route {
-	var queries []link.Query
-	for _, addr := range spread(subnet) {
-		// No container has the subnet's first address, which flannel puts on its own link.
-		if addr != subnet.Addr() {
-			queries = append(queries, towards(addr))
-		}
+	var routes []link.Route
+	for _, kind := range []uint8{unix.RTN_UNICAST, unix.RTN_BLACKHOLE, unix.RTN_UNREACHABLE, unix.RTN_PROHIBIT} {
+		first, err := e.host.Links().SomeRoutes(subnet.Addr().Is6(), kind, 0)
+		e.failed(err)
+		routes = append(routes, first...)
 	}
 	for _, r := range live {
-		if held, _ := r.Addr(subnet.Addr().Is6()); subnet.Contains(held.Prefix.Addr()) {
-			queries = append(queries, towards(held.Prefix.Addr()))
+		if held, ok := r.Addr(subnet.Addr().Is6()); ok {
+			routes = appendNew(routes, e.match(towards(held.Prefix.Addr())))
 		}
 	}
-	for _, a := range e.addresses {
-		if addr := a.Prefix.Addr(); addr.Is6() == subnet.Addr().Is6() && addr.IsGlobalUnicast() && !e.isGateway(addr) {
-			queries = append(queries, link.Query{Dst: netip.AddrPortFrom(firstIn(subnet).Next(), 0), Out: a.Index})
-		}
-	}
-	var routes []link.Route
-	refused := false
-	for _, q := range queries {
-		if r := e.match(q); r.Discards {
-			refused = refused || q.Out == 0
-		} else if !slices.Contains(routes, r) {
-			routes = append(routes, r)
-		}
-	}
-	// The kernel does not say which route refused.
-	for _, kind := range []uint8{unix.RTN_BLACKHOLE, unix.RTN_UNREACHABLE, unix.RTN_PROHIBIT} {
-		if refused {
-			refusing, err := e.host.Links().SomeRoutes(subnet.Addr().Is6(), kind, 0)
-			e.failed(err)
-			routes = append(routes, refusing...)
-		}
-	}
-	return slices.DeleteFunc(routes, func(r link.Route) bool { return r.Local || r.Table != unix.RT_TABLE_MAIN || !r.Dst.Overlaps(subnet) })
+	// No container has the subnet's first address, which flannel puts on its own link.
+	unused := netip.PrefixFrom(subnet.Addr(), subnet.Addr().BitLen())
+	return slices.DeleteFunc(routes, func(r link.Route) bool {
+		return r.Table != unix.RT_TABLE_MAIN || !r.Dst.Overlaps(subnet) || r.Dst == unused
+	})
 }
 
 // overlaps finds the host's routes that lead part of n's subnets elsewhere, or

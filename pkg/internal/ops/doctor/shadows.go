@@ -3,7 +3,6 @@ package doctor
 import (
 	"fmt"
 	"net/netip"
-	"slices"
 	"strings"
 
 	"github.com/gangway-cni/gangway/pkg/internal/config"
@@ -42,51 +41,37 @@ func (e *exam) redirects(protocol config.Protocol, host netip.AddrPort, priority
 
 // shadows finds other programs' DNAT that comes before gangway's.
 func (e *exam) shadows(ports []published) []Finding {
-	type shadow struct {
-		trace.Verdict
-		first published
-		ports []string
-	}
-	var all []*shadow
+	var found []Finding
 	for _, p := range ports {
 		for _, v := range e.redirects(p.Protocol, p.Host, nat.DNATPriority) {
-			if v.To == p.Target.String() {
-				continue // it leads to the same place
-			}
-			at := slices.IndexFunc(all, func(s *shadow) bool {
-				return s.Table == v.Table && s.Place().Chain == v.Place().Chain && s.Place().Number == v.Place().Number && s.first.owner == p.owner
-			})
-			if at < 0 {
-				at, all = len(all), append(all, &shadow{Verdict: v, first: p})
-			}
-			if s, name := all[at], p.Port().String(); len(s.ports) == 0 || s.ports[len(s.ports)-1] != name {
-				s.ports = append(s.ports, name)
+			if v.To != p.Target.String() { // or it leads to the same place
+				found = append(found, shadow(p, v))
 			}
 		}
 	}
-	var found []Finding
-	for _, s := range all {
-		f := Finding{
-			Check: "shadowed-port", Severity: Fault, Network: s.first.owner.Network.Name,
-			Message: fmt.Sprintf("%s is taken first by %s", some(s.ports), redirection(s.Verdict)),
-			Effect:  fmt.Sprintf("connections do not reach %s", s.first.owner),
-			Remedy:  "if the rule is stale, delete it; if not, publish another port", Commands: deletion(s.Verdict),
-		}
-		if s.Hook == trace.Output {
-			f.Effect = "the host's own " + f.Effect
-		}
-		if s.Unsure {
-			f.Severity, f.Unjudged, f.Effect = Note, true, f.Effect+", unless a match that doctor cannot judge exempts them"
-		}
-		switch {
-		case isService(s.Verdict):
-			f.Remedy, f.Commands = "give the Service another nodePort or the workload another host port; `kubectl get services -A` shows which has it", nil
-		case passes(s.Verdict, "DOCKER"):
-			f.Remedy, f.Commands = fmt.Sprintf("publish another port, or stop the container that `docker ps --filter publish=%d` shows", s.first.Host.Port()), nil
-		}
-		found = append(found, f)
+	return fold(found)
+}
+
+func shadow(p published, v trace.Verdict) Finding {
+	f := Finding{
+		Check: "shadowed-port", Severity: Fault, Network: p.owner.Network.Name,
+		Message: fmt.Sprintf("%s is taken first by %s", p.Port(), redirection(v)),
+		Effect:  fmt.Sprintf("connections do not reach %s", p.owner),
+		Remedy:  "if the rule is stale, delete it; if not, publish another port", Commands: deletion(v),
 	}
-	return found
+	if v.Unsure {
+		f.Severity, f.Unjudged, f.Effect = Note, true, f.Effect+", unless a match that doctor cannot judge exempts them"
+	}
+	switch {
+	case isService(v):
+		f.Remedy, f.Commands = "give the Service another nodePort or the workload another host port; `kubectl get services -A` shows which has it", nil
+	case passes(v, "DOCKER"):
+		f.Remedy, f.Commands = fmt.Sprintf("publish another port, or stop the container that `docker ps --filter publish=%d` shows", p.Host.Port()), nil
+	}
+	if v.Hook == trace.Output {
+		f.Message = "for the host's own connections, " + f.Message
+	}
+	return f
 }
 
 func isService(v trace.Verdict) bool { return passes(v, "KUBE-") || v.Table.Name == "kube-proxy" }

@@ -76,16 +76,10 @@ type mark struct {
 // Mark returns the packet's mark so far, and whether that is certain.
 func (p *Packet) Mark() (value uint32, sure bool) { return p.mark.value, !p.mark.unsure }
 
-// Next returns a later packet of p's connection, in the same direction.
-func (p *Packet) Next() Packet {
-	next := *p
-	next.Established, next.mark = true, mark{}
-	return next
-}
-
 // Answer returns the reply to p.
 func (p *Packet) Answer() Packet {
-	reply := p.Next()
+	reply := *p
+	reply.Established, reply.mark = true, mark{}
 	reply.Src, reply.Dst, reply.In, reply.Out = p.Dst, p.Src, p.Out, p.In
 	reply.FromHost, reply.ToHost, reply.Reply = p.ToHost, p.FromHost, !p.Reply
 	return reply
