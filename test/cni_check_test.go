@@ -30,7 +30,7 @@ func TestCheckNamesTheDamage(t *testing.T) {
 		"veth off the bridge":  {host: "ip link set VETH nomaster", want: "VETH"},
 		"bridge down":          {host: "ip link set gw-mynet down", want: "gw-mynet"},
 		"bridge gone":          {host: "ip link del gw-mynet", want: "gw-mynet"},
-		"forwarding off":       {host: "echo 0 >/proc/sys/net/ipv4/ip_forward", want: "forward"},
+		"forwarding off":       {host: forwardingOff, want: "forward"},
 		"lease gone":           {host: "rm " + mynetLeases + "172.22.0.2", want: "lease"},
 		"someone else's lease": {host: `printf 'other\r\neth0' >` + mynetLeases + "fd00:22::2", want: "lease"},
 		"port gone":            {host: editRules(`/elements = .*tcp \. 8080/d`), want: "8080/tcp"},
@@ -61,7 +61,7 @@ func TestCheckNamesTheDamage(t *testing.T) {
 func (s *site) checkChangingNothing(c *rig.Container, conflist string) error {
 	s.t.Helper()
 	state := func() rig.Snapshot {
-		return append(append(s.host.Snapshot(), c.Snapshot()...), "forwarding "+s.host.Sysctl("ipv4/ip_forward"))
+		return append(append(s.host.Snapshot(), c.Snapshot()...), "forwarding "+s.host.Sysctl("ipv4/conf/default/forwarding"))
 	}
 	before := state()
 	err := c.Check(conflist)

@@ -41,7 +41,7 @@ func TestBadConfigChangesNothing(t *testing.T) {
 	if code := s.wantRefused(web, mynetWith(`"ipam": {"subnet": "172.22.0.0/24", "routes": [{"dst": "10.0.0.0/8", "type": "blackhole"}]}`), nil, "blackhole"); code != types.ErrUnsupportedField {
 		t.Errorf("blackhole: code %d, want an unsupported field", code)
 	}
-	if got := s.host.Sysctl("ipv4/ip_forward"); got != "0" {
+	if got := s.host.Sysctl("ipv4/conf/default/forwarding"); got != "0" {
 		t.Error("a refused ADD turned forwarding on")
 	}
 

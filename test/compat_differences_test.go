@@ -103,7 +103,7 @@ func newTrial(t *testing.T, conflist string, prepare ...func(*testing.T, *rig.Ho
 	}
 	note("host: bridge", r.host.Snapshot().Matching("link "+r.bridge+" ", "dev "+r.bridge))
 	note("host: bridge flags and hairpin", r.host.Sh("cd /sys/class/net; grep -hs . %s/flags */brport/hairpin_mode | uniq", r.bridge))
-	note("host: forwarding", r.host.Sysctl("ipv4/ip_forward")+r.host.Sysctl("ipv6/conf/all/forwarding"))
+	note("host: forwarding", fmt.Sprint(r.host.Sysctl("ipv4/conf/default/forwarding") != "0", r.host.Sysctl("ipv6/conf/all/forwarding") != "0"))
 	note("host: leases", r.leases())
 
 	for _, ip := range result.IPs {

@@ -62,7 +62,7 @@ func (d *drawnSite) draw(slot int) change {
 	case 4:
 		setting := "sysctl -w net.ipv4.conf." + d.pick(links[:3]...) + "."
 		if d.family == 0 && d.random.IntN(2) == 0 {
-			return change{setting + "forwarding=0", setting + "forwarding=1"}
+			return change{setting + "forwarding=0", setting + "forwarding=3"}
 		}
 		return change{setting + "rp_filter=1", setting + "rp_filter=0"}
 	case 5:

@@ -113,7 +113,7 @@ func wantJSON(t *testing.T, got, want string) {
 func TestDoctorJSON(t *testing.T) {
 	s := newSite(t)
 	s.attach("web", mynetWith(ipamV4), tcpOn("", 8080))
-	s.host.SetSysctl("ipv4/ip_forward", "0")
+	s.host.Sh(forwardingOff)
 	const finding = `{"check": "sysctls", "severity": "fault", "network": "mynet", "message": "*", "details": [], "effect": "*", "remedy": "*", "commands": ["gangway repair"]}`
 	wantJSON(t, s.host.Gangway("doctor", "--json").Stdout, `{"networkCount": 1, "attachmentCount": 1, "findings": [`+finding+`]}`)
 	wantJSON(t, s.host.Gangway("doctor", "--json", "--port", "8080").Stdout, `{"findings": [`+finding+`], "paths": [{"port": "8080/tcp", "containerID": "web", "steps": [

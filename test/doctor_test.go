@@ -128,7 +128,7 @@ func TestDoctorFindsWhatClosesAPort(t *testing.T) {
 		{name: "a deleted port", cause: "nft flush map inet gangway ports4", check: "ports"},
 		{name: "a bridge that is down", cause: "ip link set gw-mynet down", check: "links", says: []string{"bridge gw-mynet is down"}},
 		{name: "a deleted bridge", cause: "ip link del gw-mynet", check: "links"},
-		{name: "forwarding off", cause: "sysctl -w net.ipv4.ip_forward=0", check: "sysctls", says: []string{"ip_forward"}},
+		{name: "forwarding off", cause: forwardingOff, check: "sysctls", says: []string{"ip_forward"}},
 		{name: "forwarding off on the uplink", cause: "sysctl -w net.ipv4.conf.eth0.forwarding=0", check: "sysctls", says: []string{"eth0.forwarding"}},
 		{name: "leftover DNAT", check: "shadowed-port", says: []string{"8080/tcp", "CNI-DN-1", "172.22.0.99:80"},
 			cause: `iptables -t nat -N CNI-DN-1; iptables -t nat -A PREROUTING -m addrtype --dst-type LOCAL -j CNI-DN-1
@@ -332,7 +332,8 @@ func TestDoctorNotesAHostThatHasBecomeARouter(t *testing.T) {
 	web := s.attach("web", mynetWith(ipamV4), rig.Publish(8080, 80))
 	s.host.Diagnose().WantNone()
 
-	s.sh("iptables -P FORWARD ACCEPT")
+	s.sh("iptables -P FORWARD ACCEPT; sysctl -w net.ipv4.ip_forward=1")
+	s.host.MustGangway("repair")
 	s.client.Reaches(behind, "storage")
 	s.host.Mend(s.host.Diagnose().Want("note", "router", "eth0 to eth1", "eth1 to eth0"))
 	s.client.Blocked(behind)

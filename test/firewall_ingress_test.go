@@ -265,7 +265,7 @@ func TestBridgeThatIsTheLAN(t *testing.T) {
 		for _, target := range s.internet.Port(443) {
 			wantSeenAs(s.t, web.Reaches(target, "internet"), web.Node)
 		}
-		for key, want := range map[string]string{"ipv4/ip_forward": "0", "ipv6/conf/all/forwarding": "0", "ipv6/conf/br0/accept_ra": "1"} {
+		for key, want := range map[string]string{"ipv4/conf/br0/forwarding": "0", "ipv6/conf/all/forwarding": "0", "ipv6/conf/br0/accept_ra": "1"} {
 			if got := s.host.Sysctl(key); got != want {
 				s.t.Errorf("%s is %s, want %s", key, got, want)
 			}

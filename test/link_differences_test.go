@@ -100,7 +100,7 @@ func TestReadOnlySysctls(t *testing.T) {
 	s := newSite(t)
 	web := s.host.Container("web")
 	web.Serve(80)
-	wantCNIError(t, addReadOnly(s.host, web, mynet).CNIError(), "net.ipv4.ip_forward", "read-only")
+	wantCNIError(t, addReadOnly(s.host, web, mynet).CNIError(), "forward", "read-only")
 
 	s.host.SetSysctl("ipv4/ip_forward", "1")
 	s.host.SetSysctl("ipv6/conf/all/forwarding", "1")

@@ -97,8 +97,8 @@ func TestFirstPacketAfterTheBridgeStoodEmpty(t *testing.T) {
 func TestForwardingOnlyInTheNetworksFamilies(t *testing.T) {
 	s := newSite(t)
 	s.attach("web", mynetWith(ipamV4))
-	if v4, v6 := s.host.Sysctl("ipv4/ip_forward"), s.host.Sysctl("ipv6/conf/all/forwarding"); v4 != "1" || v6 != "0" {
-		t.Errorf("forwarding is %s for IPv4 and %s for IPv6, want 1 and 0", v4, v6)
+	if v4, v6 := s.host.Sysctl("ipv4/conf/eth0/forwarding"), s.host.Sysctl("ipv6/conf/all/forwarding"); v4 == "0" || v6 != "0" {
+		t.Errorf("forwarding is %s for IPv4 and %s for IPv6, want on and off", v4, v6)
 	}
 }
 

@@ -12,6 +12,7 @@ import (
 // hypervisor makes the bridge of mynet before gangway does, with a VM in its subnets.
 func (s *site) hypervisor() *rig.Container {
 	s.host.Sh("ip link add %[1]s address 02:00:00:00:aa:01 up type bridge; ip addr add 172.22.0.1/24 dev %[1]s; ip addr add fd00:22::1/64 dev %[1]s nodad", mynetBridge)
+	s.host.Sh(beARouter)
 	s.client.Serve(80)
 	return s.bootVM("99")
 }

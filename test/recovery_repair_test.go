@@ -28,7 +28,7 @@ var hostDamages = []hostDamage{
 	{"iptables -F -X", "iptables -F; iptables -X", "GANGWAY-FORWARD lacks the rule", true},
 	{"legacy arrives", "iptables-legacy -P FORWARD DROP", "iptables-legacy: firewall chain FORWARD lacks", true},
 	{"legacy -F", "iptables-legacy -P FORWARD DROP; $gangway repair; iptables-legacy -F", "iptables-legacy: firewall chain FORWARD lacks", true},
-	{"forwarding", "echo 0 >/proc/sys/net/ipv4/ip_forward", "net.ipv4.ip_forward is 0", true},
+	{"forwarding", forwardingOff, "net.ipv4.ip_forward is 0", true},
 	{"IPv6 forwarding", "echo 0 >/proc/sys/net/ipv6/conf/all/forwarding", "net.ipv6.conf.all.forwarding is 0", true},
 	{"port", "nft delete element inet gangway ports4 '{ tcp . 8080 }'", "host port 8080/tcp", false},
 	{"gateway", "ip addr del 172.22.0.1/24 dev gw-mynet", "lacks its gateway address 172.22.0.1/24", false},

@@ -68,7 +68,7 @@ func TestWatcherUnderSystemd(t *testing.T) {
 	sysctl := "/proc/sys/net/ipv4/conf/" + bridge + "/forwarding"
 	host.Sh("rm /root/leases/mynet/%s; echo 0 >%s; systemctl restart nftables", web.IPv4, sysctl)
 	host.DropForward()
-	awaitSuccess(t, host, fmt.Sprintf("test -s /root/leases/mynet/%s; grep 1 %s; iptables -S | grep GANGWAY", web.IPv4, sysctl))
+	awaitSuccess(t, host, fmt.Sprintf("test -s /root/leases/mynet/%s; grep -v 0 %s; iptables -S | grep GANGWAY", web.IPv4, sysctl))
 	laptop.ReachesAll(host.Port(8080), "web")
 
 	t.Log("it writes the managers' files, and tells networkd over D-Bus")

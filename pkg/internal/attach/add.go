@@ -108,7 +108,7 @@ func (a *addition) attach() error {
 	if err := a.openFirewalls(); err != nil {
 		return err
 	}
-	// Forwarding is the last change to the host, being the one that a failed ADD could not safely take back.
+	// Forwarding is the last change to the host, so that every firewall is ready for it.
 	if a.network != nil {
 		if err := drift.Ensure(link.VerifyRouting(a.network), nil); err != nil {
 			return err

@@ -58,6 +58,16 @@ func removeOldGateways(tx *inventory.Tx, want model.Host) (errs error) {
 	return errs
 }
 
+// stopForwarding turns gangway's forwarding off in a family that no network needs it in.
+func stopForwarding(want model.Host) (errs error) {
+	for _, ipv6 := range []bool{false, true} {
+		if !want.Forwards(ipv6) {
+			errs = errors.Join(errs, link.StopForwarding(ipv6))
+		}
+	}
+	return errs
+}
+
 // verifyLoopback checks that 127.0.0.1 can reach a part's ports. Its mends note what
 // they turn on. Mend them only once the network's rules, with their guard, are in place.
 func verifyLoopback(tx *inventory.Tx, part model.Part) (faults []drift.Fault) {

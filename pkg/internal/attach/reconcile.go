@@ -111,7 +111,7 @@ func (d *diff) reconcileOnce(tx *inventory.Tx) {
 	want := model.Render(state, facts)
 	noteGateways(tx, want, facts)
 	if len(state.Newer) == 0 {
-		d.take(nil, errors.Join(closeLoopback(tx, want), removeOldGateways(tx, want)))
+		d.take(nil, errors.Join(stopForwarding(want), closeLoopback(tx, want), removeOldGateways(tx, want)))
 	}
 	d.compareHost(tx, want, state, facts)
 	if d.wrote {

@@ -46,7 +46,27 @@ type Network struct {
 	Unguarded bool
 	// Spared says that its settings are lost, and that its rules in nftables stay as they are.
 	Spared bool `json:"-"`
+	// Transit4 and Transit6 are the same for all of a host's networks.
+	Transit4, Transit6 Transit
 }
+
+// Transit is what the host routes for others in one family, because someone other than gangway has asked for that.
+type Transit struct {
+	All bool
+	// Links are those whose packets it routes although All is false.
+	Links []string `json:"-"`
+}
+
+// Transit returns that of one family.
+func (n *Network) Transit(ipv6 bool) Transit {
+	if ipv6 {
+		return n.Transit6
+	}
+	return n.Transit4
+}
+
+// Forwards reports whether gangway turns forwarding on for n in one family.
+func (n *Network) Forwards(ipv6 bool) bool { return n.Link.Gateway && len(n.Prefixes(ipv6)) > 0 }
 
 // LAN reports whether n's bridge has an uplink.
 func (n *Network) LAN() bool { return n.Kind == LANBridge }

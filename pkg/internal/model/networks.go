@@ -116,6 +116,7 @@ func Describe(n *store.Network, f Facts) *kernel.Network {
 		HostRoutes: n.Link.Gateway || hasGateway && n.OwnsLinks(),
 		Unguarded:  n.OwnsLinks() && kind != kernel.LANBridge && f.Links[n.HostLink()].Unguarded,
 		Spared:     n.Lost != 0 && f.Ruled[n.Name],
+		Transit4:   f.Transit4, Transit6: f.Transit6,
 	}
 }
 

@@ -184,6 +184,11 @@ func opened(r *store.Record, n *kernel.Network) (addrs []netip.Addr) {
 	})
 }
 
+// Forwards reports whether any network needs forwarding in one family.
+func (h Host) Forwards(ipv6 bool) bool {
+	return slices.ContainsFunc(h.Networks, func(n *kernel.Network) bool { return n.Forwards(ipv6) })
+}
+
 // HasGateway reports whether any network has that address on a link.
 func (h Host) HasGateway(hostLink string, gateway netip.Prefix) bool {
 	return slices.ContainsFunc(h.Networks, func(n *kernel.Network) bool {

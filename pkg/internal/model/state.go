@@ -40,6 +40,8 @@ type Facts struct {
 	Presence map[string]Presence
 	// Ruled names the networks with lost settings whose rules are still in nftables.
 	Ruled map[string]bool
+	// Transit4 and Transit6 have their Links only with a whole state.
+	Transit4, Transit6 kernel.Transit
 	// Vicinity is read only for Admit.
 	Vicinity
 }

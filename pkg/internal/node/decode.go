@@ -3,10 +3,12 @@ package node
 import (
 	"encoding/binary"
 	"math"
+	"slices"
 
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
+	"github.com/gangway-cni/gangway/pkg/internal/kernel/link"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nat"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nlquery"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/ruleset"
@@ -46,7 +48,7 @@ type (
 		Protocol, Table uint8
 		Removed         bool
 	}
-	// Sysctl is a change to a setting of all links, such as forwarding.
+	// Sysctl is a change to a setting of all links, such as forwarding. One of lo's may be the only sign of that.
 	Sysctl struct{}
 	// Mount is a change to the mounts.
 	Mount struct{}
@@ -117,7 +119,7 @@ func decodeRouting(kind uint16, body []byte) Event {
 		}
 	case unix.RTM_NEWNETCONF:
 		index := nlquery.Attrs(body[min(netconfHeader, len(body)):]).Get(netconfIndex)
-		if len(index) == 4 && int32(binary.NativeEndian.Uint32(index)) == netconfAll {
+		if len(index) == 4 && slices.Contains([]int32{netconfAll, link.LoopbackIndex}, int32(binary.NativeEndian.Uint32(index))) {
 			return Sysctl{}
 		}
 	}

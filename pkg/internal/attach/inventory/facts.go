@@ -40,6 +40,12 @@ func (tx *Tx) read(s model.State) (_ model.State, f model.Facts, err error) {
 		return s, f, err
 	}
 	f = model.Facts{Links: tx.links, Presence: make(map[string]model.Presence, len(s.Records)), Ruled: map[string]bool{}}
+	if f.Transit4, err = link.ReadTransit(false, s.Whole); err != nil {
+		return s, f, err
+	}
+	if f.Transit6, err = link.ReadTransit(true, s.Whole); err != nil {
+		return s, f, err
+	}
 	for _, n := range s.Networks {
 		if err := tx.readLinks(n.Network, s.Policies); err != nil {
 			return s, f, err

@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
-	"os"
 	"path"
 	"strings"
 	"sync"
@@ -13,18 +12,11 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/gangway-cni/gangway/pkg/internal/drift"
-	"github.com/gangway-cni/gangway/pkg/internal/kernel"
 )
 
 // Sysctl is the path of one of the host's settings under /proc/sys/net. Paths
 // keep an interface name with a dot in it whole.
 type Sysctl string
-
-// The switches that make the host a router.
-const (
-	Forwarding4 Sysctl = "ipv4/ip_forward"
-	Forwarding6 Sysctl = "ipv6/conf/all/forwarding"
-)
 
 const sysctlRoot = "/proc/sys/net/"
 
@@ -188,32 +180,6 @@ func verifySettings(network string, minor bool, settings ...setting) []drift.Fau
 	return faults
 }
 
-// VerifyRouting checks that the host forwards for n. Mend that only once n's
-// rules are in place.
-func VerifyRouting(n *kernel.Network) []drift.Fault {
-	var faults []drift.Fault
-	if n.Link.Gateway && len(n.Prefixes(false)) > 0 {
-		faults = verifySettings(n.Name, false, setting{Forwarding4, "1"})
-		// Turning that on covers every link, but a bridge made later takes the default.
-		if len(faults) == 0 && n.Bridge != "" {
-			faults = verifySettings(n.Name, false, setting{ipv4(n.HostLink(), "forwarding"), "1"})
-		}
-	}
-	if n.Link.Gateway && len(n.Prefixes(true)) > 0 {
-		for _, f := range verifySettings(n.Name, false, setting{Forwarding6, "1"}) {
-			turnOn := f.Mend
-			f.Mend = func() error {
-				if err := keepAdvertisedRoutes(); err != nil {
-					return err
-				}
-				return turnOn()
-			}
-			faults = append(faults, f)
-		}
-	}
-	return faults
-}
-
 // VerifyLoopback checks that packets from 127.0.0.1 may leave by a link. Mend that
 // only once the network's rules, with their guard, are in place.
 func VerifyLoopback(network, link string) []drift.Fault {
@@ -226,25 +192,4 @@ func CloseLoopback(link string) error {
 		return err
 	}
 	return nil // it was not gangway that opened it
-}
-
-// keepAdvertisedRoutes lets the links that take router advertisements go on
-// doing so. With accept_ra at 1, forwarding would purge the routes they learned.
-func keepAdvertisedRoutes() error {
-	links, err := os.ReadDir(sysctlRoot + "ipv6/conf")
-	if err != nil {
-		return err
-	}
-	for _, entry := range links {
-		name := entry.Name()
-		if name == "all" || name == "default" || name == "lo" || kernel.IsName(name) {
-			continue
-		}
-		if ipv6(name, "accept_ra").Get() == "1" && ipv6(name, "forwarding").Get() == "0" {
-			if err := ipv6(name, "accept_ra").set("2"); err != nil {
-				return err
-			}
-		}
-	}
-	return nil
 }

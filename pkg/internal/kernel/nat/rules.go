@@ -36,12 +36,15 @@ func inetChains(all []*kernel.Network) []nft.Chain {
 		return nft.Chain{Name: name, Type: kind, Hook: hook, Priority: priority, Rules: rules}
 	}
 	note := nft.NewRule("note UDP ports that may have flows", nft.Protocol(unix.IPPROTO_UDP), nft.ToLocalAddress(), nft.Jump(seenChain))
+	refuse := []nft.Rule{nft.NewRule("count for doctor", nft.Counter(), nft.Drop())}
 	return []nft.Chain{
 		{Name: seenChain, Rules: noteUDP()},
 		{Name: publishChain, Rules: publish(networks)},
 		{Name: publishedChain, Rules: published(networks)},
 		{Name: closedChain, Rules: fromClosed(networks)},
 		{Name: sourceChain, Rules: otherSource(networks)},
+		{Name: NoRouterChain(false), Rules: refuse},
+		{Name: NoRouterChain(true), Rules: refuse},
 		hooked(guardChain, "filter", unix.NF_INET_PRE_ROUTING, -300, guard(networks)...),
 		hooked("udp_prerouting", "nat", unix.NF_INET_PRE_ROUTING, -199, note),
 		hooked("udp_output", "nat", unix.NF_INET_LOCAL_OUT, -199, note),
@@ -51,8 +54,9 @@ func inetChains(all []*kernel.Network) []nft.Chain {
 		hooked("output", "nat", unix.NF_INET_LOCAL_OUT, DNATPriority,
 			nft.NewRule("ports, from the host", nft.ToLocalAddress(), nft.Jump(publishChain))),
 		hooked("sources", "filter", unix.NF_INET_PRE_ROUTING, -90, sources(networks)...),
-		hooked("forward", "filter", unix.NF_INET_FORWARD, -10, forward(networks, len(networks) < len(all))...),
+		hooked("forward", "filter", unix.NF_INET_FORWARD, -10, append(forward(networks, len(networks) < len(all)), notAsTheHost(all)...)...),
 		hooked("postrouting", "nat", unix.NF_INET_POST_ROUTING, 101, postrouting(networks)...),
+		hooked(transitChain, "filter", unix.NF_INET_POST_ROUTING, 200, transit(all)...),
 	}
 }
 

@@ -29,7 +29,7 @@ func network(t *testing.T, nth int, keys ...string) *kernel.Network {
 // purposes lists the rules that networks have in a chain.
 func purposes(chain string, networks ...*kernel.Network) []string {
 	var found []string
-	for _, c := range inetTable(networks).Chains {
+	for _, c := range inetTable(networks, true).Chains {
 		for _, r := range c.Rules {
 			if strings.HasPrefix(c.Name, chain) && r.Network != "" {
 				found = append(found, r.Purpose)
@@ -95,14 +95,14 @@ func busyNetworks(t *testing.T, length int) []*kernel.Network {
 }
 
 func TestRulesDoNotGrowWithLists(t *testing.T) {
-	short, long := inetTable(busyNetworks(t, 2)), inetTable(busyNetworks(t, 10000))
+	short, long := inetTable(busyNetworks(t, 2), true), inetTable(busyNetworks(t, 10000), true)
 	if diff := cmp.Diff(short.Chains, long.Chains); diff != "" {
 		t.Errorf("the rules differ (-short +long):\n%s", diff)
 	}
 }
 
 func TestRulesAreSoundAndLeaveMarksAlone(t *testing.T) {
-	table := inetTable(busyNetworks(t, 2))
+	table := inetTable(busyNetworks(t, 2), true)
 	declared := map[string]int{}
 	for _, set := range table.Sets {
 		declared[set.Name]++

@@ -35,7 +35,7 @@ func New(reader ruleset.Reader) *Tables { return &Tables{nft.New(reader), reader
 // Describe returns both tables, with the rules of networks and the given elements.
 // whole says that no attachment has others, bar the owners that are spared.
 func Describe(networks []*kernel.Network, elements []Element, whole bool, spared []string) []nft.Table {
-	tables, held := []nft.Table{inetTable(networks), bridgeTable(networks)}, stored(elements)
+	tables, held := []nft.Table{inetTable(networks, whole), bridgeTable(networks)}, stored(elements)
 	for i := range tables {
 		tables[i].Spared.Owners = spared
 		for j, set := range tables[i].Sets {
@@ -47,13 +47,13 @@ func Describe(networks []*kernel.Network, elements []Element, whole bool, spared
 	return tables
 }
 
-func inetTable(networks []*kernel.Network) nft.Table {
+func inetTable(networks []*kernel.Network, whole bool) nft.Table {
 	if len(networks) == 0 {
 		return nft.Table{ID: Inet}
 	}
 	table := nft.Table{
 		ID: Inet, Provides: "masquerade and every published port",
-		Sets:   append(seenSets(), storedPortMaps()...),
+		Sets:   slices.Concat(seenSets(), storedPortMaps(), transitSets(networks, whole)),
 		Chains: inetChains(networks),
 	}
 	for _, n := range networks {

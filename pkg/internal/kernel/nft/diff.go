@@ -217,7 +217,7 @@ func (v *comparison) compareElements(want Set, have []Element) {
 		return
 	}
 	if !want.Owned {
-		v.fault(drift.Fault{Network: want.Network}, "set %s of nftables table %s has the wrong elements: %d missing, %d extra", want.Name, v.want.ID, len(missing), len(extra))
+		v.fault(drift.Fault{Network: want.Network, Minor: want.Minor}, "set %s of nftables table %s has the wrong elements: %d missing, %d extra", want.Name, v.want.ID, len(missing), len(extra))
 	}
 	if want.Interval && len(have) > 0 {
 		// Kernels differ in what they make of a range that is added beside another.

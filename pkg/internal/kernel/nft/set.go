@@ -29,6 +29,8 @@ type Set struct {
 	Declared bool
 	// Owned says that each element's comment names its owner, and that the caller words their faults.
 	Owned bool
+	// Minor says that wrong elements cut no container off.
+	Minor bool
 	// Transient says that the set comes with its first element, and goes with its last.
 	Transient bool
 	Elements  []Element

@@ -207,6 +207,11 @@ func ToLocalAddress() Phrase {
 	return Phrase{&expr.Fib{Register: 1, FlagDADDR: true, ResultADDRTYPE: true}, compare(Is, Word(unix.RTN_LOCAL))}
 }
 
+// FromLocalAddress is "fib saddr type local".
+func FromLocalAddress() Phrase {
+	return Phrase{&expr.Fib{Register: 1, FlagSADDR: true, ResultADDRTYPE: true}, compare(Is, Word(unix.RTN_LOCAL))}
+}
+
 // Masquerade is "masquerade".
 func Masquerade() Phrase { return Phrase{&expr.Masq{}} }
 

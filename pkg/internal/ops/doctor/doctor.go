@@ -148,7 +148,7 @@ func (e *exam) report() Report {
 			found = slices.Concat(found, e.inside(a.Record), e.deadPorts(a.Record, flows))
 		}
 	}
-	found = slices.Concat(e.missingModules(), conntrackTable(), found, e.departed(), e.dockerJobs(), Installed(), e.resolvers(), e.agents(), e.nodeRoutes(), e.closedPods(e.view.Attachments...), e.transit(),
+	found = slices.Concat(e.missingModules(), conntrackTable(), found, e.departed(), e.dockerJobs(), Installed(), e.resolvers(), e.agents(), e.nodeRoutes(), e.closedPods(e.view.Attachments...), e.transit(), e.refusedTransit(),
 		leftOut(slices.DeleteFunc(slices.Clone(e.running), func(a attach.Attachment) bool { return !a.Busy })...))
 	found = complete(append(found, e.unread()...))
 	slices.SortStableFunc(found, func(a, b Finding) int { return cmp.Compare(a.Severity, b.Severity) })

@@ -96,16 +96,13 @@ func (e *exam) mtu(n *kernel.Network, live []attach.Attachment) []Finding {
 	return fold(found)
 }
 
-// transit finds pairs of the host's other links between which it forwards.
+// transit finds pairs of the host's other links between which it forwards, as someone has asked it to.
 func (e *exam) transit() []Finding {
 	var pairs, elements []string
 	for _, from := range e.doors {
-		ipv6, forwarding := from.prefix.Addr().Is6(), link.Forwarding4
-		if ipv6 {
-			forwarding = link.Forwarding6
-		}
-		needed := slices.ContainsFunc(e.view.Networks, func(n *kernel.Network) bool { return n.Link.Gateway && len(n.Prefixes(ipv6)) > 0 })
-		if !needed || from.isTunnel() || forwarding.Get() != "1" {
+		ipv6 := from.prefix.Addr().Is6()
+		routes := slices.ContainsFunc(e.view.Networks, func(n *kernel.Network) bool { return n.Forwards(ipv6) && n.Transit(ipv6).All })
+		if !routes || from.isTunnel() {
 			continue
 		}
 		for _, to := range e.doorsAt(anyAddress(from.prefix.Addr())) {
@@ -122,7 +119,7 @@ func (e *exam) transit() []Finding {
 		return nil
 	}
 	return []Finding{{
-		Check: "router", Severity: Note, Message: "forwarding is on for containers, and no firewall keeps the host from also routing " + some(pairs),
+		Check: "router", Severity: Note, Message: "forwarding is on for the whole host, and no firewall keeps it from routing " + some(pairs),
 		Effect: "a machine on one of those networks can reach the other through this host",
 		Remedy: "if it is not meant to be a router, drop that traffic, and save the rule with the host's own",
 		Commands: []string{

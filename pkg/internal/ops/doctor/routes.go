@@ -162,7 +162,7 @@ func (e *exam) refusal(l *leg) Finding {
 	switch forwarding := setting(l.In.Name, "forwarding"); {
 	case !l.ToHost && forwarding.Get() == "0":
 		f.Check, f.Message, f.Remedy = "sysctls", fmt.Sprintf("sysctl %s is 0, so the host does not pass on %s", forwarding, l), "turn it on"
-		f.Commands = []string{shell("sysctl", "-w", "net/"+string(forwarding)+"=1")}
+		f.Commands = []string{shell("sysctl", "-w", "net/"+string(forwarding)+"="+link.ForwardingOn())}
 	case filter == "1" && reverse.Index != l.In.Index && !reverse.Discards:
 		f.Check = "rp-filter"
 		f.Message = fmt.Sprintf("rp_filter drops %s: they come in by %s, and the host routes that source by %s", l, l.In.Name, traceLink(e.linkAt(reverse.Index)).Name)
