@@ -125,7 +125,7 @@ func (s *site) awaitVerdict(from, to *rig.Container, reaches bool) {
 	s.t.Helper()
 	rig.Eventually(s.t, kernelPatience, func() error {
 		if _, err := from.Ask(rig.TCP(to.IPv4, 80), 300*time.Millisecond); (err == nil) != reaches {
-			return fmt.Errorf("want reach to be %t, got %v", reaches, err)
+			return errors.Join(fmt.Errorf("want it to be %t that %s reaches %s", reaches, from.Name, to.Name), err)
 		}
 		return nil
 	})
@@ -184,29 +184,44 @@ func (s *site) silentBus() (callers chan net.Conn) {
 	return callers
 }
 
-func TestSilentDBusHoldsUpNoOtherNetwork(t *testing.T) {
-	s := newSite(t)
-	unzoned := numbered(24, `"backend": "iptables"`)
-	s.attach("web", mynet)
-	s.attach("db", unzoned)
+// whileWaitingForDBus starts an ADD, and runs others while that waits for the bus. Since
+// it is stopped, it waits for as long as they take, with whatever locks it holds.
+func (s *site) whileWaitingForDBus(conflist string, others func()) {
+	s.t.Helper()
 	callers := s.silentBus()
-	s.flushRuleset()
-
-	waiting := s.host.StartCall(s.host.Container("zoned").Call("ADD", mynet))
+	waiting := s.host.StartCall(s.host.Container("waiting").Call("ADD", conflist))
 	select {
 	case conn := <-callers:
 		defer conn.Close()
 	case <-time.After(kernelPatience):
-		t.Fatalf("the ADD never called D-Bus: %v", waiting.Kill())
+		s.t.Fatalf("the ADD never called D-Bus: %v", waiting.Kill())
 	}
-	// Stopped, it waits for as long as the others take, with whatever locks it holds.
 	waiting.Signal(syscall.SIGSTOP)
-	s.wantWorking(s.attach("next", unzoned, rig.Publish(8080, 80)), 8080)
-	s.flushRuleset()
-	s.wantWorking(s.attach("mender", unzoned, rig.Publish(9090, 80)), 9090)
+	others()
 	if len(callers) > 0 {
-		t.Error("the ADD of a network that does not use firewalld waited for D-Bus too")
+		s.t.Error("an ADD that does not need D-Bus waited for it too")
 	}
 	waiting.Signal(syscall.SIGCONT)
-	wantCNIError(t, waiting.Wait().CNIError(), "firewalld")
+	wantCNIError(s.t, waiting.Wait().CNIError(), "firewalld")
+}
+
+func TestSilentDBusHoldsUpNoOtherNetwork(t *testing.T) {
+	t.Parallel()
+	unzoned := numbered(24, `"backend": "iptables"`)
+	t.Run("telling the network managers of a new bridge", func(t *testing.T) {
+		s := newSite(t)
+		s.attach("db", unzoned)
+		s.whileWaitingForDBus(mynet, func() { s.wantWorking(s.attach("next", unzoned, rig.Publish(8080, 80)), 8080) })
+	})
+	t.Run("asking firewalld", func(t *testing.T) {
+		s := newSite(t)
+		s.attach("web", mynet)
+		s.attach("db", unzoned)
+		s.flushRuleset()
+		s.whileWaitingForDBus(mynet, func() {
+			s.wantWorking(s.attach("next", unzoned, rig.Publish(8080, 80)), 8080)
+			s.flushRuleset()
+			s.wantWorking(s.attach("mender", unzoned, rig.Publish(9090, 80)), 9090)
+		})
+	})
 }
