@@ -66,14 +66,35 @@ func (s *kubeStory) truthTables() {
 	s.node1.Sh("ip link del kube-ipvs0")
 	s.node1.awaitAgentSays("/readyz", "ok\n")
 	withoutD := truthTable{name: "pod d is not selected", allows: func(f flow) bool { return f.to != "a" || f.from == "c" }}
+	var ofC, ofD []*rig.Conn
+	for _, target := range slices.Concat(s.a.Port(kubePodPort), s.service) {
+		ofC, ofD = append(ofC, s.c.Dial(target)), append(ofD, s.d.Dial(target))
+	}
+	s.wantAnswers(true, slices.Concat(ofC, ofD))
 	s.kubectl("", "label", "--overwrite", "-n", "other", "pod", "d", "app=b")
 	s.awaitTruth(withoutD)
+	s.wantAnswers(true, ofC)
+	s.wantAnswers(false, ofD)
 	s.kubectl("", "label", "--overwrite", "-n", "other", "pod", "d", "app=d")
 	s.awaitTruth(onlyCAndD)
 	s.kubectl("", "label", "--overwrite", "namespace", "other", "team=red")
 	s.awaitTruth(withoutD)
 	s.kubectl("", "label", "--overwrite", "namespace", "other", "team=blue")
 	s.enforce(noPolicy)
+}
+
+// wantAnswers checks whether open connections still work.
+func (s *kubeStory) wantAnswers(want bool, conns []*rig.Conn) {
+	s.t.Helper()
+	timeout := 200 * time.Millisecond
+	if want {
+		timeout = kubePatience
+	}
+	for _, conn := range conns {
+		if _, err := conn.Ask(timeout); (err == nil) != want {
+			s.t.Errorf("the open connection from %v to %v: want an answer %t, got %v", conn.LocalAddr(), conn.RemoteAddr(), want, err)
+		}
+	}
 }
 
 func (table truthTable) manifest(s *kubeStory) string {

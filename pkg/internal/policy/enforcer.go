@@ -1,6 +1,7 @@
 package policy
 
 import (
+	"net/netip"
 	"slices"
 
 	"github.com/gangway-cni/gangway/pkg/internal/drift"
@@ -41,11 +42,12 @@ func (e *Enforcer) Sync(rs Ruleset) error { return e.conn.Apply(e.Describe(rs)..
 // It refuses an address that the kernel has for another workload than these. A new
 // owner would inherit that one's groups, and an old one would take its rules away.
 //
-// If a workload stays and loses anything, open connections are judged again. Those
-// of an address that changes hands are the caller's to end.
-func (e *Enforcer) Update(p *Program, before, after []Workload) error {
+// If a workload loses anything, open connections are judged again. That is spared for
+// one that leaves this host, and for a remote one whose addresses are among released:
+// ending the flows of an address that changes hands is up to ADD, and to the caller.
+func (e *Enforcer) Update(p *Program, before, after []Workload, released ...netip.Addr) error {
 	inet, bridge := e.part(p, after)
-	if anyStays(before, after) {
+	if anyLivesOn(before, after, released) {
 		inet.addAllowedChains()
 	}
 	d, err := e.conn.DiffPart(e.Part(p, before...), []nft.Table{inet.Table, bridge.Table})
@@ -55,12 +57,19 @@ func (e *Enforcer) Update(p *Program, before, after []Workload) error {
 	return d.Mend()
 }
 
-func anyStays(before, after []Workload) bool {
-	names := map[string]bool{}
-	for _, w := range before {
-		names[w.Name] = true
+// anyLivesOn reports whether one of before may still have connections.
+func anyLivesOn(before, after []Workload, released []netip.Addr) bool {
+	stays, gone := map[string]bool{}, map[netip.Addr]bool{}
+	for _, w := range after {
+		stays[w.Name] = true
 	}
-	return slices.ContainsFunc(after, func(w Workload) bool { return names[w.Name] })
+	for _, addr := range released {
+		gone[addr] = true
+	}
+	return slices.ContainsFunc(before, func(w Workload) bool {
+		// A remote workload is left out once no policy mentions it.
+		return stays[w.Name] || w.Remote && slices.ContainsFunc(w.Addrs, func(addr netip.Addr) bool { return !gone[addr] })
+	})
 }
 
 // Has reports whether the kernel has rules for w, a workload on this host.

@@ -134,9 +134,9 @@ func TestAPeerThatLosesItsGroupLosesItsConnections(t *testing.T) {
 		}
 	}
 
-	before := rs.Workloads[1]
-	rs.Workloads[1].Groups = nil
-	if err := e.update(rs, []Workload{before}, rs.Workloads[1:2]); err != nil {
+	loser := rs.Workloads[1]
+	rs.Workloads = slices.Delete(rs.Workloads, 1, 2)
+	if err := e.update(rs, []Workload{loser}, nil); err != nil {
 		t.Fatal(err)
 	}
 	e.wantInStep(rs)

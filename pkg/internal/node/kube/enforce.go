@@ -54,7 +54,7 @@ func (e *enforcer) sync() error {
 		if !e.enforcing || len(d.before)+len(d.after) == 0 {
 			return nil
 		}
-		err := e.kernel.Update(e.program, d.before, d.after)
+		err := e.kernel.Update(e.program, d.before, d.after, d.released...)
 		if err == nil {
 			return nil
 		}
