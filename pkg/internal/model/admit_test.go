@@ -92,7 +92,7 @@ func TestAdmit(t *testing.T) {
 			h := newHost(t)
 			tc.before(h)
 			request := h.request("web", tc.keys)
-			before := store.Digest(h.State.Networks, h.Records, request.Record)
+			before := store.Digest(h.Networks, h.Records, request.Record)
 			admitted, conflicts := Admit(h.State, h.Facts, request)
 
 			got := Conflict{Refusal: errors.New(fmt.Sprint(kernel.Addrs(admitted.Record.Addresses)))}
@@ -102,7 +102,7 @@ func TestAdmit(t *testing.T) {
 			if got.Action != tc.action || !strings.Contains(got.Refusal.Error(), tc.want) {
 				t.Errorf("got action %d and %q, want %d and %q", got.Action, got.Refusal, tc.action, tc.want)
 			}
-			if store.Digest(h.State.Networks, h.Records, request.Record) != before {
+			if store.Digest(h.Networks, h.Records, request.Record) != before {
 				t.Error("Admit changed its input")
 			}
 		})
