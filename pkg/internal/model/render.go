@@ -65,10 +65,14 @@ func Render(s State, f Facts) Host {
 	h.Denied = sharePorts(h.Parts)
 
 	var elements []nat.Element
+	for _, n := range h.Networks {
+		elements = append(elements, nat.GatewayElements(n)...)
+	}
 	for _, part := range h.Parts {
 		elements = append(elements, part.elements()...)
 	}
-	h.Tables = append(nat.Describe(h.Networks, elements, s.Whole, spared), policyTables(s, f)...)
+	// Two VLANs of one bridge may have the same address.
+	h.Tables = append(nat.Describe(h.Networks, nat.Distinct(elements), s.Whole, spared), policyTables(s, f)...)
 	return h
 }
 
@@ -124,7 +128,7 @@ func renderPart(s State, f Facts, r *store.Record, n *kernel.Network) Part {
 	}
 	checked := r.Attachment
 	checked.IPSpoofCheck = checked.IPSpoofCheck || s.Policies.Active() // policy goes by addresses
-	part.Guards = nat.SpoofElements(&checked)
+	part.Guards = append(nat.SpoofElements(&checked), nat.ClaimElements(&checked)...)
 	if n.Shared() {
 		part.Guards = append(part.Guards, nat.MemberElements(&r.Attachment)...)
 	}

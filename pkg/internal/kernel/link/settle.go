@@ -70,6 +70,10 @@ func (p *Pair) Settle(announce bool) error {
 // Hairpin mode starts only here. It would send the container its own
 // announcements, and the kernel would log that someone "advertised our address".
 func (p *Pair) Commit() error {
+	// Any earlier, the entry would let the frames of a locked port through.
+	if err := p.host.holdMAC(p.record, p.Outer); err != nil {
+		return err
+	}
 	finished := alias(aliasDone, p.record)
 	if p.hairpin {
 		finished = append(finished, ofPort(nlquery.Attrs{}.Put(nl.IFLA_BRPORT_MODE, 1))...)

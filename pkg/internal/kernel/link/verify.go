@@ -56,7 +56,10 @@ func (h *Host) VerifyPort(r *kernel.Attachment, n *kernel.Network) ([]drift.Faul
 			}
 		}
 		group := nlquery.Attrs{}.PutNative(unix.IFLA_GROUP, kernel.VethGroup)
-		return h.plug(veth, bridge, n, r.VLANs, group, unlock.Put(nl.IFLA_BRPORT_MODE, portFlag(n.Link.Hairpin)))
+		if err := h.plug(veth, bridge, n, r.VLANs, group, unlock.Put(nl.IFLA_BRPORT_MODE, portFlag(n.Link.Hairpin))); err != nil {
+			return err
+		}
+		return h.holdMAC(r, veth)
 	}}
 	switch {
 	case veth.Attrs().MasterIndex != bridge.Attrs().Index:
@@ -74,7 +77,8 @@ func (h *Host) VerifyPort(r *kernel.Attachment, n *kernel.Network) ([]drift.Faul
 	case veth.Attrs().Group != kernel.VethGroup:
 		fault.Text, fault.Minor = fmt.Sprintf("is not in device group %d", kernel.VethGroup), true
 	default:
-		return limits, nil
+		loose, err := h.verifyMAC(r, veth)
+		return append(limits, loose...), err
 	}
 	fault.Text = fmt.Sprintf("link %s of %s %s", r.Name, r, fault.Text)
 	fault.Done = fmt.Sprintf("set up link %s of %s on bridge %s", r.Name, r, n.Bridge)

@@ -20,6 +20,7 @@ import (
 
 // The IPV4_DEVCONF numbers, from linux/ip.h.
 const (
+	arpAnnounce        = 18
 	arpIgnore          = 19
 	promoteSecondaries = 20
 	arpNotify          = 22
@@ -180,6 +181,8 @@ func (p *Pair) configure(n *kernel.Network, iface config.Interface) error {
 	// A later plugin may change the MAC, and these two make the kernel announce that.
 	arp := nlquery.Attrs{}.PutNative(arpNotify, 1)
 	settings := []setting{{ipv6(r.IfName, "ndisc_notify"), "1"}}
+	// The bridge drops a request that a link sends in the name of the container's other link.
+	arp = arp.PutNative(arpAnnounce, 2)
 	if detectDuplicates {
 		settings = append(settings, setting{ipv6(r.IfName, "accept_dad"), "1"}, setting{ipv6(r.IfName, "enhanced_dad"), "1"})
 	} else if addressed(r, iface) {

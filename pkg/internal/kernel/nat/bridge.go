@@ -34,21 +34,27 @@ func bridgeSets() []nft.Set {
 }
 
 func bridgeTable(networks []*kernel.Network) nft.Table {
-	if !slices.ContainsFunc(networks, func(n *kernel.Network) bool { return n.OwnsLinks() }) {
+	bridges := onEachBridge(networks)
+	if len(bridges) == 0 {
 		return nft.Table{ID: Bridge}
 	}
+	data := nft.L4Proto.Between([]byte{unix.IPPROTO_TCP}, []byte{unix.IPPROTO_UDP})
+	sets, rules := bridgeSets(), []nft.Rule{
+		nft.NewRule("TCP and UDP claim nothing", data, nft.NotIn(checkedSet, nft.IIFName), nft.Accept()),
+		nft.NewRule("macspoofchk", nft.In(checkedSet, nft.IIFName), nft.NotIn(macSet, nft.IIFName, nft.EtherSaddr), nft.Drop()),
+		nft.NewRule("ipspoofchk", nft.In(ipCheckedSet, nft.IIFName), nft.Jump(ipSpoofChain)),
+		nft.NewRule("nor do they after a check", data, nft.Accept()),
+	}
+	for _, n := range bridges {
+		sets, rules = append(sets, claimSets(n)...), append(rules, claimRules(n)...)
+	}
 	const bridgePrerouting = 0
-	return nft.Table{ID: Bridge, Provides: "the spoof checks", Sets: bridgeSets(), Chains: append([]nft.Chain{
-		{Name: "macspoofchk", Type: "filter", Hook: bridgePrerouting, Priority: -300, Rules: []nft.Rule{
-			nft.NewRule("macspoofchk", nft.In(checkedSet, nft.IIFName), nft.NotIn(macSet, nft.IIFName, nft.EtherSaddr), nft.Drop()),
-			nft.NewRule("ipspoofchk", nft.In(ipCheckedSet, nft.IIFName), nft.Jump(ipSpoofChain)),
-		}},
-	}, ipSpoofChains()...)}
+	base := nft.Chain{Name: "macspoofchk", Type: "filter", Hook: bridgePrerouting, Priority: -300, Rules: rules}
+	return nft.Table{ID: Bridge, Provides: "the spoof checks", Sets: sets, Chains: slices.Concat([]nft.Chain{base}, ipSpoofChains(), claimChains())}
 }
 
 // SpoofElements returns the elements that hold r to its MAC, and to its addresses,
-// if it asks for that. Adding them is all that it takes, so a running container
-// can be given them too.
+// if it asks for that. ClaimElements say which addresses those are.
 func SpoofElements(r *kernel.Attachment) []Element {
 	mac, err := net.ParseMAC(r.MAC)
 	if !r.SpoofCheck && !r.IPSpoofCheck || err != nil {
@@ -57,13 +63,9 @@ func SpoofElements(r *kernel.Attachment) []Element {
 	veth := nft.Ifname(r.Name)
 	slots := []Slot{{checkedSet, string(veth)}, {macSet, nft.Concat(veth, mac)}}
 	if r.IPSpoofCheck {
-		slots = append(ipSpoofSlots(r, mac), slots...) // a fault is named for the first
+		slots = append(slots, Slot{ipCheckedSet, string(veth)}, Slot{ndMACSet, nft.Concat(veth, nft.Hash(mac, macSeed))})
 	}
-	var elements []Element
-	for _, slot := range slots {
-		elements = append(elements, Element{Slot: slot, Owner: r.Name})
-	}
-	return elements
+	return ownedBy(r.Name, slots)
 }
 
 // SpoofedMAC returns the MAC that e holds its owner to, if it is such an element.

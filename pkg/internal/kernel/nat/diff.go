@@ -79,6 +79,9 @@ func elementFaults(missing, extra []Element, attachments []*kernel.Attachment) (
 		what := describeAll(slices.Collect(maps.Values(orphans)))
 		faults = append(faults, drift.Fault{Piece: drift.Port, Minor: true, Text: what + " has no live owner", Done: "removed " + what + ", whose container has gone"})
 	}
+	if len(lacks[""]) > 0 {
+		faults = append(faults, drift.Fault{Piece: drift.Port, Minor: true, Text: "the guard of a gateway's address is not in place"})
+	}
 	for _, a := range attachments {
 		if elements := lacks[a.Name]; len(elements) > 0 {
 			faults = append(faults, drift.Fault{

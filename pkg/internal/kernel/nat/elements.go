@@ -10,7 +10,7 @@ import (
 )
 
 func tableOf(set string) ruleset.Table {
-	if slices.ContainsFunc(bridgeSets(), func(s nft.Set) bool { return s.Name == set }) {
+	if isClaimSet(set) || slices.ContainsFunc(bridgeSets(), func(s nft.Set) bool { return s.Name == set }) {
 		return Bridge
 	}
 	return Inet
@@ -26,6 +26,24 @@ type Element struct {
 	// Owner is the attachment's name, kept as the element's comment. The value
 	// could not stand in for it, since addresses are reused.
 	Owner string
+}
+
+func ownedBy(owner string, slots []Slot) []Element {
+	elements := make([]Element, len(slots))
+	for i, slot := range slots {
+		elements[i] = Element{Slot: slot, Owner: owner}
+	}
+	return elements
+}
+
+// Distinct keeps the first of the elements that want one slot.
+func Distinct(elements []Element) []Element {
+	filled := make(map[Slot]bool, len(elements))
+	return slices.DeleteFunc(elements, func(e Element) bool {
+		taken := filled[e.Slot]
+		filled[e.Slot] = true
+		return taken
+	})
 }
 
 func index(into map[Slot]Element, set string, elements []nft.Element) {
@@ -135,7 +153,9 @@ func (e Element) String() string {
 		return "an entry in the set " + e.set
 	case e.set == checkedSet || e.set == macSet:
 		return "macspoofchk"
-	default:
+	case e.set == ipCheckedSet || e.set == ndMACSet:
 		return "ipspoofchk"
+	default:
+		return "the guard of the addresses"
 	}
 }

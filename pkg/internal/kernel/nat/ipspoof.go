@@ -10,7 +10,6 @@ import (
 	"github.com/google/nftables/expr"
 	"golang.org/x/sys/unix"
 
-	"github.com/gangway-cni/gangway/pkg/internal/kernel"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nft"
 )
 
@@ -18,7 +17,7 @@ const (
 	ipSpoofChain = "ipspoofchk"
 	ndChain      = "neighbor_discovery"
 
-	// ipCheckedSet holds the veths under ipspoofchk, and the source sets each with its addresses.
+	// ipCheckedSet holds the veths under ipspoofchk, and the source sets every veth with its addresses.
 	ipCheckedSet = "ip_checked"
 	sourceSet    = "sources"
 	// ndTargetSet and ndMACSet hold hashes of what a veth may advertise.
@@ -63,7 +62,11 @@ func etherType(kind uint16) nft.Phrase {
 	return nft.Meta(expr.MetaKeyPROTOCOL, 2).Compare(nft.Is, binary.BigEndian.AppendUint16(nil, kind)...)
 }
 
-var icmpType = nft.Payload(expr.PayloadBaseTransportHeader, 0, 1)
+var (
+	icmpType  = nft.Payload(expr.PayloadBaseTransportHeader, 0, 1)
+	ndTarget  = nft.Payload(expr.PayloadBaseTransportHeader, 8, 16)
+	arpSender = nft.Payload(expr.PayloadBaseNetworkHeader, 14, 4)
+)
 
 // icmpv6 is "icmpv6 type first-last".
 func icmpv6(first, last byte) nft.Phrase {
@@ -78,7 +81,7 @@ func icmpv6(first, last byte) nft.Phrase {
 // else. A frame with two VLAN tags, say, could hide any source.
 func ipSpoofChains() []nft.Chain {
 	ip4, ip6, arp := etherType(unix.ETH_P_IP), etherType(unix.ETH_P_IPV6), etherType(unix.ETH_P_ARP)
-	arpMAC, arpIP := nft.Payload(expr.PayloadBaseNetworkHeader, 8, 6), nft.Payload(expr.PayloadBaseNetworkHeader, 14, 4)
+	arpMAC := nft.Payload(expr.PayloadBaseNetworkHeader, 8, 6)
 	sources4, sources6 := sourceSet+nft.IP4.Suffix(), sourceSet+nft.IP6.Suffix()
 	none4, fromNone6 := netip.IPv4Unspecified().AsSlice(), nft.IP6.Src().Compare(nft.Is, netip.IPv6Unspecified().AsSlice()...)
 	only := func(kind byte) nft.Phrase { return icmpv6(kind, kind) }
@@ -88,8 +91,8 @@ func ipSpoofChains() []nft.Chain {
 		nft.NewRule("neighbour discovery", icmpv6(routerSolicitation, redirect), nft.Goto(ndChain)),
 		nft.NewRule("own IPv6 address", ip6, nft.In(sources6, nft.IIFName, nft.IP6.Src()), nft.Return()),
 		nft.NewRule("another's MAC in ARP", arp, nft.NotIn(macSet, nft.IIFName, arpMAC), nft.Drop()),
-		nft.NewRule("own address in ARP", arp, nft.In(sources4, nft.IIFName, arpIP), nft.Return()),
-		nft.NewRule("ARP probe", arp, arpIP.Compare(nft.Is, none4...), nft.Return()),
+		nft.NewRule("own address in ARP", arp, nft.In(sources4, nft.IIFName, arpSender), nft.Return()),
+		nft.NewRule("ARP probe", arp, arpSender.Compare(nft.Is, none4...), nft.Return()),
 		nft.NewRule("DHCP", ip4, nft.IP4.Src().Compare(nft.Is, none4...), nft.Protocol(unix.IPPROTO_UDP),
 			nft.Sport.Compare(nft.Is, nft.Port(68)...), nft.Dport.Compare(nft.Is, nft.Port(67)...), nft.Return()),
 		nft.NewRule("multicast report", only(listenerReport), fromNone6, nft.Return()),
@@ -114,31 +117,11 @@ func ipSpoofChains() []nft.Chain {
 	}, oneOwnMAC("router discovery", only(routerSolicitation), 8), oneOwnMAC("neighbour discovery", icmpv6(neighborSolicitation, neighborAdvertisement), 24))
 	for _, seed := range targetSeeds {
 		discovery = append(discovery, nft.NewRule("another's address as target", only(neighborAdvertisement),
-			nft.MarkWithHash(body(8, 16), seed), nft.NotIn(ndTargetSet, nft.IIFName, nft.IP6.Src(), nft.Mark), nft.Drop()))
+			nft.MarkWithHash(ndTarget, seed), nft.NotIn(ndTargetSet, nft.IIFName, nft.IP6.Src(), nft.Mark), nft.Drop()))
 	}
 	// A packet has no mark when it leaves a container.
 	discovery = append(discovery, nft.NewRule("clear the hash", nft.SetMark(0)))
-	return []nft.Chain{{Name: ipSpoofChain, Rules: sources}, {Name: ndChain, Rules: discovery}}
-}
-
-func ipSpoofSlots(r *kernel.Attachment, mac net.HardwareAddr) []Slot {
-	veth := nft.Ifname(r.Name)
-	slots := []Slot{{ipCheckedSet, string(veth)}, {ndMACSet, nft.Concat(veth, nft.Hash(mac, macSeed))}}
-	addresses := []netip.Addr{linkLocal(mac)}
-	for _, a := range r.Addresses {
-		if !slices.Contains(addresses, a.Prefix.Addr()) {
-			addresses = append(addresses, a.Prefix.Addr())
-		}
-	}
-	for _, addr := range addresses {
-		slots = append(slots, Slot{sourceSet + nft.FamilyOf(addr).Suffix(), nft.Concat(veth, addr.AsSlice())})
-		for _, seed := range targetSeeds {
-			if addr.Is6() {
-				slots = append(slots, Slot{ndTargetSet, nft.Concat(veth, addr.AsSlice(), nft.Hash(addr.AsSlice(), seed))})
-			}
-		}
-	}
-	return slots
+	return []nft.Chain{{Name: ipSpoofChain, Rules: append(toTagChain(), sources...)}, {Name: ndChain, Rules: discovery}}
 }
 
 // linkLocal returns the address that Linux makes of a MAC, as in RFC 4291.
