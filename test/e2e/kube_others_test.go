@@ -19,7 +19,7 @@ import (
 func (c *bareCluster) takeOver() {
 	const flannel, multus = bareConfDir + "/10-flannel.conflist", bareConfDir + "/00-multus.conf"
 	c.n1.WriteFile(flannel, rig.Chain("0.3.1", "cbr0", `{"type": "flannel"}`))
-	c.n1.Sh(`ip link add cni0 up type bridge; ip addr add 10.244.1.1/24 dev cni0
+	c.n1.Sh(`sysctl -w net.ipv4.ip_forward=1; ip link add cni0 up type bridge; ip addr add 10.244.1.1/24 dev cni0
 		ip link add flannel.1 up type vxlan id 1 dstport 8472 dev eth0 nolearning; ip addr add 10.244.1.0/32 dev flannel.1
 		ip route add 10.244.2.0/24 via 10.244.2.0 dev flannel.1 onlink`)
 	c.n2.WriteFile(multus, `{"cniVersion": "0.3.1", "name": "multus-cni-network", "type": "multus", "delegates": [{"name": "cbr0", "type": "flannel"}]}`)
@@ -71,9 +71,13 @@ func (c *bareCluster) appendedEntry() {
 }
 
 func (c *bareCluster) metrics() {
+	// A plain masquerade would give db this address, as it would one from SLAAC.
+	c.n2.Sh("ip addr add %s/64 dev eth0 nodad; ip addr change %s/64 dev eth0 preferred_lft 0", netip.MustParseAddr(c.n2.IPv6.String()+"99"), c.n2.IPv6)
+	defer c.n2.Sh("ip addr change %s/64 dev eth0 preferred_lft forever", c.n2.IPv6)
+	c.n2.Run("curl", "-fsS", "--noproxy", "*", fmt.Sprintf("http://%s:9642/metrics", c.n1.IPv4))
 	for _, addr := range c.n1.Addrs() {
 		url := fmt.Sprintf("http://%s/metrics", netip.AddrPortFrom(addr, 9642))
-		for from, admitted := range map[*rig.Node]bool{c.client: false, c.n1.Node: true, c.n2.Node: true, c.web.Node: true, c.db.Node: true} {
+		for from, admitted := range map[*rig.Node]bool{c.client: false, c.n1.Node: true, c.web.Node: true, c.db.Node: true} {
 			page := from.Run("curl", "-sS", "--noproxy", "*", "--max-time", "20", url)
 			if strings.Contains(page, `"web"`) != admitted || strings.Contains(page, "--ingress-cidr") == admitted {
 				c.t.Errorf("%s reads at %s, want admitted: %t:\n%s", from.Name, url, admitted, page)

@@ -120,6 +120,8 @@ type Config struct {
 	MTU int
 	// Admitted may reach the pods, beside nodes and pods.
 	Admitted []netip.Prefix
+	// Unmasqueraded see the pods' own addresses.
+	Unmasqueraded []netip.Prefix
 	// Asked has the ways on which the peer uses the tunnel. This node then does too,
 	// since a reverse path filter drops what comes back by another way.
 	Asked map[Way]bool

@@ -28,9 +28,10 @@ func removeTables(reader ruleset.Reader) error {
 // how it routes to it.
 const NoticeMagic = "gangway1"
 
-func nodeSet(f nft.Family) string     { return "nodes" + f.Suffix() }
-func podSet(f nft.Family) string      { return "pods" + f.Suffix() }
-func admittedSet(f nft.Family) string { return "admitted" + f.Suffix() }
+func nodeSet(f nft.Family) string          { return "nodes" + f.Suffix() }
+func podSet(f nft.Family) string           { return "pods" + f.Suffix() }
+func admittedSet(f nft.Family) string      { return "admitted" + f.Suffix() }
+func unmasqueradedSet(f nft.Family) string { return "unmasqueraded" + f.Suffix() }
 
 // Guard describes the table that lets only nodes use the tunnel, and only nodes,
 // pods and c.Admitted reach the pods. It also makes this node one that the others admit.
@@ -43,7 +44,7 @@ func (c Config) Guard(u Uplink) nft.Table {
 	var sets []nft.Set
 	for _, f := range nft.Families {
 		sets = append(sets, f.PrefixSet(nodeSet(f), nodes), f.PrefixSet(podSet(f), pods),
-			f.PrefixSet(admittedSet(f), slices.Concat(nodes, pods, c.Admitted, c.Strays)), gatewayMap(f, gateways))
+			f.PrefixSet(admittedSet(f), slices.Concat(nodes, pods, c.Admitted, c.Strays)), f.PrefixSet(unmasqueradedSet(f), c.Unmasqueraded), gatewayMap(f, gateways))
 	}
 	forward := slices.Concat([]nft.Rule{
 		nft.NewRule("what may pass for a node's own", nft.L4Proto.Compare(nft.IsNot, unix.IPPROTO_TCP), nft.Jump(relayedChain)),

@@ -79,6 +79,11 @@ func (c Config) sourceChains(u Uplink) []nft.Chain {
 			routed = append(routed,
 				nft.NewRule("a Service's client", toPod, noPod, nft.CtDNAT(), snatRandomly(addr)),
 				nft.NewRule("the node's other addresses", toPod, nft.NotIn(admittedSet(f), f.Src()), fromLocalAddress(), nft.SNAT(addr)))
+			// Another node would not know this one by whichever address a masquerade picks.
+			for _, bridge := range c.Bridges {
+				routed = append(routed, nft.NewRule("a pod, to another node itself", nft.From(nft.Is, bridge), f.Only(), nft.In(nodeSet(f), f.Dst()),
+					nft.NotIn(unmasqueradedSet(f), f.Dst()), nft.Ct(expr.CtKeySTATUS, 4).Masked(nft.Word(nft.StatusDNAT), nft.Is, nft.Word(0)...), nft.SNAT(addr)))
+			}
 		}
 		if gateway := u.Gateway(f.IPv6); gateway.IsValid() {
 			toPod := slices.Concat(nft.To(nft.Is, Device), f.Only(), nft.In(podSet(f), f.Dst()))

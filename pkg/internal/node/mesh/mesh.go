@@ -93,7 +93,7 @@ func (m *Mesh) config() overlay.Config {
 		}
 	}
 	o := m.options
-	return overlay.Config{Cluster: m.cluster, Mode: o.Tunnel, Port: o.TunnelPort, MTU: o.MTU, Admitted: o.IngressCIDRs, Asked: m.asked}
+	return overlay.Config{Cluster: m.cluster, Mode: o.Tunnel, Port: o.TunnelPort, MTU: o.MTU, Admitted: o.IngressCIDRs, Unmasqueraded: o.NonMasqueradeCIDRs, Asked: m.asked}
 }
 
 // SyncGuard writes the table that says who may reach the tunnel and the workloads.
