@@ -127,14 +127,22 @@ func (s *kubeStory) expectIn(pod *rig.Node, number int) {
 	}
 }
 
+// joinWithoutImage shows that a node asks nobody for the privileged image.
+func (s *kubeStory) joinWithoutImage(n *kubeNode, number int) {
+	n.Sh("ctr -n k8s.io images rm $(ctr -n k8s.io images ls -q | grep /gangway:)")
+	s.join(n, number)
+	s.await("ErrImageNeverPull", "-n", "kube-system", "get", "pods", "--field-selector", "spec.nodeName="+n.Name)
+	n.importImage(testImage(s.t, "image.tar"))
+}
+
 func (s *kubeStory) lateNode() {
 	s.node3 = s.agentNode(s.lan.RemoteHost, "node3")
 	s.nodes = append(s.nodes, s.node3)
-	image := strings.TrimSpace(s.node3.Sh("ctr -n k8s.io images ls -q | grep /gangway:"))
-	s.node3.Run("ctr", "-n", "k8s.io", "images", "rm", image)
-	s.join(s.node3, 3)
-	s.await("ErrImageNeverPull", "-n", "kube-system", "get", "pods", "--field-selector", "spec.nodeName=node3")
-	s.node3.importImage(testImage(s.t, "image.tar"))
+	if s.proxyMode == "iptables" {
+		s.joinWithoutImage(s.node3, 3)
+	} else {
+		s.join(s.node3, 3)
+	}
 	s.awaitAgents(s.nodes...)
 	s.service = s.expose("anywhere", s.a, 30080, "type: NodePort")
 	s.client.ReachesAll(s.node3.Port(30080), "a") // though it has had no pod

@@ -13,18 +13,18 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/policy"
 )
 
-// standing returns the zero value unless the agent enforces NetworkPolicy here.
-func (e *exam) standing(a attach.Attachment) policy.Standing {
+// podRules returns the zero value unless the agent enforces NetworkPolicy here.
+func (e *exam) podRules(a attach.Attachment) policy.VethRules {
 	if a.Life != attach.Alive || a.Busy || a.Network.Bridge == "" {
-		return policy.Standing{}
+		return policy.VethRules{}
 	}
 	table, err := e.host.Ruleset().Table(ruleset.Table{Family: unix.NFPROTO_BRIDGE, Name: overlay.PolicyTable})
 	if e.failed(err) || !table.Exists {
-		return policy.Standing{}
+		return policy.VethRules{}
 	}
-	s, err := policy.NewEnforcer(overlay.PolicyTable, nft.New(e.host.Ruleset())).Standing(a.Name)
+	s, err := policy.NewEnforcer(overlay.PolicyTable, nft.New(e.host.Ruleset())).VethRules(a.Name)
 	if e.failed(err) {
-		return policy.Standing{}
+		return policy.VethRules{}
 	}
 	return s
 }
@@ -48,7 +48,7 @@ func (e *exam) stoppedAgent() []Finding {
 func (e *exam) closedPods(attachments ...attach.Attachment) []Finding {
 	var found []Finding
 	for _, a := range attachments {
-		if e.standing(a).Unknown {
+		if e.podRules(a).Unknown {
 			found = append(found, Finding{
 				Check: "network-policy", Severity: Fault, Network: a.Network.Name, Message: fmt.Sprintf("gangway-agent has not applied NetworkPolicy to %s", a),
 				Effect: "it is closed in both directions until then",
@@ -62,7 +62,7 @@ func (e *exam) closedPods(attachments ...attach.Attachment) []Finding {
 // followNetworkPolicy adds a step for a pod that NetworkPolicy limits. Only the API server has the policies.
 func (e *exam) followNetworkPolicy(path *Path, a attach.Attachment) {
 	found := e.closedPods(a)
-	if e.standing(a).IngressLimited {
+	if e.podRules(a).IngressLimited {
 		found = append(found, Finding{
 			Check: "network-policy", Severity: Note, Network: a.Network.Name, Message: fmt.Sprintf("a NetworkPolicy limits who may connect to %s", a),
 			Effect: "only this node, and the clients that some policy allows, can connect", Remedy: "if a client is refused, read the policies of the pod's namespace",

@@ -2,16 +2,16 @@ package policy
 
 import "github.com/gangway-cni/gangway/pkg/internal/kernel/nft"
 
-// Standing is how the kernel's tables treat one veth.
-type Standing struct {
+// VethRules is how the kernel's tables treat one veth.
+type VethRules struct {
 	// Unknown says that the veth is no workload's.
 	Unknown bool
 	// IngressLimited says that some policy selects it for ingress.
 	IngressLimited bool
 }
 
-// Standing reads the kernel, for a program that does not have the ruleset.
-func (e *Enforcer) Standing(veth string) (s Standing, err error) {
+// VethRules reads the kernel, for a program that does not have the ruleset.
+func (e *Enforcer) VethRules(veth string) (s VethRules, err error) {
 	holds := func(set nft.Set) bool {
 		var found []nft.Element
 		if err == nil {
