@@ -92,3 +92,16 @@ func TestSecondLinkOnOneBridgeFindsNeighbours(t *testing.T) {
 	web := s.attach("web", mynetWith(ipamV4))
 	wantAnswers(t, []*rig.Conn{both.DialFrom(netip.AddrPortFrom(second, 0), rig.TCP(web.IPv4, 80))}, "web")
 }
+
+func TestContainerCannotPassAsTheHostOnTheLAN(t *testing.T) {
+	s := newSite(t)
+	s.bridgeTheLAN()
+	thief := s.attach("thief", mynetWith(onTheLAN, lanRanges))
+	thief.Sh("ip addr add %s/24 dev eth0; ip addr add %s/64 dev eth0 nodad", s.host.IPv4, s.host.IPv6)
+	s.host.Sh("ip addr flush dev br0 scope global")
+	s.client.Blocked(s.host.Port(80)...)
+
+	s.host.MustGangway("repair") // the host has given the addresses up
+	s.client.Sh("ip neigh flush all")
+	s.client.ReachesAll(s.host.Port(80), "thief")
+}

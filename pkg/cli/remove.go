@@ -64,7 +64,8 @@ func newDetachCommand() *cobra.Command {
 		Long: `Remove a container's links, addresses and published ports, as a DEL would. A container
 that is still running loses its network.
 
-ID is a container ID, a prefix that fits only one, or the name of a host veth.`,
+ID is a container ID, a prefix of four or more characters that fits only one, or the name
+of a host veth. A word that is also another job's or pod's name is refused.`,
 		Example:           `  gangway detach 3f9a1c2e`,
 		Args:              cobra.ExactArgs(1),
 		ValidArgsFunction: fromAttachments(func(a attach.Attachment) []string { return []string{cmp.Or(a.ShortID(), a.Name)} }),

@@ -46,6 +46,8 @@ type addition struct {
 	dns types.DNS
 	// announced says that the network managers have heard of its bridge.
 	announced bool
+	// answers are what the LAN has said of the addresses that it was asked for.
+	answers model.Answers
 
 	progress
 }
@@ -177,7 +179,7 @@ func (a *addition) close() {
 
 // ask returns request as the model takes it.
 func (a *addition) ask(tx *inventory.Tx, request *config.Request) (model.Request, error) {
-	asked := model.Request{Request: request, Record: a.draft(tx, request), Resumed: a.resumed}
+	asked := model.Request{Request: request, Record: a.draft(tx, request), Resumed: a.resumed, Answers: a.answers}
 	if a.grant != nil {
 		asked.Reserved, asked.Granted, asked.GrantedRoutes = true, a.grant.Addresses, a.grant.Routes
 		asked.Record.MAC = a.Record.MAC

@@ -3,6 +3,8 @@ package attach
 import (
 	"cmp"
 	"errors"
+	"maps"
+	"net/netip"
 	"slices"
 	"time"
 
@@ -82,6 +84,10 @@ func (a *addition) checkConflicts(tx *inventory.Tx, admitted model.Admission, fa
 	if all = append(all, more...); len(all) > 0 {
 		return all
 	}
+	if len(admitted.Unasked) > 0 {
+		ask := func() error { return a.askLAN(admitted.Record.Network, admitted.Unasked) }
+		return conflicts{{Conflict: model.Conflict{Action: model.Evict, Refusal: errors.New("no address was found free on the LAN in time; try again")}, Clear: ask}}
+	}
 	// After a flush, every port would have looked free.
 	if a.request.Network.Parts.Has(store.Networked) && tx.Disturbed() && rulesDiffer(tx) {
 		return nat.ErrChanged
@@ -94,6 +100,17 @@ func (a *addition) checkConflicts(tx *inventory.Tx, admitted model.Admission, fa
 			return conflicts{{Conflict: model.Conflict{Action: model.Evict, Refusal: errors.New("the network managers were slow; try again")}, Clear: tell}}
 		}
 	}
+	return nil
+}
+
+// askLAN notes who answers for some addresses. It waits, so no transaction may be open.
+func (a *addition) askLAN(n config.Network, addrs []netip.Addr) error {
+	answers, err := a.host.Links.WhoHas(n.HostLink(), addrs)
+	if err != nil {
+		return err
+	}
+	maps.Copy(answers, a.answers)
+	a.answers = answers
 	return nil
 }
 

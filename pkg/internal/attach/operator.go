@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"fmt"
 	"slices"
-	"strings"
 
 	"github.com/gangway-cni/gangway/pkg/internal/attach/inventory"
 	"github.com/gangway-cni/gangway/pkg/internal/config"
@@ -13,13 +12,16 @@ import (
 )
 
 // Detach removes the attachments of a container, alive or not, and returns
-// them. id may be a prefix that fits one container, or an attachment's name.
+// them. id is as for Identify.
 func (h *Host) Detach(id string) (removed []*store.Record, err error) {
 	view, err := h.View()
 	if err != nil {
 		return nil, err
 	}
-	found, err := view.match(id)
+	found, err := view.Identify(id)
+	if len(found) == 0 && err == nil {
+		err = fmt.Errorf("no attachment has the container ID %q; see `gangway ls`", id)
+	}
 	for _, a := range found {
 		err = cmp.Or(err, h.inv.RefuseElsewhere(a.Record))
 	}
@@ -37,26 +39,6 @@ func (h *Host) Detach(id string) (removed []*store.Record, err error) {
 		removed = append(removed, a.Record)
 	}
 	return removed, nil
-}
-
-// match returns the attachments of the one container that id names.
-func (v View) match(id string) ([]Attachment, error) {
-	matching := func(match func(*store.Record) bool) []Attachment {
-		return slices.DeleteFunc(slices.Clone(v.Attachments), func(a Attachment) bool { return id == "" || !match(a.Record) })
-	}
-	found := matching(func(r *store.Record) bool { return r.ContainerID == id || r.Name == id })
-	if len(found) == 0 {
-		found = matching(func(r *store.Record) bool { return strings.HasPrefix(r.ContainerID, id) })
-	}
-	if len(found) == 0 {
-		return nil, fmt.Errorf("no attachment has the container ID %q; see `gangway ls`", id)
-	}
-	for _, a := range found {
-		if a.ContainerID != found[0].ContainerID {
-			return nil, fmt.Errorf("%q begins both %s and %s; give more of the ID", id, found[0].ContainerID, a.ContainerID)
-		}
-	}
-	return found, nil
 }
 
 // NoteLeases notes the leases that other programs have written in a network's

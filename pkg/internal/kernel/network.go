@@ -40,6 +40,8 @@ type Network struct {
 	// HostRoutes says that the host is its router: by isGateway, or because the
 	// operator has put a gateway's address on the bridge.
 	HostRoutes bool
+	// HostAddresses are the host's own in its subnets, on a bridge that is the LAN.
+	HostAddresses []netip.Addr
 	// Opened are the addresses that need an opening of their own in the host's firewalls.
 	Opened []netip.Addr `json:"-"`
 	// Unguarded says that a read-only /proc/sys has left the bridge's accept_ra on.

@@ -88,6 +88,8 @@ func (a *admission) admitAddresses() (conflicts []Conflict) {
 	if r.LeaseDir != "" {
 		conflicts = a.pick()
 	}
+	conflicts = append(conflicts, a.refuseAnswered(slices.Concat(kernel.Addrs(a.request.Granted), a.request.IPAM.Fixed))...)
+	a.Unasked = a.unasked()
 	for _, addr := range kernel.Addrs(r.Addresses) {
 		if a.network != nil && !a.network.Use(addr) {
 			a.Reused = true
@@ -121,7 +123,7 @@ func (a *admission) pick() (conflicts []Conflict) {
 	a.LeasesSuffice = unleased.none()
 	// Only the next in line of a folder that gangway has followed is known not to have been here.
 	a.Reused = a.previous != nil || !a.facts.Leases.Suffice
-	reserved := slices.Concat(unleased.gateways, unleased.others, unleased.lan, unleased.neighbours)
+	reserved := slices.Concat(unleased.gateways, unleased.others, unleased.lan, unleased.neighbours, a.request.Answers.inUse())
 	fixed := map[int]netip.Addr{}
 	for _, addr := range want.Fixed {
 		set, _ := want.SetOf(addr)

@@ -27,6 +27,8 @@ type Request struct {
 	Reserved bool
 	// Resumed is the record that this ADD takes again, or nil.
 	Resumed *store.Record
+	// Answers are what the LAN has said so far.
+	Answers Answers
 }
 
 // MakesLink reports whether the call is for a link, and not only for a later part of a chain or a lease.
@@ -79,6 +81,8 @@ type Admission struct {
 	Gateways []netip.Prefix
 	// Routes are those to report.
 	Routes []config.Route
+	// Unasked are addresses that the LAN must be asked for before the rest counts.
+	Unasked []netip.Addr
 	// Reused says that an address may have had another owner.
 	Reused bool
 	// LeasesSuffice says that from now on the leases alone tell which addresses are free.

@@ -2,6 +2,7 @@ package model
 
 import (
 	"fmt"
+	"net/netip"
 	"slices"
 
 	"github.com/gangway-cni/gangway/pkg/internal/config"
@@ -111,12 +112,18 @@ func Describe(n *store.Network, f Facts) *kernel.Network {
 	hasGateway := slices.ContainsFunc(n.Subnets, func(s kernel.Subnet) bool {
 		return slices.Contains(f.Links[n.HostLink()].Addresses, s.GatewayAddress())
 	})
+	var hosts []netip.Addr
+	for _, own := range f.Links[n.HostLink()].Primary {
+		if kind == kernel.LANBridge && slices.ContainsFunc(n.Subnets, func(s kernel.Subnet) bool { return s.Prefix == own.Masked() }) {
+			hosts = append(hosts, own.Addr())
+		}
+	}
 	return &kernel.Network{
 		Network: n.Network, Subnets: n.Subnets, Ranges: n.Ranges, Kind: kind,
 		HostRoutes: n.Link.Gateway || hasGateway && n.OwnsLinks(),
 		Unguarded:  n.OwnsLinks() && kind != kernel.LANBridge && f.Links[n.HostLink()].Unguarded,
 		Spared:     n.Lost != 0 && f.Ruled[n.Name],
-		Transit4:   f.Transit4, Transit6: f.Transit6,
+		Transit4:   f.Transit4, Transit6: f.Transit6, HostAddresses: hosts,
 	}
 }
 

@@ -66,7 +66,7 @@ func Render(s State, f Facts) Host {
 
 	var elements []nat.Element
 	for _, n := range h.Networks {
-		elements = append(elements, nat.GatewayElements(n)...)
+		elements = append(elements, nat.HostElements(n)...)
 	}
 	for _, part := range h.Parts {
 		elements = append(elements, part.elements()...)

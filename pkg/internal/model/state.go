@@ -54,8 +54,8 @@ type Link struct {
 	Made bool
 	// Uplink is a port by which another program's bridge may be the LAN.
 	Uplink string
-	// Addresses are those of a link that gangway did not make.
-	Addresses []netip.Prefix
+	// Addresses are those of a link that gangway did not make. Primary leaves out those that come and go.
+	Addresses, Primary []netip.Prefix
 	// Unguarded is as in kernel.Network.
 	Unguarded bool
 	// Unfiltered says why policy cannot see the traffic within a bridge, if only the operator can mend that.

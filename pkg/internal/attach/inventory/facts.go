@@ -101,6 +101,9 @@ func (tx *Tx) readLink(name string) (model.Link, error) {
 	addresses, err := tx.Links.Addresses(l.Attrs().Index)
 	for _, a := range addresses {
 		found.Addresses = append(found.Addresses, a.Prefix)
+		if !a.Secondary() {
+			found.Primary = append(found.Primary, a.Prefix)
+		}
 	}
 	if err != nil || found.Type != "bridge" {
 		return found, err

@@ -104,6 +104,9 @@ type Address struct {
 	flags  uint8
 }
 
+// Secondary reports whether a comes and goes beside another, as a floating IPv4 address or a temporary IPv6 one does.
+func (a Address) Secondary() bool { return a.flags&unix.IFA_F_SECONDARY != 0 }
+
 // Addresses returns those of one link, or of all if index is 0.
 func (n namespace) Addresses(index int) ([]Address, error) { return n.addressesIn(index, nil) }
 

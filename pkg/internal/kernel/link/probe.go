@@ -8,13 +8,14 @@ import (
 	"net"
 	"net/netip"
 	"slices"
+	"sync"
 	"time"
 
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 )
 
-// A neighbour answers in about a millisecond. The host's lock is held meanwhile.
+// A neighbour answers in about a millisecond.
 const (
 	probes    = 3
 	probeWait = 50 * time.Millisecond
@@ -23,15 +24,43 @@ const (
 // From RFC 826 and RFC 4861.
 const (
 	arpSenderAt           = 14
+	arpTargetAt           = 24
+	ipv6SourceAt          = 8
 	ipv6Header            = 40
 	neighborSolicitation  = 135
 	neighborAdvertisement = 136
 	ndTargetAt            = ipv6Header + 8
 )
 
+// WhoHas asks a link's neighbours for several addresses at once. It returns the MAC
+// that answers for each, or "". Nobody answers on a link that is down.
+func (h *Host) WhoHas(name string, addrs []netip.Addr) (map[netip.Addr]string, error) {
+	l, err := h.Link(name)
+	if err != nil {
+		return nil, err
+	}
+	macs, errs := make([]net.HardwareAddr, len(addrs)), make([]error, len(addrs))
+	var asking sync.WaitGroup
+	for i, addr := range addrs {
+		if l != nil && isUp(l) {
+			asking.Go(func() { macs[i], errs[i] = whoHas(l, addr) })
+		}
+	}
+	asking.Wait()
+	answers := map[netip.Addr]string{}
+	for i, addr := range addrs {
+		if errs[i] != nil {
+			return nil, fmt.Errorf("ask %s whether %s is in use: %w", name, addr, errs[i])
+		}
+		answers[addr] = macs[i].String()
+	}
+	return answers, nil
+}
+
 // whoHas asks a link's neighbours for addr, and returns the MAC that answers, or
 // nil. It asks from no address, as duplicate detection does, so no neighbour
-// caches anything and no ARP proxy answers.
+// caches anything and no ARP proxy answers. Of two machines that ask at once, the one
+// with the higher MAC counts as having the address.
 func whoHas(l netlink.Link, addr netip.Addr) (net.HardwareAddr, error) {
 	kind, to, question := arpProbe(l.Attrs().HardwareAddr, addr)
 	if addr.Is6() {
@@ -52,7 +81,12 @@ func whoHas(l netlink.Link, addr netip.Addr) (net.HardwareAddr, error) {
 		err = unix.Sendto(fd, question, 0, at)
 		for deadline := time.Now().Add(probeWait); err == nil && time.Now().Before(deadline); {
 			size, from, _ := unix.Recvfrom(fd, packet, 0)
-			if sender, ok := from.(*unix.SockaddrLinklayer); ok && sender.Pkttype != unix.PACKET_OTHERHOST && answersFor(packet[:size], addr) {
+			sender, ok := from.(*unix.SockaddrLinklayer)
+			if !ok || sender.Pkttype == unix.PACKET_OTHERHOST {
+				continue
+			}
+			outranks := bytes.Compare(sender.Addr[:6], l.Attrs().HardwareAddr) > 0
+			if answersFor(packet[:size], addr) || outranks && probesFor(packet[:size], addr) {
 				return sender.Addr[:6], nil
 			}
 		}
@@ -81,10 +115,24 @@ func ndProbe(addr netip.Addr) (kind uint16, to net.HardwareAddr, packet []byte) 
 	return unix.ETH_P_IPV6, append([]byte{0x33, 0x33}, group[12:]...), slices.Concat(header, make([]byte, 16), group, message)
 }
 
+func holdsAt(packet []byte, at int, addr netip.Addr) bool {
+	return len(packet) > at && bytes.HasPrefix(packet[at:], addr.AsSlice())
+}
+
+func isDiscovery(packet []byte, kind byte, target netip.Addr) bool {
+	return holdsAt(packet, ndTargetAt, target) && packet[6] == unix.IPPROTO_ICMPV6 && packet[ipv6Header] == kind
+}
+
 func answersFor(packet []byte, addr netip.Addr) bool {
 	if addr.Is4() {
-		return len(packet) > arpSenderAt && bytes.HasPrefix(packet[arpSenderAt:], addr.AsSlice())
+		return holdsAt(packet, arpSenderAt, addr)
 	}
-	return len(packet) > ndTargetAt && packet[6] == unix.IPPROTO_ICMPV6 && packet[ipv6Header] == neighborAdvertisement &&
-		bytes.HasPrefix(packet[ndTargetAt:], addr.AsSlice())
+	return isDiscovery(packet, neighborAdvertisement, addr)
+}
+
+func probesFor(packet []byte, addr netip.Addr) bool {
+	if addr.Is4() {
+		return holdsAt(packet, arpSenderAt, netip.IPv4Unspecified()) && holdsAt(packet, arpTargetAt, addr)
+	}
+	return holdsAt(packet, ipv6SourceAt, netip.IPv6Unspecified()) && isDiscovery(packet, neighborSolicitation, addr)
 }

@@ -146,11 +146,14 @@ func ClaimElements(r *kernel.Attachment) []Element {
 	return Distinct(ownedBy(r.Name, slots))
 }
 
-// GatewayElements returns the elements that keep containers from passing as the host. They have no owner.
-func GatewayElements(n *kernel.Network) []Element {
+// HostElements returns the elements that keep containers from passing as the host. They have no owner.
+func HostElements(n *kernel.Network) []Element {
 	var slots []Slot
+	for _, addr := range n.HostAddresses {
+		slots = append(slots, heldSlot(n.Bridge, addr))
+	}
 	for _, s := range n.Subnets {
-		if n.OwnsLinks() && n.HostRoutes && s.Gateway.IsValid() {
+		if n.HostRoutes && s.Gateway.IsValid() {
 			slots = append(slots, heldSlot(n.Bridge, s.Gateway))
 		}
 	}

@@ -80,7 +80,7 @@ func elementFaults(missing, extra []Element, attachments []*kernel.Attachment) (
 		faults = append(faults, drift.Fault{Piece: drift.Port, Minor: true, Text: what + " has no live owner", Done: "removed " + what + ", whose container has gone"})
 	}
 	if len(lacks[""]) > 0 {
-		faults = append(faults, drift.Fault{Piece: drift.Port, Minor: true, Text: "the guard of a gateway's address is not in place"})
+		faults = append(faults, drift.Fault{Piece: drift.Port, Minor: true, Text: "the guard of the host's address on a bridge is not in place"})
 	}
 	for _, a := range attachments {
 		if elements := lacks[a.Name]; len(elements) > 0 {

@@ -1,6 +1,7 @@
 package nat
 
 import (
+	"net/netip"
 	"slices"
 
 	"github.com/google/nftables/expr"
@@ -72,8 +73,12 @@ func sources(networks []*kernel.Network) []nft.Rule {
 // containers may use any addresses among themselves. So what is not plainly for the
 // host is called another host's: the bridge passes that on, and the IP stack drops it.
 func otherSource(networks []*kernel.Network) []nft.Rule {
+	notForHost := nft.PacketType.Compare(isNot, unix.PACKET_HOST)
 	rules := []nft.Rule{
 		nft.NewRule("link-local", ip6.Only(), ip6.Saddr(is, linkLocal6), nft.Return()),
+		// As in DHCP, and while a link looks for duplicates.
+		nft.NewRule("no IPv4 address yet", ip4.Only(), ip4.Saddr(is, netip.PrefixFrom(netip.IPv4Unspecified(), 32)), notForHost, nft.Return()),
+		nft.NewRule("no IPv6 address yet", ip6.Only(), ip6.Saddr(is, netip.PrefixFrom(netip.IPv6Unspecified(), 128)), notForHost, nft.Return()),
 		// A container on two networks answers for both by its default route.
 		nft.NewRule("a reply", nft.CtReply(), nft.Return()),
 		nft.NewRule("routed back to its bridge", nft.SourceRoutesBack(), nft.Return()),
@@ -86,7 +91,18 @@ func otherSource(networks []*kernel.Network) []nft.Rule {
 	return append(rules,
 		nft.NewRule("made-up source, to the host", nft.ToLocalAddress(), nft.Drop()),
 		nft.NewRule("made-up source, through a DNAT", nft.CtDNAT(), nft.Drop()),
-		nft.NewRule("made-up source: not for routing", nft.PacketType.Compare(is, unix.PACKET_HOST), nft.SetPacketType(unix.PACKET_OTHERHOST)))
+		nft.NewRule("made-up source: not for routing", nft.SetPacketType(unix.PACKET_OTHERHOST)))
+}
+
+// notForTheHost drops the broadcasts and multicasts that otherSource has called another
+// host's. The IP stack looks at that before prerouting, and then only if it is to route.
+func notForTheHost(networks []*kernel.Network) (rules []nft.Rule) {
+	for _, n := range networks {
+		if checksSources(n) {
+			rules = append(rules, of(n, "made-up source, to everyone", nft.PacketType.Compare(is, unix.PACKET_OTHERHOST), nft.From(is, n.HostLink()), nft.Drop()))
+		}
+	}
+	return rules
 }
 
 // forward says who gets in. Only its drops are final: an accept here cannot undo

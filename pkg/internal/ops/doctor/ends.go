@@ -44,11 +44,13 @@ func resolve(view attach.View, text string) ([]end, error) {
 		}
 		return []end{{matching(func(a attach.Attachment) bool { return a.Holds(addr) }), addr}}, nil
 	}
-	found := matching(func(a attach.Attachment) bool { return WorkloadName(a.Record) == text || a.ContainerID == text })
-	byPrefix := len(found) == 0
-	if byPrefix {
-		found = matching(func(a attach.Attachment) bool { return strings.HasPrefix(a.ContainerID, text) })
+	identified, err := view.Identify(text)
+	if err != nil {
+		return nil, EndError{err}
 	}
+	found := matching(func(a attach.Attachment) bool {
+		return WorkloadName(a.Record) == text || len(identified) > 0 && a.ContainerID == identified[0].ContainerID
+	})
 	var ends []end
 	for _, a := range found {
 		at := slices.IndexFunc(ends, func(e end) bool { return e.attachments[0].ContainerID == a.ContainerID })
@@ -57,11 +59,8 @@ func resolve(view attach.View, text string) ([]end, error) {
 		}
 		ends[at].attachments = append(ends[at].attachments, a)
 	}
-	switch {
-	case ends == nil:
+	if ends == nil {
 		return nil, EndError{fmt.Errorf("%q is no address, and no workload or container that `gangway ls` lists", text)}
-	case byPrefix && len(ends) > 1:
-		return nil, EndError{fmt.Errorf("%q begins both %s and %s; give more of the ID", text, ends[0].attachments[0].ContainerID, ends[1].attachments[0].ContainerID)}
 	}
 	return ends, nil
 }
