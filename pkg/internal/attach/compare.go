@@ -172,6 +172,9 @@ func (d *diff) compareIptables(want model.Host, plan *store.Plan, only *store.Re
 // rulesDiffer compares the rules that all networks share, after another program's commit.
 func rulesDiffer(tx *inventory.Tx) bool {
 	state, facts, err := tx.StateOfRules()
+	if err == nil && !state.Whole && state.Policies.Active() { // whose tables are compared whole
+		state, facts, err = tx.WholeState()
+	}
 	if err != nil {
 		return true
 	}

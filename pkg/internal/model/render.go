@@ -76,10 +76,10 @@ func Render(s State, f Facts) Host {
 	return h
 }
 
-// NeedsRecords reports whether the host's rules depend on its attachments, so that
+// NeedsRecords reports whether the networks' rules depend on its attachments, so that
 // Render cannot give them from less than a whole state.
 func NeedsRecords(s State, f Facts) bool {
-	return s.Policies.Active() || slices.ContainsFunc(s.Networks, func(n *store.Network) bool {
+	return slices.ContainsFunc(s.Networks, func(n *store.Network) bool {
 		return Describe(n, f).ByAddress() || n.Firewall.AcceptFirst
 	})
 }

@@ -25,7 +25,7 @@ func (tx *Tx) WholeState() (model.State, model.Facts, error) {
 	return tx.read(model.State{Records: all, Whole: true, Newer: tx.Newer()})
 }
 
-// StateOfRules is State with as many more records as Render needs for the host's rules.
+// StateOfRules is State with as many more records as Render needs for the networks' rules.
 func (tx *Tx) StateOfRules(records ...*store.Record) (model.State, model.Facts, error) {
 	s, f, err := tx.State(records...)
 	if err == nil && !s.Whole && model.NeedsRecords(s, f) {

@@ -226,7 +226,7 @@ func (n *normalizer) bitwise(e expression) {
 // compare spells a test for equality byte by byte, and leaves out the bytes that are masked away.
 func (n *normalizer) compare(operands []operand, op expr.CmpOp, value []byte) {
 	if len(operands) != 1 || op != Is && op != IsNot {
-		n.tests = append(n.tests, fmt.Sprint(operands, op, value))
+		n.tests = append(n.tests, fmt.Sprintf("%v %d %x", operands, op, value))
 		return
 	}
 	var parts []string
