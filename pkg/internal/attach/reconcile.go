@@ -90,6 +90,7 @@ func (d *diff) reconcileOnce(tx *inventory.Tx) {
 		return
 	}
 	d.take(nil, tx.TidyFolders())
+	d.take(nil, tx.RecallLoopback())
 	edited, err := tx.TakePolicyFiles()
 	if edited {
 		d.applied = append(d.applied, "the policy files in "+files.Dir)

@@ -131,6 +131,26 @@ func (tx *Tx) standIn(n *config.Network, links []netlink.Link) error {
 	return tx.Links.RecallPorts(n, links)
 }
 
+// RecallLoopback notes, in a plan that has had no diff, the links whose route_localnet
+// a lost plan may have turned on. Their guards would otherwise go while it stays on.
+// On the LAN the setting may be the operator's.
+func (tx *Tx) RecallLoopback() error {
+	if tx.Plan.Stamp.Release != "" || !tx.HasNftables() {
+		return nil
+	}
+	guarded, err := tx.Tables.GuardedLinks()
+	for _, name := range guarded {
+		l, err := tx.readLink(name)
+		if err != nil {
+			return err
+		}
+		if undo := &tx.Plan.Undo; (l.Made || l.Type == "bridge" && l.Uplink == "") && !slices.Contains(undo.Loopback, name) {
+			undo.Loopback = append(undo.Loopback, name)
+		}
+	}
+	return err
+}
+
 // likeliest returns the planned network with want's name and bridge, or failing
 // that with either: the alias may have lost the one, and the veth the other.
 func (tx *Tx) likeliest(want config.Network) *store.Network {

@@ -74,6 +74,17 @@ func (t *Tables) HasRules(network string) (bool, error) {
 	return slices.ContainsFunc(rules, func(r ruleset.Rule) bool { return nft.IsFor(r.Comment, network) }), err
 }
 
+// GuardedLinks returns the links that the kernel's rules keep from the host's loopback.
+func (t *Tables) GuardedLinks() (links []string, err error) {
+	rules, err := t.reader.Rules(Inet, guardChain)
+	for _, r := range rules {
+		if _, ours := nft.Label(r.Comment); ours && r.In != "" {
+			links = append(links, r.In)
+		}
+	}
+	return slices.Compact(links), err
+}
+
 func of(n *kernel.Network, purpose string, words ...nft.Phrase) nft.Rule {
 	return nft.NewRule(purpose, words...).For(n.Name)
 }

@@ -26,8 +26,8 @@ type Rule struct {
 	// does not select, but sets Limited.
 	Selective bool
 	Limited   bool
-	// Out is the link that packets must leave by, if the rule names just one.
-	Out string
+	// In and Out are the links that packets must come in and leave by, if the rule names just one.
+	In, Out string
 	// Counted says that the rule has a counter, as every rule of iptables does.
 	Counted bool
 	// Exprs holds the kernel's list of expressions. It is empty for a rule
@@ -54,13 +54,21 @@ func Comment(data []byte) string {
 func parseRule(attrs nlquery.Attrs) Rule {
 	rule := Rule{Comment: Comment(attrs.Get(unix.NFTA_RULE_USERDATA)), Exprs: attrs.Get(unix.NFTA_RULE_EXPRESSIONS)}
 	rule.Handle = attrs.Get(unix.NFTA_RULE_HANDLE).Number()
-	loadedOut := false
+	var loaded *string // In or Out, if the last expression loaded that link's name
 	for _, expr := range rule.Exprs.All() {
 		name, data := expr.Get(unix.NFTA_EXPR_NAME).Text(), expr.Get(unix.NFTA_EXPR_DATA)
-		if loadedOut && name == "cmp" {
-			rule.Out = comparedName(data)
+		if loaded != nil && name == "cmp" {
+			*loaded = comparedName(data)
 		}
-		loadedOut = name == "meta" && data.Get(unix.NFTA_META_KEY).Number() == unix.NFT_META_OIFNAME
+		loaded = nil
+		if name == "meta" {
+			switch data.Get(unix.NFTA_META_KEY).Number() {
+			case unix.NFT_META_IIFNAME:
+				loaded = &rule.In
+			case unix.NFT_META_OIFNAME:
+				loaded = &rule.Out
+			}
+		}
 		switch name {
 		case "counter":
 			rule.Counted = true
