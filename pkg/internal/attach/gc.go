@@ -30,10 +30,12 @@ func (h *Host) GC(call Call, hints config.Hints) error {
 		return errors.Join(append(errs, err)...)
 	}
 	kept, peers := slices.Clone(hints.Valid), sync.OnceValues(h.inv.Links.Peers)
+	keys, names, ids := map[kernel.Key]bool{}, map[string]bool{}, map[string]bool{}
+	for _, v := range hints.Valid {
+		keys[kernel.Key(v)], names[kernel.Key(v).Name()], ids[v.ContainerID] = true, true, true
+	}
 	for _, a := range view.Attachments {
-		listed := slices.ContainsFunc(hints.Valid, func(v types.GCAttachment) bool {
-			return kernel.Key(v) == a.Key || kernel.Key(v).Name() == a.Name || v.ContainerID == a.ContainerID && a.IfName == ""
-		})
+		listed := keys[a.Key] || names[a.Name] || ids[a.ContainerID] && a.IfName == ""
 		switch {
 		case a.Network.Name != hints.Network || listed:
 		case hints.Valid == nil && !compat.FreesUnlisted(h.inv, call.Role, a.Record, peers) || h.inv.RefuseElsewhere(a.Record) != nil:
