@@ -15,12 +15,6 @@ esac
 # made, and starts or restarts the watcher.
 /opt/cni/bin/gangway install
 
-# Release 0.1.0 kept network managers off its bridges by a pattern. A repair names
-# them, which must come before the managers read their files again.
-if ls /run/gangway/plan-*.json >/dev/null 2>&1; then
-	/opt/cni/bin/gangway repair || true
-fi
-
 if [ -d /run/systemd/system ]; then
 	if systemctl --quiet is-active NetworkManager; then
 		nmcli general reload conf || true
