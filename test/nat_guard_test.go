@@ -188,7 +188,7 @@ func TestRouteLocalnetWaitsForItsGuard(t *testing.T) {
 	s := newSite(t)
 	// With no back end, the only rules in the trace are those of gangway's table.
 	call := s.host.Container("web").Call("ADD", mynetWith(ipamDual, `"backend": "none"`), rig.Publish(8080, 80))
-	call.Wrapper = []string{"strace", "-f", "-e", "trace=openat,sendmsg,sendto", "-o", "/run/trace"}
+	call.Wrapper = []string{"strace", "-f", "-s", "1000", "-e", "trace=openat,sendmsg,sendto", "-o", "/run/trace"}
 	if _, err := s.host.Invoke(call); err != nil {
 		t.Fatal(err)
 	}
