@@ -57,7 +57,7 @@ func TestLs(t *testing.T) {
 	wantJSON(t, s.host.MustGangway("ls", "--json", "--port", "8080"), `{"attachments": [{
 		"containerID": "`+web.ID+`", "ifName": "eth0", "network": "mynet", "workload": {"kind": "job", "group": "", "namespace": "default", "name": "web"},
 		"addresses": ["172.22.0.2/24", "fd00:22::2/64"], "hostLink": "*", "netns": "/run/netns/web", "created": "*", "state": "alive",
-		"policies": [], "drops": {"ingress": 0, "egress": 0},
+		"policies": [], "auditedPolicies": [], "drops": {"ingress": 0, "egress": 0},
 		"ports": [{"protocol": "tcp", "hostIP": "", "hostPort": 8080, "containerPort": 80, "count": 3},
 			{"protocol": "udp", "hostIP": "", "hostPort": 8080, "containerPort": 80, "count": 3}]}]}`)
 	wantText(t, s.host.MustGangway("__complete", "ls", "--network", ""), "mynet\nothernet\n")

@@ -20,6 +20,7 @@ import (
 type (
 	plainPolicy struct {
 		Name    string      `json:"name"`
+		Audit   bool        `json:"audit"`
 		Select  plainPeer   `json:"select"`
 		Ingress []plainRule `json:"ingress,omitzero"`
 		Egress  []plainRule `json:"egress,omitzero"`
@@ -88,7 +89,7 @@ func permits(policies []plainPolicy, ingress bool, own, other party, addr netip.
 		if ingress {
 			rules = policy.Ingress
 		}
-		if rules == nil || !policy.Select.selects(own) {
+		if rules == nil || policy.Audit || !policy.Select.selects(own) {
 			continue
 		}
 		limited = true
@@ -241,7 +242,7 @@ func TestModelOfPolicy(t *testing.T) {
 	for round := range 4 * *modelRuns {
 		policies := make([]plainPolicy, 1+d.IntN(4))
 		for i := range policies {
-			policies[i] = plainPolicy{fmt.Sprint("p", i), d.selector(), d.rules(true), d.rules(false)}
+			policies[i] = plainPolicy{fmt.Sprint("p", i), d.IntN(4) == 0, d.selector(), d.rules(true), d.rules(false)}
 		}
 		text, err := json.Marshal(map[string]any{"policies": policies})
 		if err != nil {

@@ -34,6 +34,7 @@ type listedAttachment struct {
 	Created     *time.Time     `json:"created"`
 	State       attach.Life    `json:"state"`
 	Policies    []string       `json:"policies"`
+	Audited     []string       `json:"auditedPolicies"`
 	Drops       listedDrops    `json:"drops"`
 }
 
@@ -117,7 +118,8 @@ func newLsReport(attachments []attach.Attachment, statuses map[string]attach.Pol
 			Addresses: []netip.Prefix{}, Ports: []listedPorts{}, Netns: a.Sandbox.Path, State: a.Life,
 		}
 		status := statuses[a.Name]
-		listed.Policies, listed.Drops = policyNames(status), listedDrops{status.Drops[policy.Ingress], status.Drops[policy.Egress]}
+		listed.Policies, listed.Audited = policyNames(status)
+		listed.Drops = listedDrops{status.Drops[policy.Ingress], status.Drops[policy.Egress]}
 		if !a.Created.IsZero() {
 			listed.Created = &a.Created
 		}
@@ -148,13 +150,16 @@ func printAttachments(p *printer, attachments []attach.Attachment, statuses map[
 	var rows [][]string
 	for _, a := range attachments {
 		id := cmp.Or(a.ShortID(), a.Name)
-		workload := strings.TrimPrefix(a.Workload.Namespace+"/"+cmp.Or(a.Workload.Name, id), "/")
-		row := []string{a.Network.Name, workload, id, strings.Join(addressesOf(a), ","), formatPorts(a.Ports), age(a.Created, now), string(a.Life)}
+		row := []string{a.Network.Name, attach.WorkloadName(a.Record), id, strings.Join(addressesOf(a), ","), formatPorts(a.Ports), age(a.Created, now), string(a.Life)}
 		if grouped {
 			row = slices.Insert(row, 2, a.Workload.Group)
 		}
 		if status, ok := statuses[a.Name]; ok {
-			row = append(row, strings.Join(policyNames(status), ","), fmt.Sprintf("%d/%d", status.Drops[policy.Ingress], status.Drops[policy.Egress]))
+			names, audited := policyNames(status)
+			for _, name := range audited {
+				names = append(names, name+"(audit)")
+			}
+			row = append(row, strings.Join(names, ","), fmt.Sprintf("%d/%d", status.Drops[policy.Ingress], status.Drops[policy.Egress]))
 		}
 		rows = append(rows, row)
 	}
@@ -166,12 +171,16 @@ func printAttachments(p *printer, attachments []attach.Attachment, statuses map[
 	})
 }
 
-func policyNames(status attach.PolicyStatus) []string {
-	names := []string{}
+func policyNames(status attach.PolicyStatus) (enforced, audited []string) {
+	enforced, audited = []string{}, []string{}
 	for _, p := range status.Selecting {
-		names = append(names, p.Name)
+		if p.Audited() {
+			audited = append(audited, p.Name)
+		} else {
+			enforced = append(enforced, p.Name)
+		}
 	}
-	return append(names, status.NetworkPolicies...)
+	return append(enforced, status.NetworkPolicies...), audited
 }
 
 func addressesOf(a attach.Attachment) []string {

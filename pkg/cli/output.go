@@ -63,10 +63,13 @@ func jsonFlag(cmd *cobra.Command) *bool {
 
 // json prints v, indented. The encoder escapes only those control characters
 // that JSON forbids, and a terminal acts on others too.
-func (p *printer) json(v any) error {
+func (p *printer) json(v any) error { return p.jsonIndented(v, "  ") }
+
+// jsonIndented prints one line if indent is empty.
+func (p *printer) jsonIndented(v any, indent string) error {
 	var encoded, out strings.Builder
 	enc := json.NewEncoder(&encoded)
-	enc.SetIndent("", "  ")
+	enc.SetIndent("", indent)
 	enc.SetEscapeHTML(false)
 	if err := enc.Encode(v); err != nil {
 		return err

@@ -119,8 +119,13 @@ func keepRepairing(cmd *cobra.Command, asJSON bool) error {
 			notes.printf("gangway: %s\n", escapeLines(err.Error()))
 		}
 	}
-	return node.Watch(ctx, report, func() {
-		notes.printf("watching for damage\n")
+	note := func(line string) {
+		printing.Lock()
+		defer printing.Unlock()
+		notes.printf("%s\n", escape(line))
+	}
+	return node.Watch(ctx, report, note, func() {
+		note("watching for damage")
 		_, _ = daemon.SdNotify(true, daemon.SdNotifyReady) // systemd reports a unit that never says so
 	})
 }

@@ -23,6 +23,8 @@ type statusReport struct {
 	Daemons  []listedDaemon  `json:"daemons"`
 	Networks []listedNetwork `json:"networks"`
 	Policies []policySource  `json:"policies"`
+	// Audited are the policies that change no verdict.
+	Audited []policySource `json:"auditedPolicies"`
 	// PolicyProblem says why the policies on disk are not the ones in force.
 	PolicyProblem string `json:"policyProblem"`
 	// Peers is null where no agent probes any.
@@ -88,7 +90,7 @@ func readStatus(h *attach.Host) (statusReport, error) {
 	inForce, policiesErr := h.PoliciesInForce()
 	peers, probed, peersErr := overlay.Probed()
 
-	report := statusReport{Version: version.Version, Daemons: []listedDaemon{}, Networks: networks.Networks, Policies: []policySource{}, PolicyProblem: inForce.Problem}
+	report := statusReport{Version: version.Version, Daemons: []listedDaemon{}, Networks: networks.Networks, PolicyProblem: inForce.Problem}
 	for _, d := range daemons {
 		problems := append([]string{}, d.Problems...)
 		for _, name := range slices.Sorted(maps.Keys(d.Warnings)) {
@@ -96,9 +98,7 @@ func readStatus(h *attach.Host) (statusReport, error) {
 		}
 		report.Daemons = append(report.Daemons, listedDaemon{d.Name, d.Version, len(d.Problems) == 0, problems})
 	}
-	for _, source := range slices.Sorted(maps.Keys(inForce.BySource)) {
-		report.Policies = append(report.Policies, policySource{source, inForce.BySource[source]})
-	}
+	report.Policies, report.Audited = policySources(inForce.BySource), policySources(inForce.Audited)
 	if probed {
 		report.Peers = &listedPeers{peers.Answering, peers.Lost, []listedLoss{}}
 		for _, loss := range peers.Losses {
@@ -106,6 +106,14 @@ func readStatus(h *attach.Host) (statusReport, error) {
 		}
 	}
 	return report, errors.Join(networksErr, daemonsErr, policiesErr, peersErr)
+}
+
+func policySources(bySource map[string][]string) []policySource {
+	sources := []policySource{}
+	for _, source := range slices.Sorted(maps.Keys(bySource)) {
+		sources = append(sources, policySource{source, bySource[source]})
+	}
+	return sources
 }
 
 // mostShown bounds each list of status, so that it fits one screen. --json has them whole.
@@ -124,7 +132,10 @@ func printStatus(p *printer, report statusReport) {
 	section("release", report.Version, nil)
 	section("daemon", "neither the watcher nor an agent runs, so a flush lasts until the next ADD", daemonLines(report))
 	section("networks", "none", networkLines(report.Networks))
-	section("policies", "none", policyLines(report))
+	section("policies", "none", policyLines(report.PolicyProblem, report.Policies))
+	if len(report.Audited) > 0 {
+		section("audited", "", policyLines("", report.Audited))
+	}
 	if report.Peers != nil {
 		section("peers", "", peerLines(*report.Peers))
 	}
@@ -167,11 +178,11 @@ func networkLines(networks []listedNetwork) (lines []string) {
 	return lines
 }
 
-func policyLines(report statusReport) (lines []string) {
-	if report.PolicyProblem != "" {
-		lines = append(lines, report.PolicyProblem)
+func policyLines(problem string, sources []policySource) (lines []string) {
+	if problem != "" {
+		lines = append(lines, problem)
 	}
-	for _, p := range report.Policies {
+	for _, p := range sources {
 		lines = append(lines, fmt.Sprintf("%s, from %s", strings.Join(shortened(p.Names), ", "), p.Source))
 	}
 	return lines

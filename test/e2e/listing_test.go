@@ -34,7 +34,8 @@ var (
 			s.host.WritePolicy("all.json", `{"policies": [{"name": "each kind of \"rule\"", "select": {},
 				"ingress": [{"from": [{"sameNamespace": true}, {"outside": true}, {}], "ports": ["80", "1-99/sctp"]}],
 				"egress": [{"to": [{"host": true}, {"outside": true}, {"namespace": "a*"}, {"cidr": "::/0"},
-					{"cidr": "0.0.0.0/0", "except": ["10.0.0.0/8"]}], "ports": ["443/tcp"]}, {"ports": ["443/udp"]}]}]}`)
+					{"cidr": "0.0.0.0/0", "except": ["10.0.0.0/8"]}], "ports": ["443/tcp"]}, {"ports": ["443/udp"]}]},
+				{"name": "audited", "audit": true, "select": {}, "ingress": []}]}`)
 		},
 	}
 )

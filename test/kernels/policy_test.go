@@ -23,6 +23,8 @@ func TestPolicy(t *testing.T) {
 	web.ReachesAll(db.Port(80), "db")
 
 	t.Log("without br_netfilter")
+	logging := []string{"nft_log", "nft_limit", "nfnetlink_log"}
+	bar(t, logging...)
 	host.WritePolicy("jobs.json", `{"policies": [{"name": "db", "select": {"namespace": "team-a", "job": "db"},
 		"ingress": [{"from": [{"sameNamespace": true}], "ports": ["80/tcp", "81/sctp"]}],
 		"egress": [{"to": [{"sameNamespace": true}], "ports": ["81/sctp"]}]}]}`)
@@ -35,7 +37,7 @@ func TestPolicy(t *testing.T) {
 	other.Blocked(db.Port(80)...)
 	web.ReachesAll(other.Port(80), "other")
 
-	t.Log("with br_netfilter")
+	t.Log("with br_netfilter, and nothing to log with")
 	host.Run("/modprobe", "br_netfilter") // it knows where the guest has its modules
 	host.MustGangway("repair")
 	web.ReachesAll([]rig.Target{rig.TCP(db.IPv4, 80), rig.TCP(db.IPv6, 80)}, "db")
@@ -47,5 +49,19 @@ func TestPolicy(t *testing.T) {
 	wantSCTP(t, other.Node, db.Node, 81, "")
 	wantSCTP(t, db.Node, web.Node, 81, "web")
 	wantSCTP(t, db.Node, other.Node, 81, "")
+	host.Diagnose().WantNone()
+
+	for i := range logging {
+		t.Log("without", logging[i:])
+		bar(t, logging[i:]...)
+		host.MustGangway("repair")
+		wantText(t, host.Gangway("drops").String(), logging[i], "exit 1")
+	}
+	other.Blocked(db.Port(80)...)
+	bar(t)
+	host.MustGangway("repair")
+	drops := host.Drops()
+	other.Blocked(db.Port(80)...)
+	drops.Await("refused team-b/other", "team-a/db", "port 80/tcp: ingress under db")
 	host.Diagnose().WantNone()
 }

@@ -49,6 +49,8 @@ func (h *Host) Policies(attachments ...Attachment) (map[string]PolicyStatus, err
 type InForce struct {
 	// BySource has their names, by the file or other place that they came from.
 	BySource map[string][]string
+	// Audited is BySource for those that change no verdict, which that leaves out.
+	Audited map[string][]string
 	// Problem says why the files on disk are not the ones in force, or is empty.
 	Problem string
 }
@@ -56,7 +58,7 @@ type InForce struct {
 // PoliciesInForce returns the policies of the files, and the NetworkPolicies that select this node's pods.
 // It takes no lock.
 func (h *Host) PoliciesInForce() (InForce, error) {
-	found := InForce{BySource: map[string][]string{}}
+	found := InForce{BySource: map[string][]string{}, Audited: map[string][]string{}}
 	err := h.inv.Peek(func(tx *inventory.Tx) error {
 		policies, err := tx.Policies()
 		switch edited, _ := tx.PoliciesEdited(); { // Policies has read the files
@@ -67,7 +69,11 @@ func (h *Host) PoliciesInForce() (InForce, error) {
 		}
 		if policies.Set != nil {
 			for _, p := range policies.Set.Policies {
-				found.BySource[p.File] = append(found.BySource[p.File], p.Name)
+				into := found.BySource
+				if p.Audited() {
+					into = found.Audited
+				}
+				into[p.File] = append(into[p.File], p.Name)
 			}
 		}
 		return err

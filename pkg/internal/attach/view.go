@@ -1,8 +1,10 @@
 package attach
 
 import (
+	"cmp"
 	"net/netip"
 	"slices"
+	"strings"
 
 	"github.com/gangway-cni/gangway/pkg/internal/attach/inventory"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel"
@@ -16,6 +18,11 @@ type Attachment struct {
 	Life Life
 	// Busy says that its ADD, CHECK or DEL is running.
 	Busy bool
+}
+
+// WorkloadName is what the operator's commands call r's workload.
+func WorkloadName(r *store.Record) string {
+	return strings.TrimPrefix(r.Workload.Namespace+"/"+cmp.Or(r.Workload.Name, r.ShortID(), r.Name), "/")
 }
 
 // View is what gangway knows of the host at one moment.

@@ -33,6 +33,8 @@ type Policies struct {
 	Invalid error
 
 	program func() *policy.Program
+	// onlyAudit says that the policies change no verdict.
+	onlyAudit bool
 }
 
 // NewPolicies returns a set as the policies in force.
@@ -40,11 +42,14 @@ func NewPolicies(set *files.Set, digest string) Policies {
 	if len(set.Policies) == 0 {
 		return Policies{Digest: digest}
 	}
-	return Policies{Set: set, Digest: digest, program: sync.OnceValue(func() *policy.Program { return policy.Compile(compilable(set)) })}
+	return Policies{Set: set, Digest: digest, onlyAudit: set.OnlyAudits(), program: sync.OnceValue(func() *policy.Program { return policy.Compile(compilable(set)) })}
 }
 
 // Active reports whether there is any policy.
 func (p Policies) Active() bool { return p.Set != nil || p.Lost }
+
+// enforcing reports whether there is any policy that is not audited.
+func (p Policies) enforcing() bool { return p.Active() && !p.onlyAudit }
 
 // Workload returns what the policies make of r. There must be a Set.
 func (p Policies) Workload(r *store.Record) policy.Workload { return workload(p.Set, r) }
@@ -66,7 +71,7 @@ func policyTables(s State, f Facts) []nft.Table {
 		return nil
 	}
 	records := slices.DeleteFunc(slices.Clone(s.Records), func(r *store.Record) bool { return !f.alive(r) && !f.Presence[r.Name].Enforced })
-	rs := policy.Ruleset{Policies: compilable(set), Workloads: workloads(set, records), CloseUnknown: true}
+	rs := policy.Ruleset{Policies: compilable(set), Workloads: workloads(set, records), CloseUnknown: true, OnlyAudit: s.Policies.onlyAudit}
 	for _, r := range records {
 		if f.Links[r.Network.Bridge].Unfiltered != "" && s.Policies.Limits(r) {
 			rs.Unfiltered = append(rs.Unfiltered, r.Name)

@@ -127,7 +127,7 @@ func renderPart(s State, f Facts, r *store.Record, n *kernel.Network) Part {
 		return part
 	}
 	checked := r.Attachment
-	checked.IPSpoofCheck = checked.IPSpoofCheck || s.Policies.Active() // policy goes by addresses
+	checked.IPSpoofCheck = checked.IPSpoofCheck || s.Policies.enforcing() // policy goes by addresses
 	part.Guards = append(nat.SpoofElements(&checked), nat.ClaimElements(&checked)...)
 	if n.Shared() {
 		part.Guards = append(part.Guards, nat.MemberElements(&r.Attachment)...)

@@ -78,6 +78,11 @@ func limiting(set *files.Set, r *store.Record) []string {
 
 func workload(set *files.Set, r *store.Record) policy.Workload {
 	w := policy.Workload{Name: r.Name, Policies: limiting(set, r), DHCP: r.Delegate != nil && r.Delegate.Type == "dhcp"}
+	for _, p := range set.Selecting(Identity(r)) {
+		if p.Audited() {
+			w.Policies = append(w.Policies, p.Name)
+		}
+	}
 	for _, a := range r.Addresses {
 		w.Addrs = append(w.Addrs, a.Prefix.Addr())
 	}

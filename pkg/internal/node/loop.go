@@ -17,6 +17,7 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/attach"
 	"github.com/gangway-cni/gangway/pkg/internal/daemon"
 	"github.com/gangway-cni/gangway/pkg/internal/journal"
+	"github.com/gangway-cni/gangway/pkg/internal/node/drops"
 )
 
 const (
@@ -61,6 +62,8 @@ type Options struct {
 	Name daemon.Name
 	// Report is told of each repair that mended something, and of each new failure.
 	Report Report
+	// LogDrop, if set, is given lines about the connections that policy refuses.
+	LogDrop func(line string)
 	// StatusChanged, if set, is called from the loop.
 	StatusChanged func(before, after daemon.Status)
 }
@@ -156,6 +159,9 @@ func (l *Loop) Run(ctx context.Context) error {
 	defer stop(nil)
 	if err := l.subscribe(running, stop); err != nil {
 		return fmt.Errorf("subscribe to the kernel's events: %w; run as root", err)
+	}
+	if l.options.LogDrop != nil {
+		l.background.Go(func() { drops.Log(running, l.options.LogDrop) })
 	}
 	for {
 		for _, t := range l.tasks {

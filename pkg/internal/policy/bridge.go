@@ -95,7 +95,7 @@ func (t *builder) addBridgeChains(rs Ruleset) {
 	forward = append(forward, egress, nft.NewRule("ingress is limited", toLimited, nft.Goto(limitedChain)))
 
 	base := func(name string, hook uint32, rules []nft.Rule) {
-		if len(rules) > 0 {
+		if len(rules) > 0 && !rs.OnlyAudit {
 			t.addChain(nft.Chain{Name: name, Type: "filter", Hook: hook, Priority: bridgePriority, Rules: rules})
 		}
 	}

@@ -21,6 +21,8 @@ type Program struct {
 	namedPorts map[Port]bool
 	// namespaces says that some rule mentions SameNamespace.
 	namespaces bool
+	// audits says that some policy is audited.
+	audits bool
 }
 
 // Compile indexes policies, which must not change afterwards.
@@ -28,6 +30,7 @@ func Compile(policies []Policy) *Program {
 	p := &Program{policies: policies, byName: map[string]*Policy{}, groups: map[string]bool{}, namedPorts: map[Port]bool{}}
 	for i := range policies {
 		p.byName[policies[i].Name] = &policies[i]
+		p.audits = p.audits || policies[i].Audited()
 		for _, rules := range policies[i].Rules {
 			for _, rule := range rules {
 				p.index(rule)
@@ -94,7 +97,7 @@ func allowChain(v view, policy string) string {
 // the policy allows, and return the rest.
 func (t *builder) addPolicy(policy Policy) {
 	for _, d := range Directions {
-		if !policy.Limits[d] || len(policy.Rules[d]) == 0 {
+		if !policy.Limits[d] && !policy.Audits[d] || len(policy.Rules[d]) == 0 {
 			continue
 		}
 		for _, v := range viewsOf(d) {

@@ -14,6 +14,7 @@ import (
 //	forward_egress  ─┐
 //	input_egress    ─┴─ saddr ─> egress_of_WORKLOAD  ─┬─> common
 //	forward_ingress ─── daddr ─> ingress_of_WORKLOAD ─┼─> allow_DIRECTION_POLICY ─> ports_DIRECTION_HASH
+//	                                                  ├─> refused_DIRECTION, which logs
 //	                                                  └─> counter drop
 //
 // Each direction has a base chain of its own, so that an accept by the sender's
@@ -22,6 +23,7 @@ import (
 
 const (
 	commonChain  = "common"
+	exemptChain  = "exempt"
 	repliesChain = "only_replies"
 	// priority follows gangway's ingressPolicy, and comes before the host's filter.
 	priority = -9
@@ -85,15 +87,16 @@ func (t *builder) addInetChains() {
 		nft.NewRule("no reply", nft.Accept()),
 	}})
 
-	var rules []nft.Rule
+	var forged, rules []nft.Rule
 	for _, f := range nft.Families {
 		t.set(workloadsSet(f))
-		rules = append(rules,
-			nft.NewRule("a forged source", f.Only(), t.forged(f), nft.Drop()),
-			nft.NewRule("a workload to itself", f.Only(), nft.In(t.set(selfSet(f)).Name, f.Src(), f.Dst()), nft.Accept()))
+		forged = append(forged, nft.NewRule("a forged source", f.Only(), t.forged(f), nft.Drop()))
+		rules = append(rules, nft.NewRule("a workload to itself", f.Only(), nft.In(t.set(selfSet(f)).Name, f.Src(), f.Dst()), nft.Accept()))
 	}
 	rules = append(rules, nft.NewRule("neighbour discovery", nft.IP6.Only(), neighbourDiscovery(), nft.Accept()))
-	t.addChain(nft.Chain{Name: commonChain, Rules: rules})
+	t.addChain(nft.Chain{Name: commonChain, Rules: slices.Concat(forged, rules)})
+	// An audited workload has this in place of common, as it drops nothing.
+	t.addChain(nft.Chain{Name: exemptChain, Rules: rules})
 }
 
 // forged matches a workload's address on a packet from another device than its own.

@@ -30,6 +30,8 @@ type Ruleset struct {
 	// to the inet table: see link.Host.VerifyNetfilter. What a policy should have
 	// judged there is dropped instead.
 	Unfiltered []string
+	// OnlyAudit says that no workload is limited. The guards that policy needs are then off too.
+	OnlyAudit bool
 }
 
 // Direction is Ingress or Egress, as the selected workload sees it.
@@ -52,9 +54,15 @@ type Policy struct {
 	Name string
 	// Limits says, by Direction, whether the policy limits that direction.
 	Limits [2]bool
+	// Audits takes the place of Limits in a policy that changes no verdict. Where no
+	// policy limits a workload, what its audited policies would refuse is reported.
+	Audits [2]bool
 	// Rules holds, by Direction, what it then allows.
 	Rules [2][]Rule
 }
+
+// Audited reports whether p only reports what it would refuse.
+func (p Policy) Audited() bool { return p.Audits != [2]bool{} }
 
 // Rule allows traffic with any of its peers on any of its ports.
 type Rule struct {

@@ -45,6 +45,7 @@ func (t Tables) Describe(rs Ruleset) []nft.Table {
 	inet, bridge := t.part(p, rs.Workloads)
 	inet.Provides, bridge.Provides = "every policy", "the guard against ways round policy"
 	inet.addInetChains()
+	inet.addReportChains(p.audits)
 	bridge.addBridgeChains(rs)
 	for _, policy := range p.policies {
 		inet.addPolicy(policy)

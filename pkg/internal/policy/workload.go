@@ -23,17 +23,21 @@ func (p *Program) addWorkload(inet, bridge *builder, w Workload) {
 	if w.Remote {
 		return
 	}
-	var limited [2]bool
+	var limited, judged [2]bool
 	for _, d := range Directions {
-		if policies := p.Limiting(w.Policies, d); len(policies) > 0 {
-			limited[d] = true
+		policies := p.Limiting(w.Policies, d)
+		// Beside a policy that limits, an audited one could only allow more.
+		if limited[d] = len(policies) > 0; !limited[d] {
+			policies = p.auditing(w.Policies, d)
+		}
+		if judged[d] = len(policies) > 0; judged[d] {
 			for _, v := range viewsOf(d) {
-				inet.addChain(inet.chainOf(w, v, policies))
+				inet.addChain(inet.chainOf(w, v, policies, !limited[d]))
 			}
 		}
 	}
 	for _, addr := range w.Addrs {
-		addAddress(inet, w, addr, limited)
+		addAddress(inet, w, addr, judged)
 	}
 	if w.Veth != "" {
 		addVeth(bridge, w, limited)
@@ -58,18 +62,18 @@ func (p *Program) addPeer(inet *builder, w Workload, addr netip.Addr) {
 	}
 }
 
-func addAddress(inet *builder, w Workload, addr netip.Addr, limited [2]bool) {
+func addAddress(inet *builder, w Workload, addr netip.Addr, judged [2]bool) {
 	f, key := nft.FamilyOf(addr), addr.AsSlice()
 	inet.addElement(workloadsSet(f), nft.Element{Key: string(key), Comment: identifier(w.Name)})
 	if w.Bridge != "" {
 		inet.addKey(pinnedSet(f), key)
 		inet.addKey(originsSet(f), nft.Ifname(w.Bridge), key)
 	}
-	if limited[Ingress] || limited[Egress] {
+	if judged[Ingress] || judged[Egress] {
 		inet.addKey(selfSet(f), key, key)
 	}
 	for _, d := range Directions {
-		if !limited[d] {
+		if !judged[d] {
 			continue
 		}
 		for _, v := range viewsOf(d) {
@@ -100,8 +104,12 @@ func addVeth(bridge *builder, w Workload, limited [2]bool) {
 }
 
 // chainOf judges one workload's connections.
-func (t *builder) chainOf(w Workload, v view, policies []*Policy) nft.Chain {
-	rules := []nft.Rule{nft.NewRule("whatever the policies", nft.Jump(commonChain))}
+func (t *builder) chainOf(w Workload, v view, policies []*Policy, audit bool) nft.Chain {
+	first := commonChain
+	if audit {
+		first = exemptChain
+	}
+	rules := []nft.Rule{nft.NewRule("whatever the policies", nft.Jump(first))}
 	if w.DHCP {
 		rules = append(rules, nft.NewRule("DHCP", nft.IP4.Only(), v.dhcp(), nft.Accept()))
 	}
@@ -122,5 +130,5 @@ func (t *builder) chainOf(w Workload, v view, policies []*Policy) nft.Chain {
 			rules = append(rules, nft.NewRule(purpose, nft.Jump(allowChain(v, policy.Name))))
 		}
 	}
-	return nft.Chain{Name: workloadChain(v, identifier(w.Name)), Rules: append(rules, nft.NewRule("no policy allows it", nft.Counter(), nft.Drop()))}
+	return nft.Chain{Name: workloadChain(v, identifier(w.Name)), Rules: append(rules, t.lastRules(v, audit)...)}
 }

@@ -35,7 +35,7 @@ func (c *Conn) Diff(want ...Table) (Difference, error) {
 		if err != nil {
 			return Difference{}, err
 		}
-		all = append(all, compareWhole(have, table))
+		all = append(all, compareWhole(have, c.supported(table, have)))
 	}
 	return c.difference(all, func(err error) error {
 		// A kernel that lacks a module answers as it does for a table that is gone.

@@ -63,6 +63,9 @@ type Chain struct {
 	// Trusts holds the conntrack labels by which the chain's rules accept flows that the
 	// rest of the table has allowed. A change to the table takes them off: see labels.go.
 	Trusts []uint8
+	// Optional leaves the chain empty on a kernel that lacks a module for its rules.
+	// A table's optional chains all need the same modules, and use no set or other chain.
+	Optional bool
 }
 
 // Rule describes a rule.

@@ -34,7 +34,7 @@ type Loop struct {
 func New(name daemon.Name) *Loop {
 	l := &Loop{}
 	l.Admit(nil)
-	l.Loop = node.New(node.Options{Name: name, Report: l.logRepair, StatusChanged: logStatus})
+	l.Loop = node.New(node.Options{Name: name, Report: l.logRepair, LogDrop: logDrop, StatusChanged: logStatus})
 	return l
 }
 
@@ -50,6 +50,8 @@ func (l *Loop) logRepair(done attach.Repaired, err error) {
 		slog.Error("repair failed", "err", err)
 	}
 }
+
+func logDrop(line string) { slog.Info("policy", "drop", line) }
 
 func logStatus(before, after daemon.Status) {
 	for _, problem := range after.Problems {

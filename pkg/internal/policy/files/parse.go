@@ -73,9 +73,9 @@ func (p *parser) file() {
 }
 
 func (p *parser) policy(v gjson.Result) {
-	var name, description, selector gjson.Result
+	var name, description, audit, selector gjson.Result
 	var rules [2]gjson.Result
-	clean := p.object(v, field{"name", &name}, field{"description", &description}, field{"select", &selector},
+	clean := p.object(v, field{"name", &name}, field{"description", &description}, field{"audit", &audit}, field{"select", &selector},
 		field{"ingress", &rules[policy.Ingress]}, field{"egress", &rules[policy.Egress]})
 	p.Text(description)
 	out := Policy{Policy: policy.Policy{Name: p.word(name)}, File: p.path}
@@ -106,6 +106,12 @@ func (p *parser) policy(v gjson.Result) {
 		p.Invalid(v, `has no select; add it, or "select": {} for every workload`)
 	case out.Limits == [2]bool{}:
 		p.warn(v, `limits nothing; add "ingress" or "egress", where [] allows nothing`)
+	}
+	if audit.Exists() && !audit.IsBool() {
+		p.Invalid(audit, "can only be true or false, without quotes")
+	}
+	if audit.Type == gjson.True {
+		out.Limits, out.Audits = [2]bool{}, out.Limits
 	}
 	p.set.Policies = append(p.set.Policies, out)
 }

@@ -2,6 +2,7 @@ package files
 
 import (
 	"cmp"
+	"slices"
 	"strconv"
 	"strings"
 
@@ -75,6 +76,11 @@ func (s *Set) Model() []policy.Policy {
 		model[i] = p.Policy
 	}
 	return model
+}
+
+// OnlyAudits reports whether every policy is audited.
+func (s *Set) OnlyAudits() bool {
+	return !slices.ContainsFunc(s.Policies, func(p Policy) bool { return !p.Audited() })
 }
 
 // Selecting returns the policies that select id.
