@@ -29,6 +29,7 @@ It is meant to run from conflist-examples/kubernetes-daemonset.yaml. Paths are t
 
 Usage:
   gangway-agent [flags]
+  gangway-agent nomad [flags]    joins a Nomad client to its cluster; see gangway-agent nomad --help
 
 Flags:
 `
@@ -45,6 +46,8 @@ func Main(name string, args []string) int {
 	var err error
 	if name == "gangway" {
 		err = runGangway(args)
+	} else if len(args) > 0 && args[0] == "nomad" {
+		return nomadMain(args[1:])
 	} else {
 		s, flags, misuse := parse(args)
 		switch {
@@ -117,12 +120,17 @@ func runGangway(args []string) error {
 	return syscall.Exec(plugin, append([]string{"gangway"}, args...), os.Environ())
 }
 
-func run(s settings) (err error) {
+// setUpProcess sets the log and the collector up for a life as a daemon.
+func setUpProcess() {
 	slog.SetDefault(slog.New(slog.NewTextHandler(os.Stderr, nil)))
-	klog.SetSlogLogger(slog.Default())
 	if os.Getenv("GOGC") == "" {
 		debug.SetGCPercent(50) // every node pays for the agent's memory, and it is mostly idle
 	}
+}
+
+func run(s settings) (err error) {
+	setUpProcess()
+	klog.SetSlogLogger(slog.Default())
 	if s.Plugin, err = pluginPath(); err != nil {
 		return err
 	}

@@ -72,12 +72,13 @@ type progress struct {
 // Add attaches a container, or does the part of that which is the role's. It
 // does all of it or none.
 func (h *Host) Add(call Call, request *config.Request) (Outcome, error) {
-	h.inv.ReadAhead()
+	readInputs(h.inv)
 	a := &addition{host: h.inv, call: call, request: request}
 	defer a.close()
 	if err := a.open(); err != nil {
 		return Outcome{}, err
 	}
+	request = a.request
 	name, lock, err := compat.Lock(h.inv, call, request.IPAM.LeaseDir)
 	if err != nil {
 		return Outcome{}, err
@@ -149,8 +150,11 @@ func (h *Host) SetUp(request *config.Request) (bool, error) {
 	return err == nil && a.changedNetwork, err
 }
 
-// open checks the input that config could not, having no I/O.
+// open completes and checks the input as config could not, having no I/O.
 func (a *addition) open() (err error) {
+	if err := a.joinCluster(); err != nil {
+		return err
+	}
 	if a.request.Network.OwnsLinks() {
 		if a.sandbox, err = link.OpenNetns(a.call.Netns); err != nil {
 			return err

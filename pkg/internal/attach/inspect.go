@@ -25,7 +25,7 @@ func (h *Host) Inspect() ([]drift.Fault, error) {
 		if !d.compareState(tx) {
 			return d.failure()
 		}
-		state, facts, err := tx.WholeState()
+		state, facts, err := tx.StateOfAll()
 		if err != nil {
 			return err
 		}

@@ -49,6 +49,7 @@ func (h *Host) RepairUnlogged() (Repaired, error) {
 }
 
 func (h *Host) repair() *diff {
+	readInputs(h.inv)
 	d := &diff{host: h.inv}
 	err := h.inv.Update(func(tx *inventory.Tx) error {
 		d = d.next()
@@ -93,10 +94,10 @@ func (d *diff) reconcileOnce(tx *inventory.Tx) {
 	d.take(nil, tx.RecallLoopback())
 	edited, err := tx.TakePolicyFiles()
 	if edited {
-		d.applied = append(d.applied, "the policy files in "+files.Dir)
+		d.applied = append(d.applied, policyInputs(tx))
 	}
 	now, nowErr := tx.Now()
-	state, facts, stateErr := tx.WholeState()
+	state, facts, stateErr := tx.StateOfAll()
 	if !d.require(nil, cmp.Or(err, nowErr, stateErr)) {
 		return
 	}
@@ -118,6 +119,13 @@ func (d *diff) reconcileOnce(tx *inventory.Tx) {
 	if d.wrote {
 		tx.ForgetLinks()
 	}
+}
+
+func policyInputs(tx *inventory.Tx) string {
+	if tx.Member() != nil {
+		return "the policies of the cluster and of " + files.Dir
+	}
+	return "the policy files in " + files.Dir
 }
 
 // refresh has an ADD's transaction start from a host that is right, as far as the

@@ -109,6 +109,7 @@ func resume(h *inventory.Host, s nomad.Sandbox) error {
 
 func retake(h *inventory.Host, s nomad.Sandbox) (err error) {
 	r := s.Record
+	readInputs(h)
 	a := &addition{host: h, resumed: r}
 	if a.call, a.request, err = s.ADD(h); err != nil {
 		return err

@@ -132,10 +132,10 @@ func (a *admission) pick() (conflicts []Conflict) {
 	for i, set := range want.Ranges {
 		addr, fresh := fixed[i], false
 		if addr.IsValid() {
-			conflicts = slices.Concat(conflicts, a.admitOutsideRanges(addr), a.admitFixed(addr, unleased))
+			conflicts = slices.Concat(conflicts, a.admitOutsideRanges(addr), a.admitFixed(addr, unleased), a.admitFreed(addr))
 		} else if kept, ok := firstIn(set, own); ok && !slices.Contains(reserved, kept) {
 			addr = kept
-		} else if addr, fresh = a.facts.Leases.Next(i, set, reserved...); !addr.IsValid() {
+		} else if addr, fresh = a.next(i, set, reserved); !addr.IsValid() {
 			addr, conflicts = set[0].Start, append(conflicts, a.full(set))
 		}
 		_, in := want.SetOf(addr)

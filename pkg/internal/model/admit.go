@@ -60,6 +60,11 @@ type Vicinity struct {
 	// Unable says why the host cannot give a link what it asks for, or is nil.
 	Unable error
 
+	// Freed and Copied are read only for the cluster's bridge. Copied says that the
+	// member was written on another machine.
+	Freed  []store.Freed
+	Copied bool
+
 	// The rest is read only with a whole state.
 
 	// Uses are the addresses that the host depends on.
@@ -118,7 +123,7 @@ func Admit(s State, f Facts, r Request) (Admission, []Conflict) {
 		conflicts := a.admitNetwork()
 		return a.Admission, conflicts
 	}
-	conflicts := slices.Concat(a.admitKey(), a.admitNetwork(), a.admitAddresses(), a.admitPorts(), a.admitInterface(), a.admitUnderPolicy())
+	conflicts := slices.Concat(a.admitKey(), a.admitNetwork(), a.admitAddresses(), a.admitPorts(), a.admitInterface(), a.admitUnderPolicy(), a.admitToCluster())
 	return a.Admission, conflicts
 }
 

@@ -130,6 +130,9 @@ func Describe(n *store.Network, f Facts) *kernel.Network {
 // Digest changes whenever the inputs of the host's part do.
 func Digest(s State, f Facts) string {
 	inputs := []any{s.Policies.Digest}
+	if m := s.Cluster.Member; m != nil {
+		inputs = append(inputs, m.Ranges, m.Subnets, m.Addrs)
+	}
 	for _, n := range s.Networks {
 		inputs = append(inputs, Describe(n, f), f.Links[n.Bridge].Unfiltered)
 	}

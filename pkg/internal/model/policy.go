@@ -62,7 +62,7 @@ func (p Policies) part(r *store.Record) []nft.Table {
 }
 
 // policyTables needs a whole state, if there is any policy.
-func policyTables(s State, f Facts) []nft.Table {
+func policyTables(s State, f Facts, remotes []Remote) []nft.Table {
 	tables, set := policy.TablesCalled(PolicyTable), s.Policies.Set
 	switch {
 	case len(s.Networks) == 0, !s.Policies.Active():
@@ -77,7 +77,7 @@ func policyTables(s State, f Facts) []nft.Table {
 			rs.Unfiltered = append(rs.Unfiltered, r.Name)
 		}
 	}
-	return tables.Describe(rs)
+	return tables.Describe(acrossClients(rs, s, remotes))
 }
 
 // Limits reports whether a policy limits a link that gangway made for r.

@@ -71,15 +71,16 @@ func Render(s State, f Facts) Host {
 	for _, part := range h.Parts {
 		elements = append(elements, part.elements()...)
 	}
+	remotes := s.Cluster.Remotes()
 	// Two VLANs of one bridge may have the same address.
-	h.Tables = append(nat.Describe(h.Networks, nat.Distinct(elements), s.Whole, spared), policyTables(s, f)...)
+	h.Tables = slices.Concat(nat.Describe(h.Networks, nat.Distinct(elements), s.Whole, spared), policyTables(s, f, remotes), clusterTables(s, remotes))
 	return h
 }
 
-// NeedsRecords reports whether the networks' rules depend on its attachments, so that
+// NeedsRecords reports whether the networks' rules depend on attachments or other clients, so that
 // Render cannot give them from less than a whole state.
 func NeedsRecords(s State, f Facts) bool {
-	return slices.ContainsFunc(s.Networks, func(n *store.Network) bool {
+	return OnCluster(s.Networks) || slices.ContainsFunc(s.Networks, func(n *store.Network) bool {
 		return Describe(n, f).ByAddress() || n.Firewall.AcceptFirst
 	})
 }

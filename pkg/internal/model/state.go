@@ -21,6 +21,7 @@ type State struct {
 	// Newer names the records that a later release wrote. What they own is left alone.
 	Newer    []string
 	Policies Policies
+	Cluster  Cluster
 	Undo     store.Undo
 }
 

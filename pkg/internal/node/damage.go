@@ -14,7 +14,7 @@ import (
 )
 
 var (
-	ownTables = []string{nat.Inet.Name, model.PolicyTable}
+	ownTables = []string{nat.Inet.Name, model.PolicyTable, nat.ClusterTable.Name}
 	// hostTables are others' tables that gangway depends on, unlike kube-proxy's.
 	// firewalld's changes with its zones, so a reload shows there.
 	hostTables = []string{"filter", "firewalld"}

@@ -8,6 +8,7 @@ import (
 
 	"go4.org/netipx"
 
+	"github.com/gangway-cni/gangway/pkg/internal/ipconv"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nft"
 )
 
@@ -147,7 +148,11 @@ func (t *builder) peers(peers []Peer, v view) []nft.Phrase {
 			}
 		case peer.Kind == Outside:
 			for _, f := range nft.Families {
-				phrases = append(phrases, slices.Concat(notHost, f.Only(), nft.NotIn(workloadsSet(f).Name, v.peer(f))))
+				outside := slices.Concat(notHost, f.Only(), nft.NotIn(workloadsSet(f).Name, v.peer(f)))
+				if except := t.cidrSet(f, ipconv.Set(peer.Except)); except != "" {
+					outside = append(outside, nft.NotIn(except, v.peer(f))...)
+				}
+				phrases = append(phrases, outside)
 			}
 		}
 	}
@@ -159,20 +164,26 @@ func (t *builder) blocks(condition nft.Phrase, blocks *netipx.IPSetBuilder, v vi
 	addrs, _ := blocks.IPSet() // whole sets cannot be invalid
 	var phrases []nft.Phrase
 	for _, f := range nft.Families {
-		set := f.AddrSet("", addrs)
-		if len(set.Elements) == 0 {
-			continue
+		if set := t.cidrSet(f, addrs); set != "" {
+			phrases = append(phrases, slices.Concat(condition, f.Only(), nft.In(set, v.peer(f))))
 		}
-		// Named by its content, a set is shared by equal lists and never edited.
-		var content strings.Builder
-		for _, e := range set.Elements {
-			content.WriteString(e.Key + e.End)
-		}
-		set.Name = "cidr" + f.Suffix() + "_" + digest(content.String())
-		t.set(set)
-		phrases = append(phrases, slices.Concat(condition, f.Only(), nft.In(set.Name, v.peer(f))))
 	}
 	return phrases
+}
+
+// cidrSet adds the set of one family's addrs, if there are any, and returns its name.
+// Named by its content, a set is shared by equal lists and never edited.
+func (t *builder) cidrSet(f nft.Family, addrs *netipx.IPSet) string {
+	set := f.AddrSet("", addrs)
+	if len(set.Elements) == 0 {
+		return ""
+	}
+	var content strings.Builder
+	for _, e := range set.Elements {
+		content.WriteString(e.Key + e.End)
+	}
+	set.Name = "cidr" + f.Suffix() + "_" + digest(content.String())
+	return t.set(set).Name
 }
 
 // portsChain names the chain that accepts ports, or is empty if one rule can.

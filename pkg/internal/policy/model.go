@@ -32,6 +32,8 @@ type Ruleset struct {
 	Unfiltered []string
 	// OnlyAudit says that no workload is limited. The guards that policy needs are then off too.
 	OnlyAudit bool
+	// MoreRemote says that Workloads lacks the remote ones, which the kernel is to keep.
+	MoreRemote bool
 }
 
 // Direction is Ingress or Egress, as the selected workload sees it.
@@ -85,7 +87,7 @@ const (
 	Block
 	// Host is the host itself. A CIDR, if given, narrows it as it does a Block.
 	Host
-	// Outside is whatever is neither the host nor a workload on it.
+	// Outside is whatever is neither the host nor a workload on it, nor in Except.
 	Outside
 )
 

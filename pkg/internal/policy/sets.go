@@ -33,13 +33,16 @@ func originsSet(f nft.Family) nft.Set {
 	return declare("origins"+f.Suffix(), nftables.TypeIFName, f.AddrType)
 }
 
+// These start the names of the sets that remote workloads are in.
+const groupPrefix, namespacePrefix = "group", "namespace"
+
 func groupSet(f nft.Family, group string) nft.Set {
-	return declare("group"+f.Suffix()+"_"+identifier(group), f.AddrType)
+	return declare(groupPrefix+f.Suffix()+"_"+identifier(group), f.AddrType)
 }
 
 // namespaceSet exists only while it has members, since no policy names it.
 func namespaceSet(f nft.Family, namespace string) nft.Set {
-	set := declare("namespace"+f.Suffix()+"_"+identifier(namespace), f.AddrType)
+	set := declare(namespacePrefix+f.Suffix()+"_"+identifier(namespace), f.AddrType)
 	set.Transient = true
 	return set
 }

@@ -59,6 +59,9 @@ func (t Tables) Describe(rs Ruleset) []nft.Table {
 			inet.set(namedPortSet(f, port))
 		}
 	}
+	if rs.MoreRemote {
+		spareRemote(&inet.Table)
+	}
 	return []nft.Table{inet.Table, bridge.Table}
 }
 

@@ -39,6 +39,9 @@ func (tx *Tx) read(s model.State) (_ model.State, f model.Facts, err error) {
 	if s.Policies, err = tx.Policies(); err != nil {
 		return s, f, err
 	}
+	if s.Cluster, err = tx.cluster(s.Whole); err != nil {
+		return s, f, err
+	}
 	f = model.Facts{Links: tx.links, Presence: make(map[string]model.Presence, len(s.Records)), Ruled: map[string]bool{}}
 	if f.Transit4, err = link.ReadTransit(false, s.Whole); err != nil {
 		return s, f, err

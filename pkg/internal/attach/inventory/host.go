@@ -69,6 +69,8 @@ type Host struct {
 
 	// files is the policy files as they were last read.
 	files *reading
+	// member is the cluster's, as it was read with them.
+	member *store.Member
 	// repaired says that this call has counted a repair.
 	repaired bool
 }

@@ -2,6 +2,7 @@ package inventory
 
 import (
 	"errors"
+	"slices"
 	"sync"
 
 	"github.com/gangway-cni/gangway/pkg/internal/journal"
@@ -30,17 +31,28 @@ func newReading(sources []files.Source) *reading {
 	})}
 }
 
+// withVariables returns r with a member's Variables in place of its own.
+func (r *reading) withVariables(m *store.Member) *reading {
+	local := slices.DeleteFunc(slices.Clone(r.sources), func(s files.Source) bool { return files.IsVariable(s.Path) })
+	return newReading(append(local, VariableSources(m.Policies)...))
+}
+
 // ReadAhead has the policy files parsed while the caller gets on with other work.
-func (h *Host) ReadAhead() {
-	if onDisk := h.readFiles(); len(onDisk.sources) > 0 {
-		go func() { _, _ = onDisk.parse() }()
+// It reports whether there are any.
+func (h *Host) ReadAhead() bool {
+	onDisk := h.readFiles(false)
+	if len(onDisk.sources) == 0 {
+		return false
 	}
+	go func() { _, _ = onDisk.parse() }()
+	return true
 }
 
 // readFiles reads the files on disk, and parses the same ones only once. On a host
-// that has no folder for them, that is a few system calls.
-func (h *Host) readFiles() *reading {
-	if now := newReading(files.Read(files.Dir)); h.files == nil || h.files.digest != now.digest {
+// that has no folder for them, that is a few system calls. Those of a cluster's
+// Variables come last, and inCluster says that the host must know which they are.
+func (h *Host) readFiles(inCluster bool) *reading {
+	if now := newReading(append(files.Read(files.Dir), h.readMember(inCluster)...)); h.files == nil || h.files.digest != now.digest {
 		h.files = now
 	}
 	return h.files
@@ -65,7 +77,7 @@ func (tx *Tx) Policies() (model.Policies, error) {
 	if tx.policies != nil {
 		return tx.policies.inForce, nil
 	}
-	onDisk := tx.readFiles()
+	onDisk := tx.readFiles(model.OnCluster(tx.Plan.Networks))
 	source, lost, err := tx.filesInForce(onDisk)
 	if err != nil {
 		return model.Policies{}, err
@@ -76,7 +88,10 @@ func (tx *Tx) Policies() (model.Policies, error) {
 			p.inForce.Lost, p.source = true, nil
 		}
 	}
-	if _, p.inForce.Invalid = onDisk.parse(); p.inForce.Invalid == nil && (p.source == nil || p.source.digest != onDisk.digest) {
+	if _, p.inForce.Invalid = onDisk.parse(); p.inForce.Invalid != nil && p.source != nil && tx.member != nil {
+		onDisk = p.source.withVariables(tx.member) // a typo in one client's file holds up no change of the cluster's
+	}
+	if _, invalid := onDisk.parse(); invalid == nil && (p.source == nil || p.source.digest != onDisk.digest) {
 		p.edited = onDisk
 	}
 	tx.policies = p
@@ -124,7 +139,9 @@ func (tx *Tx) TakePolicyFiles() (bool, error) {
 	p := tx.policies
 	if edited {
 		p.source, p.edited = p.edited, nil
+		invalid := p.inForce.Invalid
 		p.inForce, _ = p.source.parse()
+		p.inForce.Invalid = invalid
 		tx.ForgetLinks() // whose facts depend on there being a policy
 	}
 	if p.source == nil {

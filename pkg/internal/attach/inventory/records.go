@@ -155,6 +155,7 @@ func (tx *Tx) Drop(r *store.Record, parts config.Parts) error {
 		return err
 	}
 	delete(tx.names, r.Name)
+	noteFreed(r)
 	if tx.records != nil {
 		delete(tx.records.byName, r.Name)
 	}

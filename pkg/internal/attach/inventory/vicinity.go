@@ -60,6 +60,11 @@ func (tx *Tx) vicinity(r model.Request, sandbox *link.Sandbox) (near model.Vicin
 	if err := tx.readPorts(&near, r); err != nil {
 		return near, nil, err
 	}
+	if r.MakesLink() && r.Network.Bridge == model.ClusterBridge {
+		if err := tx.readCluster(&near); err != nil {
+			return near, nil, err
+		}
+	}
 	if r.MakesLink() {
 		if err := tx.readInterface(&near, r, sandbox); err != nil {
 			return near, nil, err

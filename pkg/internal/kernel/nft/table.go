@@ -31,14 +31,15 @@ type Table struct {
 type Spared struct {
 	// Networks keep their rules.
 	Networks []string
-	// Suffixes end the names of sets and chains.
-	Suffixes []string
+	// Prefixes start the names of sets and chains, and Suffixes end them.
+	Prefixes, Suffixes []string
 	// Owners are the comments of elements.
 	Owners []string
 }
 
 func (s Spared) hasName(name string) bool {
-	return slices.ContainsFunc(s.Suffixes, func(suffix string) bool { return strings.HasSuffix(name, suffix) })
+	return slices.ContainsFunc(s.Prefixes, func(prefix string) bool { return strings.HasPrefix(name, prefix) }) ||
+		slices.ContainsFunc(s.Suffixes, func(suffix string) bool { return strings.HasSuffix(name, suffix) })
 }
 
 func (s Spared) hasRule(label string) bool {

@@ -7,7 +7,6 @@ import (
 	"reflect"
 	"slices"
 
-	"github.com/gangway-cni/gangway/pkg/internal/node/mesh"
 	"github.com/gangway-cni/gangway/pkg/internal/policy"
 )
 
@@ -232,7 +231,7 @@ func (r *resolver) remoteWorkload(k key) policy.Workload {
 func (r *resolver) policies() []policy.Policy {
 	var policies []policy.Policy
 	for _, np := range r.active {
-		policies = append(policies, mesh.WithGateways(np.Policy, r.gateways))
+		policies = append(policies, policy.WithGateways(np.Policy, r.gateways))
 	}
 	return policies
 }

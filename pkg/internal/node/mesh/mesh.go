@@ -6,7 +6,7 @@
 // SyncGuard and SyncRoutes, and then puts Network into its conflist. It calls
 // SyncGuard again when another program changes overlay.GuardTable, and SyncRoutes
 // when a link, an address or a route that Concerns it changes. It enforces its
-// policies WithGateways.
+// policies through policy.WithGateways.
 package mesh
 
 import (

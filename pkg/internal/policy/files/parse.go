@@ -79,6 +79,9 @@ func (p *parser) policy(v gjson.Result) {
 		field{"ingress", &rules[policy.Ingress]}, field{"egress", &rules[policy.Egress]})
 	p.Text(description)
 	out := Policy{Policy: policy.Policy{Name: p.word(name)}, File: p.path}
+	if file, taken := p.named[out.Name]; taken && IsVariable(p.path) && !IsVariable(file) {
+		out.Name += " (cluster)" // the Variable's author cannot know every client's files
+	}
 	if file, taken := p.named[out.Name]; taken && out.Name != "" {
 		p.Invalid(name, "is also the name of a policy in %s; rename one", file)
 	}

@@ -27,6 +27,12 @@ type Source struct {
 	Err error
 }
 
+// VariablePrefix starts the Path of a file that is an item of a Nomad Variable.
+const VariablePrefix = "variable:"
+
+// IsVariable reports whether path is that of an item of a Nomad Variable.
+func IsVariable(path string) bool { return strings.HasPrefix(path, VariablePrefix) }
+
 // IsPolicyFile reports whether a file of this name in Dir is read. Editors and
 // Kubernetes' volumes keep their own files under names that start with a dot.
 func IsPolicyFile(name string) bool {
