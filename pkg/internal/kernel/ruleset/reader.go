@@ -1,5 +1,7 @@
 // Package ruleset reads nftables over netlink: gangway's tables and other
 // programs'. It adds nothing, and a rule that it does not understand is no error.
+//
+// google/nftables cannot look up one element, and panics on user data that is not nft's.
 package ruleset
 
 import (
