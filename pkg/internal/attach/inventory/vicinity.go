@@ -139,7 +139,7 @@ func (tx *Tx) readPorts(near *model.Vicinity, r model.Request) (err error) {
 		if err != nil {
 			return err
 		}
-		for _, l := range listeners {
+		for _, l := range sockets.WithoutReserved(listeners, r.Record.ContainerID) {
 			near.Listeners = append(near.Listeners, model.Listener{Listener: l, Process: l.Owner})
 		}
 	}

@@ -6,11 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
-	"os"
-	"path/filepath"
 	"slices"
-	"strconv"
-	"strings"
 
 	"golang.org/x/sys/unix"
 
@@ -130,26 +126,4 @@ func address(family uint16, raw []byte) netip.Addr {
 		return netip.AddrFrom4([4]byte(raw))
 	}
 	return netip.AddrFrom16([16]byte(raw))
-}
-
-// Owner names the process that holds l, as in "the host's nginx (pid 812)".
-// It searches every process, so it is for error messages only. None shows if the
-// socket is the kernel's, or is held in another PID namespace.
-func (l Listener) Owner() string {
-	want := fmt.Sprintf("socket:[%d]", l.inode)
-	processes, _ := os.ReadDir("/proc")
-	for _, process := range processes {
-		if _, err := strconv.Atoi(process.Name()); err != nil {
-			continue
-		}
-		dir := filepath.Join("/proc", process.Name())
-		fds, _ := os.ReadDir(filepath.Join(dir, "fd"))
-		for _, fd := range fds {
-			if target, _ := os.Readlink(filepath.Join(dir, "fd", fd.Name())); target == want {
-				name, _ := os.ReadFile(filepath.Join(dir, "comm"))
-				return fmt.Sprintf("the host's %s (pid %s)", strings.TrimSpace(string(name)), process.Name())
-			}
-		}
-	}
-	return "a socket on the host"
 }
