@@ -41,6 +41,11 @@ func TestRangeStartReservesABlockForFixedAddresses(t *testing.T) {
 		s.wantRefused(late, conflist, at(addr), addr, "subnets")
 	}
 
+	t.Log("the host may keep addresses of its own in the block")
+	s.sh("ip addr add 172.22.0.10/24 dev gw-mynet")
+	s.wantRefused(late, conflist, at("172.22.0.10"), "the host's own", mynetBridge)
+	s.sh("ip addr del 172.22.0.10/24 dev gw-mynet")
+
 	t.Log("another network on the bridge keeps its own part of the subnet")
 	s.attach("other", rig.Conflist("othernet", `"bridge": "gw-mynet", "ipam": {"subnet": "172.22.0.0/24", "rangeStart": "172.22.0.200"}`))
 	s.wantRefused(late, conflist, at("172.22.0.201"), "othernet")

@@ -181,6 +181,11 @@ func (a *admission) admitOutsideRanges(addr netip.Addr) []Conflict {
 		return refuseConfig("address %s is outside the ranges of network %s, so it may be another machine's on bridge %s; ask for one between rangeStart and rangeEnd",
 			addr, a.network.Name, a.network.Bridge)
 	}
+	for _, use := range a.facts.Uses {
+		if !use.Router && use.Prefix.Addr() == addr {
+			return refuseConfig("address %s is the host's own, on link %s; ask for another", addr, use.Link)
+		}
+	}
 	for _, other := range a.Networks {
 		if other.Name != a.network.Name && !other.Retired && other.InRanges(addr) {
 			return refuseConfig("address %s is in a range of network %s; ask for another", addr, other.Name)

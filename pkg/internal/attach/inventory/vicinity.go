@@ -193,7 +193,7 @@ func (tx *Tx) requireAgent(network string) error {
 // 100,000 routes, so it reads no more than r can need.
 func (tx *Tx) readNeighbours(near *model.Vicinity, s model.State, f model.Facts, r model.Request) (err error) {
 	bridge, changes, picks := r.Record.Network.Bridge, model.ChangesNetwork(s, f, r), r.Record.LeaseDir != ""
-	if changes || picks && !f.Links[bridge].Made {
+	if changes || picks && (!f.Links[bridge].Made || len(r.IPAM.Fixed) > 0) {
 		if near.Uses, err = tx.Links.Uses(); err != nil {
 			return err
 		}
