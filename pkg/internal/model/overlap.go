@@ -10,6 +10,7 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/cnierr"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/link"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // refuseGateway fails if n's gateway would take an address of the LAN. planned
@@ -73,6 +74,11 @@ func refuseOverlap(n *kernel.Network, uses []link.Use, allowAround bool) error {
 		}
 	}
 	return nil
+}
+
+// Overlaps reports whether the host now has an address for which n would be refused.
+func Overlaps(n *store.Network, f Facts) bool {
+	return refuseOverlap(Describe(n, f), f.Uses, false) != nil
 }
 
 // reachedMoreClosely reports whether a router's own subnet would win over a route to subnet.

@@ -6,6 +6,8 @@ import (
 	"slices"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/gangway-cni/gangway/pkg/internal/attach"
 	"github.com/gangway-cni/gangway/pkg/internal/config"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel"
@@ -13,7 +15,7 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/ops/validate"
 )
 
-const networksTask = "networks"
+const networksTask, withdrawTask = "networks", "withdraw"
 
 // addNetworks adds the task that sets up the installed conflists' networks ahead of
 // their first container, so that a service of the host can listen on a gateway's
@@ -30,6 +32,26 @@ func (l *Loop) addNetworks() {
 		}
 		return nil
 	}})
+	l.addWithdraw()
+}
+
+// addWithdraw adds the task that takes such a network away again when the host gets an
+// address in it. The networks task then says why, and sets it up once there is room.
+func (l *Loop) addWithdraw() {
+	reporter := reporter{report: l.options.Report}
+	l.Add(Task{Name: withdrawTask, Needs: []string{networksTask}, Background: true, Run: func() error {
+		gone, err := attach.With(func(h *attach.Host) ([]string, error) { return h.Resident().Withdraw() })
+		reporter.tell(attach.Repaired{}, err)
+		if len(gone) > 0 {
+			l.Request(networksTask)
+		}
+		return nil
+	}})
+	l.Listen(func(event Event) {
+		if a, ok := event.(Address); ok && !a.Removed && a.Scope != unix.RT_SCOPE_LINK || event == (Lost{}) {
+			l.RequestAfter(settle, withdrawTask)
+		}
+	})
 }
 
 // setUpNetworks leaves a network that the host has alone: an edit of its conflist waits for the next ADD.
@@ -41,7 +63,7 @@ func setUpNetworks(h *attach.Host, dirs []string) (made []string, errs error) {
 				continue
 			}
 			view, err := h.View()
-			if err == nil && !slices.ContainsFunc(view.Networks, func(have *kernel.Network) bool { return have.Name == n.Name }) {
+			if err == nil && !slices.ContainsFunc(view.Networks, func(have *kernel.Network) bool { return standsFor(have, entry.Request) }) {
 				if _, err = h.SetUp(entry.Request); err == nil {
 					made = append(made, fmt.Sprintf("network %s of %s", n.Name, file.Path))
 				}
@@ -52,6 +74,14 @@ func setUpNetworks(h *attach.Host, dirs []string) (made []string, errs error) {
 		}
 	}
 	return made, errs
+}
+
+// standsFor reports whether the host's network has r's name or one of its gateways. Of
+// two conflists with one subnet, only an ADD shows which is in use.
+func standsFor(have *kernel.Network, r *config.Request) bool {
+	return have.Name == r.Network.Name || slices.ContainsFunc(kernel.SubnetsIn(r.IPAM.Ranges), func(s kernel.Subnet) bool {
+		return slices.Contains(have.Gateways(), s.GatewayAddress())
+	})
 }
 
 // readConflists returns the valid files. validate and doctor report the others.

@@ -62,6 +62,11 @@ func (n *Network) Use(addr netip.Addr) bool {
 	return first && known
 }
 
+// NeverUsed reports whether n has subnets, and no container has had an address in any.
+func (n *Network) NeverUsed() bool {
+	return len(n.Subnets) > 0 && !slices.ContainsFunc(n.Subnets, func(s kernel.Subnet) bool { return n.Unused[s.Prefix] != s.Prefix.Addr() })
+}
+
 // InRanges reports whether gangway could give addr out on n.
 func (n *Network) InRanges(addr netip.Addr) bool {
 	return slices.ContainsFunc(n.Ranges, func(in config.Range) bool { return in.Contains(addr) && addr != in.Gateway })
