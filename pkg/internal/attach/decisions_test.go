@@ -63,14 +63,15 @@ func TestSurplus(t *testing.T) {
 	}
 }
 
-func TestMatch(t *testing.T) {
+func TestIdentifyByID(t *testing.T) {
 	var view View
-	for _, key := range [][2]string{{"web", "eth0"}, {"web", "eth1"}, {"web2", "eth0"}, {"db", "eth0"}} {
+	for _, key := range [][2]string{{"web", "eth0"}, {"web", "eth1"}, {"web2", "eth0"}, {"database", "eth0"}} {
 		key := kernel.Key{ContainerID: key[0], IfName: key[1]}
 		view.Attachments = append(view.Attachments, Attachment{Record: &store.Record{Attachment: kernel.Attachment{Key: key, Name: key.Name()}}})
 	}
-	for id, want := range map[string]int{"web": 2, "d": 1, view.Attachments[1].Name: 1, "we": 0, "x": 0, "": 0} {
-		if found, err := view.match(id); len(found) != want || (err != nil) != (want == 0) {
+	const refused = -1
+	for id, want := range map[string]int{"web": 2, "data": 1, "d": refused, view.Attachments[1].Name: 1, "we": refused, "x": 0, "": 0} {
+		if found, err := view.Identify(id); len(found) != max(want, 0) || (err != nil) != (want == refused) {
 			t.Errorf("%q: got %d, %v", id, len(found), err)
 		}
 	}
