@@ -29,8 +29,6 @@ var (
 
 func (f family) String() string { return "IPv" + f.Suffix() }
 
-func (f family) everywhere() netip.Prefix { return netip.PrefixFrom(f.onLink[0].Addr(), 0).Masked() }
-
 func familyOf(addr netip.Addr) family {
 	if addr.Is6() {
 		return ip6
