@@ -20,7 +20,7 @@ SOURCES := go.mod go.sum $(shell find pkg plugins -type f ! -name '*_test.go')
 bin/gangway bin/gangway-agent: $(SOURCES)
 	$(GOBUILD) -ldflags '$(LDFLAGS)' -o $@ ./plugins/$(@F) && touch $@
 
-bin/share: $(SOURCES) README.md CHANGELOG.md $(shell find docs conflist-examples scripts/packaging -type f) | bin/gangway bin/gangway-agent
+bin/share: $(SOURCES) README.md CHANGELOG.md CONTRIBUTING.md SECURITY.md $(shell find docs conflist-examples scripts/packaging -type f) | bin/gangway bin/gangway-agent
 	GO='$(GO)' VERSION='$(VERSION)' scripts/packaging/share.sh bin $@
 
 # With DESTDIR the same files are staged, and "gangway install" is left for the target to run.

@@ -33,7 +33,7 @@ rm -rf "$doc" "$prefix"/share/man/man1/gangway.1.gz "$prefix"/share/man/man1/gan
 
 install -D -m 644 -t "$prefix/share/man/man1" bin/share/man/*
 mkdir -p "$doc"
-for name in LICENSE THIRD-PARTY-LICENSES README.md CHANGELOG.md docs conflist-examples; do
+for name in LICENSE THIRD-PARTY-LICENSES README.md CHANGELOG.md CONTRIBUTING.md SECURITY.md docs conflist-examples; do
 	cp -R --no-preserve=mode "bin/share/$name" "$doc"
 done
 sed -i "s|^ExecStart=/opt/cni/bin/|ExecStart=$(printf %s "$plugins" | sed 's/[\\&|]/\\&/g')/|" "$prefix/$unit"

@@ -41,6 +41,8 @@ contents:
   - {src: LICENSE, dst: /usr/share/licenses/gangway/LICENSE, packager: rpm, type: license}
   - {src: THIRD-PARTY-LICENSES, dst: /usr/share/doc/gangway/THIRD-PARTY-LICENSES}
   - {src: CHANGELOG.md, dst: /usr/share/doc/gangway/CHANGELOG.md}
+  - {src: CONTRIBUTING.md, dst: /usr/share/doc/gangway/CONTRIBUTING.md}
+  - {src: SECURITY.md, dst: /usr/share/doc/gangway/SECURITY.md}
   - {src: README.md, dst: /usr/share/doc/gangway/README.md}
   - {src: docs, dst: /usr/share/doc/gangway/docs, type: tree}
   - {src: conflist-examples, dst: /usr/share/doc/gangway/conflist-examples, type: tree}

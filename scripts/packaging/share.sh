@@ -11,7 +11,7 @@ export CGO_ENABLED=0 LC_ALL=C
 
 rm -rf "$out"
 mkdir -p "$out/systemd" "$out/NetworkManager" "$out/completions" "$out/man"
-cp -R LICENSE README.md CHANGELOG.md docs conflist-examples "$out"
+cp -R LICENSE README.md CHANGELOG.md CONTRIBUTING.md SECURITY.md docs conflist-examples "$out"
 cp pkg/internal/ops/install/gangway-repair.service scripts/packaging/10-gangway.network "$out/systemd"
 cp scripts/packaging/10-gangway.conf "$out/NetworkManager"
 for shell in bash fish zsh; do
