@@ -1,8 +1,11 @@
 package test
 
 import (
+	"path/filepath"
 	"strings"
 	"testing"
+
+	"github.com/containernetworking/cni/libcni"
 
 	"github.com/gangway-cni/gangway/test/rig"
 )
@@ -54,4 +57,23 @@ func TestExampleBandwidth(t *testing.T) {
 			t.Errorf("want both limits on both containers, got:\n%s", queues)
 		}
 	})
+}
+
+// Files of one name are one network, whose subnet and admin chain each ADD would change.
+func TestExamplesHaveNamesOfTheirOwn(t *testing.T) {
+	paths, _ := filepath.Glob(rig.Path(t, "conflist-examples", "*.conflist"))
+	files := map[string]string{}
+	for _, path := range paths {
+		list, err := libcni.NetworkConfFromFile(path)
+		if err != nil {
+			t.Fatal(err)
+		}
+		if other, taken := files[list.Name]; taken {
+			t.Errorf("%s and %s are both network %s", other, path, list.Name)
+		}
+		files[list.Name] = path
+	}
+	if len(files) == 0 {
+		t.Error("found no example")
+	}
 }

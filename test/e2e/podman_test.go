@@ -103,7 +103,7 @@ func TestPodman(t *testing.T) {
 	h.MustGangway("migrate", "-w", "/etc/cni/net.d/87-podman-bridge.conflist")
 	published[8086] = h.run("plain", "-p", "8086:80")
 	published[8087] = h.run("fixed", "--ip", "10.88.0.53", "-p", "8087:80")
-	published[8088] = h.run("example", "--network", "mynet", "--ip", "172.27.0.53", "-p", "8088:80")
+	published[8088] = h.run("example", "--network", "podnet", "--ip", "172.27.0.53", "-p", "8088:80")
 	h.MustGangway("install", "--no-watcher", "--dir", "/opt/cni/bin", "--conflist", rig.Path(t, "conflist-examples", "isolated.conflist"), "--conf-dir", "/etc/cni/net.d")
 	published[8089] = h.run("without-takeover", "--network", "isolated", "-p", "8089:80", "-p", "8089:80/udp")
 	if got := fmt.Sprint(published[8087].IPv4, published[8088].IPv4); got != "10.88.0.53 172.27.0.53" {
