@@ -118,6 +118,13 @@ func TestClusterIsOneNetwork(t *testing.T) {
 		rival.Blocked(targets...)
 	}
 	stranger.ReachesAll(c.n2.Port(8080), "db")
+	rig.Eventually(t, time.Minute, func() error {
+		want := fmt.Sprintf("refused team-b/web (%s) -> team-a/db (%s) port 80/tcp: ingress under tenants", rival.IPv4, db.IPv4)
+		if !strings.Contains(c.n2.AgentLog(), want) {
+			return fmt.Errorf("the agent on n2 has not logged %q", want)
+		}
+		return nil
+	})
 
 	t.Log("a new allocation's first connection succeeds")
 	for i := range 3 {

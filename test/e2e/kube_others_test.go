@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"net/http"
 	"net/netip"
+	"os"
 	"regexp"
 	"strings"
 
@@ -124,6 +125,16 @@ func (c *bareCluster) ls() {
 	if listed := c.n2.MustGangway("ls"); !regexp.MustCompile(`default/db .* default/db +[1-9]\d*/0\n`).MatchString(listed) {
 		c.t.Errorf("ls lacks the policy of db, or its drops:\n%s", listed)
 	}
+	drops := c.n2.Drops()
+	c.n2.attach(c.createPod(c.n2, "nosy", "stranger", "")).Blocked(rig.TCP(c.db.IPv4, 80))
+	drops.Await("refused default/nosy", "-> default/db", "port 80/tcp: ingress under default/db")
+	rig.Eventually(c.t, kubePatience, func() error {
+		log, err := os.ReadFile(c.n2.agent.Cmd.Stderr.(*os.File).Name())
+		if !strings.Contains(string(log), "refused default/nosy") {
+			return fmt.Errorf("the agent has not logged the refusal (%w):\n%s", err, log)
+		}
+		return nil
+	})
 }
 
 func (c *bareCluster) agentDown() {

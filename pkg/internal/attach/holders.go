@@ -3,6 +3,7 @@ package attach
 import (
 	"errors"
 	"net/netip"
+	"slices"
 
 	"github.com/gangway-cni/gangway/pkg/internal/attach/inventory"
 	"github.com/gangway-cni/gangway/pkg/internal/daemon"
@@ -14,15 +15,15 @@ import (
 
 // Holders says whose each address is, and which policies select it.
 type Holders struct {
-	// ByAddress has the live attachments.
+	// ByAddress has the live attachments, and the allocations on a Nomad cluster's other clients.
 	ByAddress map[netip.Addr]*store.Record
 
 	policies *files.Set
 	ofPods   daemon.PodPolicies
 }
 
-// Holders takes no lock. With an error, it returns as much as it could read.
-func (h *Host) Holders() (Holders, error) {
+// Holders has at least those of addrs. It takes no lock. With an error, it returns as much as it could read.
+func (h *Host) Holders(addrs []netip.Addr) (Holders, error) {
 	found := Holders{ByAddress: map[netip.Addr]*store.Record{}}
 	err := h.inv.Peek(func(tx *inventory.Tx) error {
 		state, facts, err := tx.WholeState()
@@ -32,11 +33,24 @@ func (h *Host) Holders() (Holders, error) {
 				found.ByAddress[held.Prefix.Addr()] = r
 			}
 		}
-		return err
+		return errors.Join(err, found.addRemote(state.Cluster, addrs))
 	})
 	var podsErr error
 	found.ofPods, podsErr = daemon.LoadPodPolicies()
 	return found, errors.Join(err, podsErr)
+}
+
+// addRemote reads the allocations of only those clients that have one of addrs.
+func (h Holders) addRemote(cluster model.Cluster, addrs []netip.Addr) (err error) {
+	wanted := func(subnet netip.Prefix) bool { return slices.ContainsFunc(addrs, subnet.Contains) }
+	clients := slices.DeleteFunc(slices.Clone(cluster.Clients), func(c store.Client) bool { return !slices.ContainsFunc(c.Subnets, wanted) })
+	cluster.Allocations, err = inventory.LoadAllocations(clients)
+	for _, remote := range cluster.Remotes() {
+		for _, addr := range remote.Addrs {
+			h.ByAddress[addr] = remote.Record()
+		}
+	}
+	return err
 }
 
 // Policies names the policies that had a say in a report about the holder of addr.

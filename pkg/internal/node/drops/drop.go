@@ -26,7 +26,7 @@ type Drop struct {
 	Policies  []string  `json:"policies"`
 }
 
-// End is a client or a server. All but its address and port are empty for another machine.
+// End is a client or a server. All but its address and port are empty if gangway does not know it.
 type End struct {
 	Address netip.Addr `json:"address"`
 	Port    uint16     `json:"port"`

@@ -3,8 +3,10 @@
 package drops
 
 import (
+	"cmp"
 	"context"
 	"errors"
+	"net/netip"
 	"os"
 	"time"
 
@@ -44,8 +46,10 @@ func Listen() (*Listener, error) {
 	} else if err != nil {
 		return nil, err
 	}
-	l.log, err = nflog.Listen(policy.FirstLogGroup, policy.LogGroups)
-	return l, err
+	if l.log, err = nflog.Listen(policy.FirstLogGroup, policy.LogGroups); err != nil {
+		return nil, cmp.Or(l.Silent, err)
+	}
+	return l, nil
 }
 
 // Close lets another listener take this one's place.
@@ -81,15 +85,17 @@ func (l *Listener) Run(ctx context.Context, o Options) error {
 // tell reads the names anew for each batch, since an address may have changed hands.
 func tell(packets []nflog.Packet, b *budget, o Options) error {
 	var admitted []connection
+	var addrs []netip.Addr
 	for _, p := range packets {
 		if c, ours := connectionOf(p); ours && b.admit(c, time.Now()) {
-			admitted = append(admitted, c)
+			admitted, addrs = append(admitted, c), append(addrs, c.client.Addr(), c.server.Addr())
 		}
 	}
 	if admitted == nil {
 		return nil
 	}
-	holders, _ := attach.With((*attach.Host).Holders) // an end with no name is still worth showing
+	// An end with no name is still worth showing.
+	holders, _ := attach.With(func(h *attach.Host) (attach.Holders, error) { return h.Holders(addrs) })
 	for _, c := range admitted {
 		if err := o.Drop(c.named(holders)); err != nil {
 			return err

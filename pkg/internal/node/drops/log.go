@@ -15,6 +15,9 @@ func Log(ctx context.Context, write func(line string)) {
 	for told := ""; ; {
 		l, err := Listen()
 		if err == nil {
+			if l.Silent != nil {
+				write(l.Silent.Error())
+			}
 			err = l.Run(ctx, o)
 			l.Close()
 		}
