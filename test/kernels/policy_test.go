@@ -25,6 +25,9 @@ func TestPolicy(t *testing.T) {
 	t.Log("without br_netfilter")
 	logging := []string{"nft_log", "nft_limit", "nfnetlink_log"}
 	bar(t, logging...)
+	host.WritePolicy("jobs.json", `{"policies": [{"name": "trial", "audit": true, "select": {}, "ingress": []}]}`)
+	attach(host, "audited", mynet, rig.Job("team-a", "db")).ReachesAll(db.Port(80), "db")
+	wantText(t, host.MustGangway("doctor"), "br_netfilter")
 	host.WritePolicy("jobs.json", `{"policies": [{"name": "db", "select": {"namespace": "team-a", "job": "db"},
 		"ingress": [{"from": [{"sameNamespace": true}], "ports": ["80/tcp", "81/sctp"]}],
 		"egress": [{"to": [{"sameNamespace": true}], "ports": ["81/sctp"]}]}]}`)
