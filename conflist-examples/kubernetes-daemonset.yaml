@@ -86,6 +86,9 @@ spec:
             - {name: HTTP2_PING_TIMEOUT_SECONDS, value: "10"}
           securityContext:
             privileged: true
+            # Before Kubernetes 1.30 nothing confines the agent's right to patch nodes. Such a cluster
+            # does not know this field either, and refuses the DaemonSet. Use the Helm chart there.
+            appArmorProfile: {type: Unconfined}
           ports:
             - name: metrics
               containerPort: 9642

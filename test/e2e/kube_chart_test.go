@@ -44,6 +44,8 @@ func TestKubernetesChartValues(t *testing.T) {
 		{"--set flags.network-policy=false", "- --network-policy=false\n", "--network-policy=true"},
 		{"--set patchNodeStatus=false", "networkpolicies", "nodes/status"},
 		{"--kube-version 1.29.0", "networkpolicies", "nodes/status"},
+		{"--kube-version 1.29.0", "privileged", "appArmorProfile"},
+		{"--kube-version 1.30.0", "appArmorProfile", "IfNotPresent"},
 	} {
 		out := printedBy(t, append([]string{"helm", "template", chartPath(t)}, strings.Fields(c.flags)...)...)
 		if !strings.Contains(out, c.has) || strings.Contains(out, c.lacks) {

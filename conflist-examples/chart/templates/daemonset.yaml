@@ -59,6 +59,11 @@ spec:
             - {name: HTTP2_PING_TIMEOUT_SECONDS, value: "10"}
           securityContext:
             privileged: true
+            {{- if include "gangway.patchesNodes" . }}
+            # Before Kubernetes 1.30 nothing confines the agent's right to patch nodes. Such a cluster
+            # does not know this field either, and refuses the DaemonSet. Use the Helm chart there.
+            appArmorProfile: {type: Unconfined}
+            {{- end }}
           {{- if $port }}
           ports:
             - name: metrics
