@@ -132,7 +132,7 @@ func (p *Plan) route(peer Node, subnet netip.Prefix) (Route, bool) {
 func (p *Plan) obstacle(r Route, owner string) (Cause, string) {
 	const otherSubnet = "give that node a subnet that nothing else uses"
 	c := p.config
-	if slices.Contains(c.Self.Addrs, r.Via) {
+	if slices.Contains(c.Self.Addrs, r.Via) || holds(p.facts.own, r.Via) {
 		return SameAddress, fmt.Sprintf("that node has this node's address, %s; if it is this machine's old name, delete it, "+
 			"and otherwise give each node an address of its own with %s", r.Via, c.AddressSetting)
 	}

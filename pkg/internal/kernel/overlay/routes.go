@@ -90,11 +90,7 @@ type hop struct {
 }
 
 func hopOf(r netlink.Route) hop {
-	found := hop{r.LinkIndex, ipconv.Addr(r.Gw), ipconv.Addr(r.Src)}
-	if via, ok := r.Via.(*netlink.Via); ok {
-		found.gateway = ipconv.Addr(via.Addr)
-	}
-	return found
+	return hop{r.LinkIndex, ipconv.Addr(r.Gw), ipconv.Addr(r.Src)}
 }
 
 func (h *host) syncRoutes(want map[netip.Prefix]hop, tunnel int) error {
@@ -121,17 +117,18 @@ func (h *host) syncRoutes(want map[netip.Prefix]hop, tunnel int) error {
 		if right[subnet] {
 			continue
 		}
-		r := &netlink.Route{Dst: ipconv.IPNet(subnet), LinkIndex: to.index, Src: to.source.AsSlice(), Protocol: Protocol}
-		if to.gateway.Is6() == subnet.Addr().Is6() {
-			r.Gw = to.gateway.AsSlice()
-		} else {
-			r.Via = &netlink.Via{AddrFamily: netlink.FAMILY_V6, Addr: to.gateway.AsSlice()}
-		}
+		r := &netlink.Route{Dst: ipconv.IPNet(subnet), LinkIndex: to.index, Gw: to.gateway.AsSlice(), Src: to.source.AsSlice(), Protocol: Protocol}
 		if to.index == tunnel && to.gateway.Is4() {
 			r.SetFlag(netlink.FLAG_ONLINK)
 		}
 		h.changes++
-		if err := h.nl.RouteReplace(r); err != nil {
+		err := h.nl.RouteReplace(r)
+		if errors.Is(err, unix.ENETUNREACH) || errors.Is(err, unix.EHOSTUNREACH) {
+			// The uplink has no route to its own prefix. Some kernels refuse this flag where two links have one.
+			r.SetFlag(netlink.FLAG_ONLINK)
+			err = h.nl.RouteReplace(r)
+		}
+		if err != nil {
 			errs = append(errs, fmt.Errorf("route %s via %s: %w", subnet, to.gateway, err))
 		}
 	}

@@ -33,7 +33,7 @@ func macOf(node string) net.HardwareAddr {
 // nextHop is only a key to the neighbour entry that holds the node's MAC. The node's
 // address would not do, since a dead node may still claim it.
 func (r Route) nextHop() netip.Addr {
-	if r.Subnet.Addr().Is4() && r.Via.Is4() {
+	if r.Subnet.Addr().Is4() {
 		return r.Subnet.Addr()
 	}
 	linkLocal := [16]byte{0xfe, 0x80}

@@ -111,7 +111,11 @@ func (a *agent) setUp(c Cluster) {
 	a.mesh.Set(c)
 	a.host.MustDo(a.sync)
 	keys, _ := json.Marshal(a.network)
-	conflist := rig.Conflist("k", fmt.Sprintf(`%s, "ipam": {"ranges": [[{"subnet": %q}], [{"subnet": %q}]]}`, keys[1:len(keys)-1], a.Subnets[0], a.Subnets[1]))
+	var ranges []string
+	for _, subnet := range a.Subnets {
+		ranges = append(ranges, fmt.Sprintf(`[{"subnet": %q}]`, subnet))
+	}
+	conflist := rig.Conflist("k", fmt.Sprintf(`%s, "ipam": {"ranges": [%s]}`, keys[1:len(keys)-1], strings.Join(ranges, ",")))
 	if a.pod == nil {
 		a.pod = a.host.Container("pod-" + a.Name)
 		a.pod.Serve(80)
