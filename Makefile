@@ -77,13 +77,18 @@ reference:
 RELEASE_0.1.0 := 05d9dea97caf466793e47ece60a87fa8f4b3a0e5
 RELEASE_0.2.0 := ee9a95ff82a2c08d254f0a7b397aab9b169a69f4
 .PHONY: released
-released: .tools/released/0.1.0/gangway .tools/released/0.2.0/gangway
+released: .tools/released/0.1.0/gangway .tools/released/0.2.0/gangway .tools/released/0.2.0/gangway-agent
 .tools/released/%/gangway:
+	$(BUILD_RELEASED)
+.tools/released/%/gangway-agent:
+	$(BUILD_RELEASED)
+define BUILD_RELEASED
 	@git cat-file -e $(RELEASE_$*) 2>/dev/null || { \
 		echo "gangway $* is built from commit $(RELEASE_$*), which this checkout lacks." >&2; \
 		echo "Use a full clone, or run: git fetch --unshallow" >&2; exit 1; }
 	source=$$(mktemp -d) && trap 'rm -rf "$$source"' EXIT && git archive $(RELEASE_$*) | tar -x -C "$$source" && \
-		cd "$$source" && $(GOBUILD) -ldflags '-s -w' -o '$(CURDIR)/$@' ./plugins/gangway
+		cd "$$source" && $(GOBUILD) -ldflags '-s -w' -o '$(CURDIR)/$@' ./plugins/$(@F)
+endef
 
 # In a user namespace a netlink message cannot outgrow net.core.wmem_max, and the
 # test of 10,000 ports sends a large one. Where the limit is low, tests use sudo.
@@ -108,8 +113,10 @@ test: test-setup
 
 # Upgrades from each earlier release, with containers running. It needs a full clone.
 .PHONY: test-upgrade
-test-upgrade: test-setup released
+test-upgrade: test-setup released agent
 	$(GOTEST) -tags upgrade -parallel 8 ./test -run '^TestUpgrade' $(TESTFLAGS)
+	programs=$$(scripts/e2e-setup.sh) && \
+		PATH="$$PATH:$$programs" $(GOTEST) -tags e2e,upgrade ./test/e2e -run '^TestUpgrade' $(TESTFLAGS)
 
 # Real Nomad, Kubernetes, firewalls and packages. For example: make e2e TESTFLAGS='-run Nomad'
 .PHONY: e2e

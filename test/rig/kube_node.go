@@ -1,6 +1,7 @@
 package rig
 
 import (
+	"cmp"
 	"encoding/json"
 	"fmt"
 	"net/http"
@@ -16,6 +17,8 @@ type KubeNode struct {
 	*Host
 	// Subnets are its pod CIDRs.
 	Subnets []netip.Prefix
+	// Agent is the program that RunAgent starts. Empty means bin/gangway-agent.
+	Agent string
 
 	api   *APIServer
 	agent *Process
@@ -43,14 +46,14 @@ func (s *APIServer) Register(h *Host, number int, externalIPs ...netip.Addr) *Ku
 	return n
 }
 
-// RunAgent starts bin/gangway-agent, in place of any that runs, and waits until it is ready.
+// RunAgent starts the agent, in place of any that runs, and waits until it is ready.
 func (n *KubeNode) RunAgent(flags ...string) {
 	n.t.Helper()
 	if n.agent != nil {
 		n.agent.Signal(syscall.SIGTERM)
 		n.agent.Wait()
 	}
-	n.agent = n.Start(exec.Command("sh", append([]string{"-c", `exec "$@" 2>>/run/agent.log`, "sh", Path(n.t, "bin", "gangway-agent"),
+	n.agent = n.Start(exec.Command("sh", append([]string{"-c", `exec "$@" 2>>/run/agent.log`, "sh", cmp.Or(n.Agent, Path(n.t, "bin", "gangway-agent")),
 		"--node", n.Name, "--kubeconfig", n.api.Kubeconfig, "--cni-bin-dir", "/var/lib/bin", "--cni-conf-dir", "/var/lib/net.d"}, flags...)...))
 	n.AwaitPage("/readyz", "ok\n")
 }
