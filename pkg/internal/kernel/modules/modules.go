@@ -7,7 +7,6 @@ package modules
 import (
 	"errors"
 	"fmt"
-	"slices"
 	"strings"
 
 	"github.com/containernetworking/cni/pkg/types"
@@ -27,11 +26,9 @@ const Remedy = "install this kernel's full set of modules and allow them to load
 // An expression is one of nftables that has a module of its own.
 type expression struct{ name, module string }
 
-var (
-	always = []expression{{"ct", "nft_ct"}, {"fib", "nft_fib_inet"}, {"masq", "nft_masq"}, {"nat", "nft_nat"}}
-	// Only ipspoofchk and policy need these.
-	sometimes = []expression{{"hash", "nft_hash"}, {"counter", "nft_counter"}}
-)
+var expressions = []expression{
+	{"ct", "nft_ct"}, {"fib", "nft_fib_inet"}, {"masq", "nft_masq"}, {"nat", "nft_nat"}, {"hash", "nft_hash"}, {"counter", "nft_counter"},
+}
 
 // Require fails, with code 50, if a module that parts need is missing.
 func Require(parts config.Parts) error {
@@ -48,7 +45,7 @@ func Explain(err error, parts config.Parts) error {
 	if err == nil || cnierr.Code(err) != types.ErrInternal {
 		return err
 	}
-	if missing, _ := find(parts, sometimes); len(missing) > 0 {
+	if missing, _ := find(parts, true); len(missing) > 0 {
 		return cnierr.New(types.ErrPluginNotAvailable, "%s; %s (%w)", Describe(missing), Remedy, err)
 	}
 	return err
@@ -63,16 +60,17 @@ func Describe(missing []string) string {
 }
 
 // Missing has the kernel load the modules that parts need, and returns those that it cannot.
-func Missing(parts config.Parts) ([]string, error) { return find(parts, nil) }
+func Missing(parts config.Parts) ([]string, error) { return find(parts, false) }
 
-func find(parts config.Parts, further []expression) (missing []string, err error) {
+// find takes gangway's table to show that the rules' modules are there, unless it is to be thorough.
+func find(parts config.Parts, thorough bool) (missing []string, err error) {
 	if parts.Has(config.PartLink) {
 		missing, err = missingLinks("bridge", "veth")
 	}
 	if err != nil || !parts.Has(config.PartLink|config.PartFirewall|config.PartPorts) {
 		return missing, err
 	}
-	netfilter, err := missingNetfilter(further)
+	netfilter, err := missingNetfilter(thorough)
 	return append(missing, netfilter...), err
 }
 
@@ -98,7 +96,7 @@ func missingLinks(kinds ...string) ([]string, error) {
 	return missing, nil
 }
 
-func missingNetfilter(further []expression) ([]string, error) {
+func missingNetfilter(thorough bool) ([]string, error) {
 	reader, err := ruleset.Open()
 	if err == nil {
 		defer reader.Close()
@@ -114,10 +112,10 @@ func missingNetfilter(further []expression) ([]string, error) {
 		missing = append(missing, "nf_conntrack_netlink")
 	}
 	// gangway's table holds its modules in the kernel, and asking takes many milliseconds.
-	if table, err := reader.Table(nat.Inet); err != nil || table.Exists && further == nil {
+	if table, err := reader.Table(nat.Inet); err != nil || table.Exists && !thorough {
 		return missing, err
 	}
-	more, err := missingInRules(reader, slices.Concat(always, further))
+	more, err := missingInRules(reader, expressions)
 	return append(missing, more...), err
 }
 
