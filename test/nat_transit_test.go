@@ -1,6 +1,7 @@
 package test
 
 import (
+	"net"
 	"net/netip"
 	"os/exec"
 	"testing"
@@ -141,4 +142,37 @@ func TestLANOnTheBridgeIsNotRoutedFor(t *testing.T) {
 	web.ReachesAll(vpn, "peer")
 	peer.ReachesAll(web.Port(80), "web")
 	s.client.Blocked(vpn...)
+}
+
+func TestForgedSourceIsNotRouted(t *testing.T) {
+	s := newOpenSite(t)
+	peer, _ := s.joinVPN()
+	web := s.attach("web", mynet)
+	sources := map[netip.Addr]netip.Addr{web.IPv4: peer.IPv4, web.IPv6: peer.IPv6, netip.MustParseAddr("2001:db8:9::1"): peer.IPv6}
+	// The client's own address must be the one that asks for its neighbours.
+	s.client.SetSysctl("ipv4/conf/all/arp_announce", "2")
+	for source := range sources {
+		s.client.Sh("ip addr add %s dev lo", source)
+	}
+	var in *net.UDPConn
+	peer.MustDo(func() (err error) { in, err = net.ListenUDP("udp", &net.UDPAddr{Port: 7000}); return err })
+	defer in.Close()
+	arrives := func(source, to netip.Addr, patience time.Duration) bool {
+		_, _ = s.client.DialFrom(netip.AddrPortFrom(source, 0), rig.UDP(to, 7000)).Ask(10 * time.Millisecond) // nobody answers
+		_ = in.SetReadDeadline(time.Now().Add(patience))
+		_, err := in.Read(make([]byte, 64))
+		return err == nil
+	}
+	for source, to := range sources {
+		if arrives(source, to, 300*time.Millisecond) {
+			t.Errorf("the host routes a packet from %s", source)
+		}
+	}
+	s.host.Sh(beARouter)
+	s.host.MustGangway("repair")
+	for source, to := range sources {
+		if !arrives(source, to, 10*time.Second) {
+			t.Errorf("a router does not route a packet from %s", source)
+		}
+	}
 }

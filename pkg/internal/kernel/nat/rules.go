@@ -55,7 +55,7 @@ func inetChains(all []*kernel.Network) []nft.Chain {
 			nft.NewRule("ports, from the host", nft.ToLocalAddress(), nft.Jump(publishChain))),
 		hooked("sources", "filter", unix.NF_INET_PRE_ROUTING, -90, sources(networks)...),
 		hooked("input", "filter", unix.NF_INET_LOCAL_IN, -10, notForTheHost(networks)...),
-		hooked("forward", "filter", unix.NF_INET_FORWARD, -10, append(forward(networks, len(networks) < len(all)), notAsTheHost(all)...)...),
+		hooked("forward", "filter", unix.NF_INET_FORWARD, -10, append(forward(networks, len(networks) < len(all)), forgedTransit(all)...)...),
 		hooked("postrouting", "nat", unix.NF_INET_POST_ROUTING, 101, postrouting(networks)...),
 		hooked(transitChain, "filter", unix.NF_INET_POST_ROUTING, 200, transit(all)...),
 	}

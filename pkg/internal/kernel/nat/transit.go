@@ -95,10 +95,23 @@ func containersTransit(n *kernel.Network) []nft.Rule {
 	return rules
 }
 
-// notAsTheHost keeps others' packets from passing transitChain as the host's own. For IPv4, the kernel sees to that.
-func notAsTheHost(all []*kernel.Network) []nft.Rule {
-	if !slices.ContainsFunc(guarded(all), func(f family) bool { return f.IPv6 }) {
-		return nil
+// forgedTransit drops the sources that would get another machine's packet through transitChain:
+// a container's, which is masqueraded, and the host's, which the kernel refuses only in IPv4.
+func forgedTransit(all []*kernel.Network) (rules []nft.Rule) {
+	for _, f := range guarded(all) {
+		if f.IPv6 {
+			rules = append(rules, nft.NewRule("nobody else sends as the host", f.Only(), f.Saddr(isNot, linkLocal6), nft.FromLocalAddress(), nft.Drop()))
+		}
+		for _, n := range all {
+			if !n.Link.Masquerade || !n.Forwards(f.IPv6) || n.Spared {
+				continue
+			}
+			var elsewhere nft.Phrase
+			for _, link := range arrivals(n) {
+				elsewhere = append(elsewhere, nft.From(isNot, link)...)
+			}
+			rules = append(rules, of(n, "nobody else sends "+f.String()+" as a container", elsewhere, egress(n, f), nft.Drop()))
+		}
 	}
-	return []nft.Rule{nft.NewRule("nobody else sends as the host", ip6.Only(), ip6.Saddr(isNot, linkLocal6), nft.FromLocalAddress(), nft.Drop())}
+	return rules
 }
