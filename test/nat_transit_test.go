@@ -149,16 +149,20 @@ func TestForgedSourceIsNotRouted(t *testing.T) {
 	peer, _ := s.joinVPN()
 	web := s.attach("web", mynet)
 	sources := map[netip.Addr]netip.Addr{web.IPv4: peer.IPv4, web.IPv6: peer.IPv6, netip.MustParseAddr("2001:db8:9::1"): peer.IPv6}
-	// The client's own address must be the one that asks for its neighbours.
-	s.client.SetSysctl("ipv4/conf/all/arp_announce", "2")
+	s.client.SetSysctl("ipv4/conf/all/arp_announce", "2") // so that it asks for neighbours in its own name
 	for source := range sources {
 		s.client.Sh("ip addr add %s dev lo", source)
 	}
-	var in *net.UDPConn
-	peer.MustDo(func() (err error) { in, err = net.ListenUDP("udp", &net.UDPAddr{Port: 7000}); return err })
-	defer in.Close()
 	arrives := func(source, to netip.Addr, patience time.Duration) bool {
-		_, _ = s.client.DialFrom(netip.AddrPortFrom(source, 0), rig.UDP(to, 7000)).Ask(10 * time.Millisecond) // nobody answers
+		var in *net.UDPConn
+		peer.MustDo(func() (err error) {
+			in, err = net.ListenUDP("udp", &net.UDPAddr{IP: to.AsSlice(), Port: 7000})
+			return err
+		})
+		defer in.Close()
+		if _, err := s.client.DialFrom(netip.AddrPortFrom(source, 0), rig.UDP(to, 7000)).Write([]byte("hello")); err != nil {
+			t.Fatal(err)
+		}
 		_ = in.SetReadDeadline(time.Now().Add(patience))
 		_, err := in.Read(make([]byte, 64))
 		return err == nil

@@ -54,7 +54,7 @@ func TestSettingsChooseTheRules(t *testing.T) {
 		{`"masqAll": true, "snat": false`, nil, "published", []string{keep}},
 		{`"ipMasq": true`, nil, "postrouting", []string{"masquerade IPv4 egress"}},
 		{`"ipMasq": false`, nil, "postrouting", nil},
-		{`"ipMasq": true`, nil, "forward", []string{leak, only, only}},
+		{`"ipMasq": true`, nil, "forward", []string{leak, only, only, "nobody else sends IPv4 as a container"}},
 		{`"ipMasq": false, "ingressPolicy": "open"`, nil, "forward", nil},
 		{`"ipMasq": false, "ingressPolicy": "same-bridge"`, nil, "forward", []string{"policy is not open"}},
 		{`"ipMasq": false, "ingressPolicy": "isolated"`, nil, "forward", []string{"no route to neighbours", "policy is not open"}},
