@@ -23,6 +23,12 @@ variable "bridge" {
   default     = false
 }
 
+variable "dns" {
+  description = "Whether jobs find services by name, as db.team-a.service.nomad"
+  type        = bool
+  default     = true
+}
+
 variable "flags" {
   description = "More flags of gangway-agent nomad, such as --cni-conf-dir=/etc/cni/net.d"
   type        = list(string)
@@ -63,6 +69,7 @@ job "gangway" {
           "nomad",
           "--cidrs=${join(",", var.cidrs)}",
           "--bridge=${var.bridge}",
+          "--dns=${var.dns}",
           "--node=$${node.unique.name}",
           "--address=$${attr.unique.network.ip-address}",
           "--nomad-version=$${attr.nomad.version}",

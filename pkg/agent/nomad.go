@@ -58,6 +58,7 @@ func parseNomad(args []string) (o nomad.Options, flags *pflag.FlagSet, err error
 	flags.Usage = func() {}
 	cidrs := flags.StringSlice("cidrs", []string{"10.46.0.0/16"}, "`ranges` of which each client gets a /24 or a /64, one of each family at most")
 	flags.BoolVar(&o.Bridge, "bridge", false, `have mode = "bridge" jobs join the cluster; it needs "gangway install --drop-in"`)
+	flags.BoolVar(&o.DNS, "dns", true, "serve the names of Nomad's services to the cluster's jobs")
 	flags.StringVar(&o.Name, "node", "", "`name` of this client (default: the host's name)")
 	address := flags.String("address", "", "`address` at which the other clients reach this one, while it has it (default: that of the default route)")
 	flags.StringVar(&o.NomadVersion, "nomad-version", "", "`release` of this client's Nomad (default: what NOMAD_ADDR says)")

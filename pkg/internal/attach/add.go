@@ -250,6 +250,7 @@ func (a *addition) outcome() Outcome {
 	if a.grant != nil {
 		a.dns = a.grant.DNS
 	}
+	a.dns = model.Resolvers(a.host.Member(), a.Record, a.dns)
 	return Outcome{ipam.Grant{Addresses: a.Record.Addresses, Routes: a.Routes, DNS: a.dns}, a.pair}
 }
 

@@ -17,8 +17,8 @@ import (
 const (
 	// HostResolvConf is absent on a host that has no resolver.
 	HostResolvConf = "/etc/resolv.conf"
-	// upstreamResolvConf is where systemd-resolved lists the servers that it asks.
-	upstreamResolvConf = "/run/systemd/resolve/resolv.conf"
+	// UpstreamResolvConf is where systemd-resolved lists the servers that it asks.
+	UpstreamResolvConf = "/run/systemd/resolve/resolv.conf"
 )
 
 // ReadResolvers is ReadResolvConf for a container, in which the host's loopback
@@ -30,10 +30,10 @@ func ReadResolvers(path string) (types.DNS, error) {
 	}
 	dns := listed
 	dns.Nameservers = reachable(listed.Nameservers)
-	if len(dns.Nameservers) > 0 || !slices.ContainsFunc(listed.Nameservers, isResolvedStub) {
+	if len(dns.Nameservers) > 0 || !slices.ContainsFunc(listed.Nameservers, IsResolvedStub) {
 		return dns, nil
 	}
-	upstream, _ := ReadResolvConf(upstreamResolvConf) // absent while systemd-resolved is stopped
+	upstream, _ := ReadResolvConf(UpstreamResolvConf) // absent while systemd-resolved is stopped
 	dns.Nameservers, dns.Domain = reachable(upstream.Nameservers), cmp.Or(dns.Domain, upstream.Domain)
 	for _, domain := range upstream.Search {
 		if !slices.Contains(dns.Search, domain) {
@@ -45,7 +45,8 @@ func ReadResolvers(path string) (types.DNS, error) {
 	return dns, nil
 }
 
-func isResolvedStub(server string) bool { return server == "127.0.0.53" || server == "127.0.0.54" }
+// IsResolvedStub reports whether a name server is systemd-resolved.
+func IsResolvedStub(server string) bool { return server == "127.0.0.53" || server == "127.0.0.54" }
 
 func reachable(servers []string) []string {
 	return slices.DeleteFunc(slices.Clone(servers), HostOnly)

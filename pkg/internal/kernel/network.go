@@ -44,6 +44,8 @@ type Network struct {
 	HostAddresses []netip.Addr
 	// Opened are the addresses that need an opening of their own in the host's firewalls.
 	Opened []netip.Addr `json:"-"`
+	// NameServer is the one that gangway gives its containers, or zero.
+	NameServer netip.Addr `json:",omitzero"`
 	// Unguarded says that a read-only /proc/sys has left the bridge's accept_ra on.
 	Unguarded bool
 	// Spared says that its settings are lost, and that its rules in nftables stay as they are.

@@ -199,6 +199,7 @@ func acrossClients(rs policy.Ruleset, s State, remotes []Remote) policy.Ruleset 
 		rs.Policies[i] = policy.WithGateways(policy.WithCluster(p, ranges), gateways)
 	}
 	rs.Workloads = append(rs.Workloads, remoteWorkloads(s.Policies.Set, remotes)...)
+	rs.Exempt = []uint8{nat.NamesLabel}
 	rs.MoreRemote = s.Cluster.Allocations == nil
 	return rs
 }

@@ -131,7 +131,7 @@ func Describe(n *store.Network, f Facts) *kernel.Network {
 func Digest(s State, f Facts) string {
 	inputs := []any{s.Policies.Digest}
 	if m := s.Cluster.Member; m != nil {
-		inputs = append(inputs, m.Ranges, m.Subnets, m.Addrs)
+		inputs = append(inputs, m.Ranges, m.Subnets, m.Addrs, m.DNS)
 	}
 	for _, n := range s.Networks {
 		inputs = append(inputs, Describe(n, f), f.Links[n.Bridge].Unfiltered)

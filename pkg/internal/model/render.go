@@ -38,6 +38,10 @@ type Part struct {
 	Loopback []string
 	// Opened are its addresses that need an opening of their own in the host's firewalls.
 	Opened []netip.Addr
+
+	// asker is its share of the table that names describes, if the host has one.
+	asker nat.Asker
+	names *nat.Names
 }
 
 // Render returns what the host should have: the host's part, and that of each live
@@ -45,7 +49,8 @@ type Part struct {
 func Render(s State, f Facts) Host {
 	h := Host{Netfilter: s.Policies.Active()}
 	for _, n := range s.Networks {
-		h.Networks = append(h.Networks, Describe(n, f))
+		described := Describe(n, f)
+		described.NameServer, h.Networks = nameServer(s, described), append(h.Networks, described)
 	}
 	// The rules must not depend on which network came first.
 	slices.SortFunc(h.Networks, func(a, b *kernel.Network) int {
@@ -73,7 +78,8 @@ func Render(s State, f Facts) Host {
 	}
 	remotes := s.Cluster.Remotes()
 	// Two VLANs of one bridge may have the same address.
-	h.Tables = slices.Concat(nat.Describe(h.Networks, nat.Distinct(elements), s.Whole, spared), policyTables(s, f, remotes), clusterTables(s, remotes))
+	h.Tables = slices.Concat(nat.Describe(h.Networks, nat.Distinct(elements), s.Whole, spared), policyTables(s, f, remotes), clusterTables(s, remotes),
+		namesTables(s, h.Parts, spared))
 	return h
 }
 
@@ -124,6 +130,7 @@ func RenderPart(s State, f Facts, r *store.Record) Part {
 
 func renderPart(s State, f Facts, r *store.Record, n *kernel.Network) Part {
 	part := Part{Record: r, Network: n, Ports: nat.PortElements(&r.Attachment), Loopback: loopbackLinks(r, n, f), Opened: opened(r, n)}
+	part.addNames(s)
 	if !r.OwnsLink() {
 		return part
 	}
@@ -142,7 +149,7 @@ func (p Part) elements() []nat.Element {
 
 // Tables returns p's share of gangway's tables and of the policies'.
 func (p Part) Tables(policies Policies) []nft.Table {
-	return append(nat.Part(p.elements()), policies.part(p.Record)...)
+	return slices.Concat(nat.Part(p.elements()), policies.part(p.Record), p.namesPart())
 }
 
 // PortTables is Tables for p's ports alone.

@@ -14,7 +14,7 @@ import (
 )
 
 var (
-	ownTables = []string{nat.Inet.Name, model.PolicyTable, nat.ClusterTable.Name}
+	ownTables = []string{nat.Inet.Name, model.PolicyTable, nat.ClusterTable.Name, nat.NamesTable.Name}
 	// hostTables are others' tables that gangway depends on, unlike kube-proxy's.
 	// firewalld's changes with its zones, so a reload shows there.
 	hostTables = []string{"filter", "firewalld"}

@@ -58,7 +58,7 @@ func (t *builder) addBaseChain(name string, hook uint32, v view, filter ...nft.R
 	t.addChain(nft.Chain{Name: v.name(name + "_" + v.String()), Type: "filter", Hook: hook, Priority: priority, Rules: rules})
 }
 
-func (t *builder) addInetChains() {
+func (t *builder) addInetChains(exempt []uint8) {
 	reply := nft.Ct(expr.CtKeyDIRECTION, 1).Compare(nft.Is, 1)
 	expected := nft.NewRule("announced by another connection", nft.Ct(expr.CtKeySTATUS, 4).HasAny(nft.StatusExpected), nft.Accept())
 	requests := []nft.Rule{
@@ -92,6 +92,9 @@ func (t *builder) addInetChains() {
 		t.set(workloadsSet(f))
 		forged = append(forged, nft.NewRule("a forged source", f.Only(), t.forged(f), nft.Drop()))
 		rules = append(rules, nft.NewRule("a workload to itself", f.Only(), nft.In(t.set(selfSet(f)).Name, f.Src(), f.Dst()), nft.Accept()))
+	}
+	for _, label := range exempt {
+		rules = append(rules, nft.NewRule("judged by another table", nft.CtLabel(label), nft.Accept()))
 	}
 	rules = append(rules, nft.NewRule("neighbour discovery", nft.IP6.Only(), neighbourDiscovery(), nft.Accept()))
 	t.addChain(nft.Chain{Name: commonChain, Rules: slices.Concat(forged, rules)})

@@ -32,6 +32,8 @@ type Ruleset struct {
 	Unfiltered []string
 	// OnlyAudit says that no workload is limited. The guards that policy needs are then off too.
 	OnlyAudit bool
+	// Exempt holds the conntrack labels of the flows that another table judges.
+	Exempt []uint8
 	// MoreRemote says that Workloads lacks the remote ones, which the kernel is to keep.
 	MoreRemote bool
 }

@@ -44,7 +44,7 @@ func (t Tables) Describe(rs Ruleset) []nft.Table {
 	p := Compile(rs.Policies)
 	inet, bridge := t.part(p, rs.Workloads)
 	inet.Provides, bridge.Provides = "every policy", "the guard against ways round policy"
-	inet.addInetChains()
+	inet.addInetChains(rs.Exempt)
 	inet.addReportChains(p.audits)
 	bridge.addBridgeChains(rs)
 	for _, policy := range p.policies {

@@ -38,6 +38,8 @@ type Member struct {
 	Entry json.RawMessage `json:"entry,omitempty"`
 	// Bridge says that Nomad's own bridge network joins the cluster.
 	Bridge bool `json:"bridge,omitzero"`
+	// DNS is nil if no job here has been given the agent as its name server.
+	DNS *DNS `json:"dns,omitempty"`
 	// Policies are the Variables of policy as they were when last valid, by path.
 	Policies map[string]PolicyVariable `json:"policies,omitempty"`
 }

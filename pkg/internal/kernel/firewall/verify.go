@@ -44,7 +44,11 @@ func Verify(reader ruleset.Reader, networks []*kernel.Network, depth Depth) ([]d
 		if err != nil {
 			return nil, err
 		}
-		faults = append(faults, found...)
+		input, err := newFilter(table, depth).verifyInput(networks)
+		if err != nil {
+			return nil, err
+		}
+		faults = append(append(faults, found...), input...)
 	}
 	return faults, nil
 }

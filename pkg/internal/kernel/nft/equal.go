@@ -171,6 +171,9 @@ func (n *normalizer) follow(e expression) {
 	case "lookup":
 		n.lookup(e)
 	case "dynset":
+		if inner := e.attrs[unix.NFTA_DYNSET_EXPR]; inner != nil {
+			e.attrs[unix.NFTA_DYNSET_EXPR] = []byte(parseExpression(inner).text(nil))
+		}
 		n.statement(e.text(n.take(), unix.NFTA_DYNSET_SREG_KEY, unix.NFTA_DYNSET_SREG_DATA))
 	case "nat":
 		// The kernel fills in the ends of the ranges, and the flags that say they are given.

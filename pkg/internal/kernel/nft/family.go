@@ -86,6 +86,14 @@ func (f Family) DNATByMap(set string, fields ...Field) Phrase {
 		&expr.NAT{Type: expr.NATTypeDestNAT, Family: uint32(f.Proto), RegAddrMin: 1, RegProtoMin: register(f.AddrType.Bytes)})
 }
 
+// DNAT is "dnat to addr:port".
+func DNAT(to netip.AddrPort) Phrase {
+	return Phrase{
+		&expr.Immediate{Register: 1, Data: to.Addr().AsSlice()}, &expr.Immediate{Register: 2, Data: Port(to.Port())},
+		&expr.NAT{Type: expr.NATTypeDestNAT, Family: uint32(FamilyOf(to.Addr()).Proto), RegAddrMin: 1, RegProtoMin: 2},
+	}
+}
+
 // SNAT is "snat to addr".
 func SNAT(addr netip.Addr) Phrase {
 	return Phrase{

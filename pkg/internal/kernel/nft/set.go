@@ -25,6 +25,8 @@ type Set struct {
 	// Dynamic says that rules add to the set, up to Size elements.
 	Dynamic bool
 	Size    uint32
+	// Expires says that the elements have timeouts.
+	Expires bool
 	// Declared says that Elements is all that the set may hold. Another set may have more.
 	Declared bool
 	// Owned says that each element's comment names its owner, and that the caller words their faults.
@@ -72,7 +74,7 @@ func (s Set) splitsRanges() bool { return s.Interval && len(s.Key) == 1 }
 func (s Set) library(table ruleset.Table) *nftables.Set {
 	out := &nftables.Set{
 		Table: libraryTable(table), Name: s.Name, KeyType: s.Key.library(),
-		Interval: s.Interval, Concatenation: s.Interval && len(s.Key) > 1, Dynamic: s.Dynamic, Size: s.Size,
+		Interval: s.Interval, Concatenation: s.Interval && len(s.Key) > 1, Dynamic: s.Dynamic, HasTimeout: s.Expires, Size: s.Size,
 	}
 	if s.Data != nil {
 		out.IsMap, out.DataType = true, s.Data.library()
@@ -92,6 +94,9 @@ func (s Set) outline() ruleset.Set {
 	out := ruleset.Set{Name: s.Name, KeyType: s.Key.number(), Size: s.Size}
 	if s.Interval {
 		out.Flags |= unix.NFT_SET_INTERVAL
+	}
+	if s.Expires {
+		out.Flags |= unix.NFT_SET_TIMEOUT
 	}
 	if s.Data != nil {
 		out.Flags |= unix.NFT_SET_MAP

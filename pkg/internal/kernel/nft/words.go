@@ -1,6 +1,8 @@
 package nft
 
 import (
+	"time"
+
 	"github.com/google/nftables/binaryutil"
 	"github.com/google/nftables/expr"
 	"golang.org/x/sys/unix"
@@ -124,6 +126,11 @@ func Vmap(set string, fields ...Field) Phrase {
 // Add is "add @set { field }".
 func Add(set string, field Field) Phrase {
 	return Phrase{field.Load(1), &expr.Dynset{SrcRegKey: 1, SetName: set, Operation: unix.NFT_DYNSET_OP_ADD}}
+}
+
+// Update is "update @set { field timeout T limit ... }". With a limit, it matches only where the element's own does.
+func Update(set string, field Field, timeout time.Duration, limit ...expr.Any) Phrase {
+	return Phrase{field.Load(1), &expr.Dynset{SrcRegKey: 1, SetName: set, Operation: unix.NFT_DYNSET_OP_UPDATE, Timeout: timeout, Exprs: limit}}
 }
 
 // AddMasked is "add @set { field & mask }".

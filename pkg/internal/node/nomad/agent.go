@@ -25,6 +25,7 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/node"
 	"github.com/gangway-cni/gangway/pkg/internal/node/mesh"
 	"github.com/gangway-cni/gangway/pkg/internal/node/monitor"
+	"github.com/gangway-cni/gangway/pkg/internal/node/names"
 	"github.com/gangway-cni/gangway/pkg/internal/ops/metrics"
 	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
@@ -40,6 +41,8 @@ type Options struct {
 	Ranges             Ranges
 	// Bridge has mode = "bridge" jobs join the cluster.
 	Bridge bool
+	// DNS has the agent serve the names of Nomad's services.
+	DNS bool
 	// Program is the agent's own, and BinDir and ConfDir are Nomad's cni_path and cni_config_dir.
 	Program, BinDir, ConfDir string
 	Mesh                     mesh.Options
@@ -57,6 +60,7 @@ type agent struct {
 	claim   atomic.Pointer[store.Claim]
 	valid   atomic.Pointer[validPolicies]
 	figures figures
+	names   *names.Server
 
 	member store.Member
 	// clients are the others as stored, and applied has the Variables that those came from.
@@ -115,7 +119,13 @@ func Run(ctx context.Context, options Options) (err error) {
 	a.tables = nft.New(reader)
 	defer a.tables.Close()
 
+	if a.names, err = names.New(ctx, a.servers.Client, a.blockingQueries()); err != nil {
+		return err
+	}
+	defer a.names.Close()
+
 	a.loop.Add(a.tasks(ctx, stop)...)
+	a.loop.Add(a.namesTasks(ctx)...)
 	a.loop.ResumeDockerJobs()
 	a.loop.Listen(a.note)
 	if err := a.loop.Serve(ctx, monitor.Server{Address: a.Listen, Collect: a.collect}); err != nil {
@@ -151,7 +161,7 @@ func (a *agent) tasks(ctx context.Context, stop func(error)) []node.Task {
 		{Name: taskCopies, Run: func() error { return a.syncCopies(ctx) }, Background: true},
 		{Name: taskGuard, Run: func() error { return a.mesh.SyncGuard(a.tables) }, Needs: []string{taskPeers}, Every: resync},
 		{Name: taskRoutes, Run: a.syncRoutes, Needs: []string{taskGuard}, Every: resync},
-		{Name: taskNetwork, Run: a.syncNetwork, Needs: []string{taskRoutes}, Every: resync, Paths: []string{a.ConfDir}},
+		{Name: taskNetwork, Run: a.syncNetwork, Needs: []string{taskRoutes, taskResolvers}, Every: resync, Paths: []string{a.ConfDir}},
 		{Name: taskAnnounce, Run: a.announce, Needs: []string{taskNetwork}},
 	}
 }
@@ -226,4 +236,5 @@ func (a *agent) collect(page *metrics.Page) {
 	}
 	page.Metric("agent_policy_invalid", metrics.Gauge, "Whether a Variable of policy is invalid.").Add(invalid)
 	a.mesh.Collect(page)
+	a.names.Collect(page)
 }

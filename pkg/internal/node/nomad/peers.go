@@ -74,6 +74,7 @@ func (a *agent) syncPeers() error {
 		return err
 	}
 	a.syncNodes()
+	a.loop.Request(taskNames)
 	return nil
 }
 

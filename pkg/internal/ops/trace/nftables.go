@@ -117,7 +117,11 @@ func (m *machine) test(register nlquery.Attrs, size int, holds func(value []byte
 
 func (m *machine) step(name string, data nlquery.Attrs) action {
 	switch name {
-	case "counter", "log", "dynset", "flow_offload", "last", "objref", "dup":
+	case "counter", "log", "flow_offload", "last", "objref", "dup":
+	case "dynset":
+		if inner := data.Get(unix.NFTA_DYNSET_EXPR); inner != nil { // such as each sender's own limit
+			return m.step(inner.Get(unix.NFTA_EXPR_NAME).Text(), inner.Get(unix.NFTA_EXPR_DATA))
+		}
 	case "notrack":
 		return m.packet.untrack()
 	case "meta", "ct", "payload", "fib", "numgen", "bitwise", "byteorder":

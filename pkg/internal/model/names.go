@@ -1,0 +1,136 @@
+package model
+
+import (
+	"net/netip"
+	"regexp"
+	"slices"
+	"sync"
+
+	"github.com/containernetworking/cni/pkg/types"
+
+	"github.com/gangway-cni/gangway/pkg/internal/kernel"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel/nat"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel/nft"
+	"github.com/gangway-cni/gangway/pkg/internal/policy"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
+)
+
+// ServiceZone ends the name of each of Nomad's services.
+const ServiceZone = "service.nomad"
+
+var label = sync.OnceValue(func() *regexp.Regexp { return regexp.MustCompile(`^[A-Za-z0-9-]{1,63}$`) })
+
+// IsLabel reports whether a namespace or a service can be part of a name.
+func IsLabel(text string) bool { return label().MatchString(text) }
+
+// NamesOf returns how a client steers its jobs' lookups, or nil if it does not. m may be nil.
+func NamesOf(m *store.Member) *nat.Names {
+	if m == nil || m.DNS == nil || len(m.Subnets) == 0 {
+		return nil
+	}
+	return &nat.Names{Bridge: ClusterBridge, Agent: m.Subnets[0].Addr().Next(), Fallback: m.DNS.Resolver, Off: !m.DNS.Off.IsZero()}
+}
+
+// Resolvers returns the DNS settings of r, given those that it would have on a lone client.
+//
+// The agent is its only server, since musl asks all at once and takes the first denial. musl
+// gives a whole lookup no more than the timeout, which must cover an update of the agent.
+func Resolvers(m *store.Member, r *store.Record, host types.DNS) types.DNS {
+	names := NamesOf(m)
+	if names == nil || names.Off || r.Network.Bridge != ClusterBridge {
+		return host
+	}
+	dns := types.DNS{Nameservers: []string{kernel.NameServer(names.Agent.Is6()).String()}}
+	if IsLabel(r.Workload.Namespace) {
+		dns.Search = []string{r.Workload.Namespace + "." + ServiceZone}
+	}
+	if dns.Search = append(dns.Search, host.Search...); len(host.Search) == 0 && host.Domain != "" {
+		dns.Search = append(dns.Search, host.Domain)
+	}
+	dns.Search = slices.DeleteFunc(dns.Search, func(domain string) bool { return domain == "." }) // systemd-resolved's word for none
+	// With ndots:0, musl would not use the search list.
+	dns.Options = slices.DeleteFunc(slices.Clone(host.Options), func(option string) bool { return option == "ndots:0" || option == "trust-ad" })
+	dns.Options = slices.DeleteFunc(dns.Options, regexp.MustCompile(`^(timeout|attempts):`).MatchString)
+	dns.Options = append(dns.Options, "timeout:10", "attempts:4")
+	return dns
+}
+
+// nameServer returns the one that n's containers may have been given, or zero.
+func nameServer(s State, n *kernel.Network) netip.Addr {
+	names := NamesOf(s.Cluster.Member)
+	switch {
+	case n.Bridge != ClusterBridge:
+		return netip.Addr{}
+	case names != nil:
+		return kernel.NameServer(names.Agent.Is6())
+	case s.Cluster.Member == nil: // it is lost, and the table stays as it is
+		return kernel.NameServer(len(n.Prefixes(false)) == 0)
+	default:
+		return netip.Addr{}
+	}
+}
+
+// addNames gives p its share of the names' table.
+func (p *Part) addNames(s State) {
+	if p.names = NamesOf(s.Cluster.Member); p.names == nil || !OnCluster(s.Networks) {
+		p.names = nil
+		return
+	}
+	r, settings := p.Record, s.Cluster.Member.DNS
+	p.asker = nat.Asker{Owner: r.Name}
+	if r.Network.Bridge == ClusterBridge && r.OwnsLink() {
+		p.asker.Addrs, p.asker.Forwarded = kernel.Addrs(r.Addresses), mayForward(s, r)
+		if settings.Resolver.Is4() && settings.Resolver.IsLoopback() && p.Loopback == nil {
+			p.Loopback = []string{ClusterBridge}
+		}
+	}
+	if !settings.Local {
+		return
+	}
+	for _, e := range p.Ports {
+		b, _ := e.Binding()
+		answers := b.Host.Addr() == settings.Resolver || b.Host.Addr().IsUnspecified() && nat.Covers(settings.Resolver)
+		if b.Host.Port() == kernel.DNSPort && answers {
+			p.asker.Resolver = append(p.asker.Resolver, b)
+		}
+	}
+}
+
+// mayForward reports whether r's policies allow port 53 to the host or to the client's resolver.
+func mayForward(s State, r *store.Record) bool {
+	p, names := s.Policies, s.Cluster.Member.DNS
+	if p.Set == nil {
+		return !p.Lost
+	}
+	host := policy.Destination{Host: true, Protocol: policy.UDP, Port: kernel.DNSPort}
+	resolver := host
+	if names.Resolver.IsValid() {
+		resolver.Addr, resolver.Host = names.Resolver, names.Local
+		resolver.Outside = !names.Local && !inAny(s.ClusterRanges(), names.Resolver)
+	}
+	policies := limiting(p.Set, r)
+	return p.program().AllowsEgress(policies, host) || p.program().AllowsEgress(policies, resolver)
+}
+
+func (p Part) namesPart() []nft.Table {
+	if p.names == nil {
+		return nil
+	}
+	return []nft.Table{p.names.Part(p.asker)}
+}
+
+// namesTables returns none while the member or the policies are lost, so that the kernel's stays.
+func namesTables(s State, parts []Part, spared []string) []nft.Table {
+	names := NamesOf(s.Cluster.Member)
+	switch {
+	case OnCluster(s.Networks) && (s.Cluster.Member == nil || s.Policies.Lost):
+		return nil
+	case !OnCluster(s.Networks), names == nil:
+		return []nft.Table{{ID: nat.NamesTable}}
+	}
+	askers := make([]nat.Asker, len(parts))
+	for i, p := range parts {
+		askers[i] = p.asker
+	}
+	return []nft.Table{names.Describe(askers, s.Whole, spared)}
+}

@@ -1,0 +1,38 @@
+package store
+
+import (
+	"net/netip"
+	"time"
+)
+
+// DNS is how the cluster's jobs on this client look names up.
+type DNS struct {
+	// Resolver is the client's first, or the first that systemd-resolved asks. It is zero for none.
+	Resolver netip.Addr `json:"resolver,omitzero"`
+	// Local says that Resolver is an address of the client itself.
+	Local bool `json:"local,omitzero"`
+	// Off is when the agent stopped serving names. Jobs from before then still ask its address.
+	Off time.Time `json:"off,omitzero"`
+}
+
+// Service is one of Nomad's, as the agent last heard it.
+type Service struct {
+	Namespace     string         `json:"namespace"`
+	Name          string         `json:"name"`
+	Registrations []Registration `json:"registrations,omitempty"`
+}
+
+// Registration is one allocation's share of a service. Address may be a host's name, or empty.
+type Registration struct {
+	Allocation string `json:"allocation"`
+	Address    string `json:"address"`
+	Port       uint16 `json:"port"`
+}
+
+const servicesPath = ClusterDir + "/services.json"
+
+// LoadServices reads the services that this client's jobs have asked for.
+func LoadServices() ([]Service, error) { return loadList[Service](servicesPath) }
+
+// SaveServices writes them.
+func SaveServices(all []Service) error { return saveList(servicesPath, all) }
