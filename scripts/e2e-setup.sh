@@ -127,6 +127,7 @@ if [ -n "${bench:-}" ]; then
 else
 	"$(dirname "$0")/need.sh" ip iptables nft curl git dpkg
 	debian busybox-static busybox
+	debian musl-tools musl-gcc
 	debian lintian lintian
 
 	conda nomad 1.6.3 nomad=nomad-1.6

@@ -14,11 +14,15 @@ import (
 func newUfwSite(t *testing.T) *walledSite {
 	t.Helper()
 	s := newWalledSite(t)
-	s.host.InstallFirewall("ufw")
-	// Modules and some sysctls belong to the real machine.
-	s.host.Sh(`cp /usr/share/ufw/ufw.conf /usr/share/ufw/iptables/*.rules /etc/ufw
-		sed -i 's/^IPT_MODULES=.*/IPT_MODULES=""/; s|^IPT_SYSCTL=.*|IPT_SYSCTL=/dev/null|' /etc/default/ufw`)
+	installUfw(s.host)
 	return s
+}
+
+func installUfw(h *rig.Host) {
+	h.InstallFirewall("ufw")
+	// Modules and some sysctls belong to the real machine.
+	h.Sh(`cp /usr/share/ufw/ufw.conf /usr/share/ufw/iptables/*.rules /etc/ufw
+		sed -i 's/^IPT_MODULES=.*/IPT_MODULES=""/; s|^IPT_SYSCTL=.*|IPT_SYSCTL=/dev/null|' /etc/default/ufw`)
 }
 
 func TestUfw(t *testing.T) {

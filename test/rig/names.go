@@ -18,8 +18,7 @@ import (
 // NomadStandIn is as much of Nomad's API as the agent uses: Variables, and services by
 // name. Nomad itself takes a registration only from a client that runs the job.
 type NomadStandIn struct {
-	// Addr is for NOMAD_ADDR.
-	Addr string
+	host *Host
 
 	mu        sync.Mutex
 	index     uint64
@@ -31,21 +30,24 @@ type NomadStandIn struct {
 	requests int
 }
 
-// StartNomadStandIn serves on the node's IPv4 address.
-func (n *Node) StartNomadStandIn() *NomadStandIn {
-	n.t.Helper()
-	address := netip.AddrPortFrom(n.IPv4, 4646).String()
+// StartNomadStandIn serves on the host's IPv4 address.
+func (h *Host) StartNomadStandIn() *NomadStandIn {
+	h.t.Helper()
+	address := netip.AddrPortFrom(h.IPv4, 4646).String()
 	s := &NomadStandIn{
-		Addr: "http://" + address, index: 1,
+		host: h, index: 1,
 		variables: map[string]api.Variable{}, services: map[string][]api.ServiceRegistration{}, changed: map[string]uint64{},
 	}
 	var listener net.Listener
-	n.MustDo(func() (err error) { listener, err = net.Listen("tcp", address); return err })
+	h.MustDo(func() (err error) { listener, err = net.Listen("tcp", address); return err })
 	server := &http.Server{Handler: http.HandlerFunc(s.serve), ReadHeaderTimeout: time.Minute}
-	n.t.Cleanup(func() { server.Close() })
+	h.t.Cleanup(func() { server.Close() })
 	go func() { _ = server.Serve(listener) }()
 	return s
 }
+
+// Client is NomadServer.Client.
+func (s *NomadStandIn) Client(h *Host) *ClusterClient { return (&NomadServer{Host: s.host}).Client(h) }
 
 // Register replaces a service's registrations.
 func (s *NomadStandIn) Register(namespace, name string, all ...api.ServiceRegistration) {

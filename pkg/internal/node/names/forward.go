@@ -88,7 +88,7 @@ func (l fairListener) Accept() (net.Conn, error) {
 			return nil, err
 		}
 		if from := addrOf(conn.RemoteAddr()); l.quota.take(from) {
-			return countedConn{conn, sync.OnceFunc(func() { l.quota.give(from) })}, nil
+			return &countedConn{conn, sync.OnceFunc(func() { l.quota.give(from) })}, nil
 		}
 		conn.Close()
 	}
@@ -99,7 +99,7 @@ type countedConn struct {
 	release func()
 }
 
-func (c countedConn) Close() error {
+func (c *countedConn) Close() error {
 	c.release()
 	return c.Conn.Close()
 }
