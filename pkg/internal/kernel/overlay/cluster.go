@@ -87,6 +87,15 @@ func (c Cluster) Gateways() map[netip.Addr]netip.Addr {
 	return gateways
 }
 
+// without returns c less some of its peers' subnets.
+func (c Cluster) without(subnets []netip.Prefix) Cluster {
+	c.Peers = slices.Clone(c.Peers)
+	for i, peer := range c.Peers {
+		c.Peers[i].Subnets = slices.DeleteFunc(slices.Clone(peer.Subnets), func(s netip.Prefix) bool { return slices.Contains(subnets, s) })
+	}
+	return c
+}
+
 func (c Cluster) overlapsSelf(subnet netip.Prefix) bool {
 	return slices.ContainsFunc(c.Self.Subnets, subnet.Overlaps)
 }

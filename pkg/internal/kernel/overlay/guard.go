@@ -40,6 +40,7 @@ func (c Config) Guard(u Uplink) nft.Table {
 		beforeFilter = -10
 		relayedChain = "relayed"
 	)
+	c.Cluster = c.without(u.clashing) // their machines are no pods
 	nodes, pods, gateways := c.NodeAddrs(), c.PodSubnets(), c.Gateways()
 	var sets []nft.Set
 	for _, f := range nft.Families {

@@ -45,6 +45,8 @@ type Uplink struct {
 	addrs, gateways []netip.Addr
 	// links lead to the other nodes.
 	links []string
+	// clashing are the peers' subnets that hold an address of this host's networks.
+	clashing []netip.Prefix
 	// room is the largest packet that the tunnel carries whole, if that is under the pods' MTU.
 	room int
 }
@@ -97,6 +99,9 @@ func (p *Plan) chooseRoutes() {
 	}
 	for _, peer := range p.config.Peers {
 		for _, subnet := range peer.Subnets {
+			if _, held := p.facts.reserved.within(subnet); held {
+				p.Uplink.clashing = append(p.Uplink.clashing, subnet)
+			}
 			r, routed := p.route(peer, subnet)
 			switch r.Cause, r.Obstacle = p.obstacle(r, owners[subnet]); {
 			case !routed && !r.Via.IsValid():

@@ -67,3 +67,20 @@ func TestIPv4WorkloadsOnASmallIPv6Link(t *testing.T) {
 	meet(a, b)
 	a.await(1, 0, "")
 }
+
+func TestALANThatAPeerHasForItsSubnetStaysShutOut(t *testing.T) {
+	t.Parallel()
+	lan := rig.NewLAN(t)
+	a, b := newAgent(t, lan.Host("a"), 1), newAgent(t, lan.Host("b"), 2)
+	clashing := Node{Name: "clashing", Addrs: addrs("192.0.2.77 2001:db8:1::77"), Subnets: subnets(3)}
+	printer := lan.Client("printer")
+	for i, subnet := range clashing.Subnets {
+		own := subnet.Addr().Next().Next()
+		a.host.Sh("ip addr add %s/%d dev eth0 nodad", own, subnet.Bits())
+		printer.Sh("ip addr add %s/%d dev eth0 nodad; ip route add %s via %s src %[1]s", own.Next(), subnet.Bits(), a.Subnets[i], own)
+	}
+	start([]*agent{a, b}, clashing)
+	meet(a, b)
+	a.awaitMetric(`unreachable_node{node="clashing",cause="` + string(overlay.SubnetClash) + `"} 1`)
+	printer.Blocked(a.pod.Port(80)...)
+}
