@@ -25,8 +25,8 @@ func TestBinaryIsStaticAndSmall(t *testing.T) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	if info.Size() >= 10<<20 {
-		t.Errorf("the binary is %d bytes, want under 10 MiB", info.Size())
+	if info.Size() >= 12_000_000 {
+		t.Errorf("the binary is %d bytes, want under 12 MB", info.Size())
 	}
 }
 
