@@ -288,6 +288,13 @@ func TestNamesUnderEgressPolicy(t *testing.T) {
 	s.await(resolver, "example.test", dns.TypeA, "NXDOMAIN")
 	closed.MustDel(n.Conflist())
 	mustBeWhole(t, n.Host)
+	late := n.Allocation("late", "team-a", "closed")
+	s.await(late, dbName, dns.TypeA, db.IPv4)
+	if found := n.Diagnose().Findings; slices.ContainsFunc(found, func(f rig.Finding) bool { return f.Check != "policy" }) {
+		t.Errorf("doctor raised an alarm: %+v", found)
+	}
+	n.MustGangway("doctor", "--from", "team-a/closed", "--to", s.server.String()+"/udp")
+	late.MustDel(n.Conflist())
 
 	t.Log("dns=false leaves running jobs the client's resolver, and goes with the last of them")
 	n.RunAgent("--dns=false")
@@ -302,7 +309,7 @@ func TestNamesUnderEgressPolicy(t *testing.T) {
 		}
 		return nil
 	})
-	if given := n.Container("late").MustAdd(n.Conflist(), rig.Job("team-a", "late")).DNS; fmt.Sprint(given.Nameservers) != fmt.Sprint([]netip.Addr{s.Internet.IPv4}) {
+	if given := n.Container("last").MustAdd(n.Conflist(), rig.Job("team-a", "late")).DNS; fmt.Sprint(given.Nameservers) != fmt.Sprint([]netip.Addr{s.Internet.IPv4}) {
 		t.Errorf("with dns=false, a job is given %v", given)
 	}
 }

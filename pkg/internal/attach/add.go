@@ -212,7 +212,7 @@ func (a *addition) draft(tx *inventory.Tx, request *config.Request) *store.Recor
 	}
 	if a.resumed != nil {
 		r.Created, r.NoResolver = a.resumed.Created, a.resumed.NoResolver
-	} else if request.DNS.IsEmpty() && len(a.dns.Nameservers) == 0 {
+	} else if request.DNS.IsEmpty() && len(model.Resolvers(a.host.Member(), r, a.dns).Nameservers) == 0 {
 		r.NoResolver = request.IPAM.ResolvConf
 	}
 	return r
