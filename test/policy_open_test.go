@@ -60,7 +60,10 @@ func connectEnds(t *testing.T, client, server *rig.Node, target rig.Target, own 
 		server.MustDo(func() (err error) { far, err = dialer.Dial("udp", source); return err })
 	} else {
 		var listener net.Listener
-		server.MustDo(func() (err error) { listener, err = listening.Listen(t.Context(), "tcp", address.String()); return err })
+		// A process that another test is just starting holds a copy of the last listener.
+		rig.Eventually(t, kernelPatience, func() error {
+			return server.Do(func() (err error) { listener, err = listening.Listen(t.Context(), "tcp", address.String()); return err })
+		})
 		defer listener.Close()
 		near = client.Dial(target)
 		server.MustDo(func() (err error) { far, err = listener.Accept(); return err })

@@ -99,9 +99,7 @@ func (l *Listing) Outline(name string) Chain {
 	for _, r := range rules {
 		_, jumps := l.Chains[r.Target]
 		outline := ruleset.Rule{Comment: r.Value("--comment"), Target: r.Target, Jumps: jumps, Goto: r.Goto, Counted: true}
-		if out := r.Value("-o"); !strings.HasSuffix(out, "+") {
-			outline.Out = out
-		}
+		outline.In, outline.Out = oneLink(r.Value("-i")), oneLink(r.Value("-o"))
 		for _, o := range r.Matches {
 			switch {
 			case o.Name == "-m":
@@ -113,6 +111,14 @@ func (l *Listing) Outline(name string) Chain {
 		chain.Rules = append(chain.Rules, outline)
 	}
 	return chain
+}
+
+// oneLink returns the name of a link, or nothing for a pattern.
+func oneLink(name string) string {
+	if strings.HasSuffix(name, "+") {
+		return ""
+	}
+	return name
 }
 
 // Parse reads the output of iptables -S.
