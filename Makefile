@@ -122,7 +122,8 @@ test-upgrade: test-setup released agent
 .PHONY: e2e
 e2e: test-setup agent test-images
 	programs=$$(scripts/e2e-setup.sh) && \
-		PATH="$$PATH:$$programs" $(GOTEST) -tags e2e -timeout 30m -parallel 4 ./test/e2e $(TESTFLAGS)
+		PATH="$$PATH:$$programs" $(GOTEST) -tags e2e -timeout 30m -parallel 4 ./test/e2e $(TESTFLAGS) && \
+		PATH="$$PATH:$$programs" $(GOTEST) -tags e2e ./test $(TESTFLAGS) -run '^TestModelOfClusterPolicy$$'
 
 # NetworkPolicy against cyclonus's truth tables. For example: make conformance TESTFLAGS='-include named-port'
 .PHONY: conformance

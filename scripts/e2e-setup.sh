@@ -121,6 +121,7 @@ unpack() {
 
 conda kubernetes-server 1.34.3 kube-apiserver kube-controller-manager kube-scheduler
 conda etcd 3.4.16 etcd
+conda nomad 1.11.3 nomad=nomad-1.11
 if [ -n "${bench:-}" ]; then
 	"$(dirname "$0")/need.sh" curl
 	conda netavark 1.17.2 lib/podman/netavark=netavark
@@ -131,7 +132,6 @@ else
 	debian lintian lintian
 
 	conda nomad 1.6.3 nomad=nomad-1.6
-	conda nomad 1.11.3 nomad=nomad-1.11
 
 	unpack containerd containerd containerd-shim-runc-v2 ctr
 	unpack runc runc

@@ -20,6 +20,8 @@ import (
 // lsReport is the output of ls --json.
 type lsReport struct {
 	Attachments []listedAttachment `json:"attachments"`
+	// Clients is absent outside a Nomad cluster.
+	Clients []listedClient `json:"clients,omitempty"`
 }
 
 type listedAttachment struct {
@@ -65,7 +67,8 @@ func newLsCommand() *cobra.Command {
 		Short:   "List attachments, with their addresses and published ports",
 		Long: `List each attachment, oldest first, with its network, workload, addresses, published
 ports and age, and whether its container is alive. On a host with policies, list those
-that select it, and the packets that they dropped as ingress/egress. Filters must all match.`,
+that select it, and the packets that they dropped as ingress/egress. Filters must all match.
+In a Nomad cluster, list the allocations on the other clients too.`,
 		Example: `  gangway ls
   gangway ls --port 8080
   gangway ls --network mynet --json
@@ -87,25 +90,31 @@ that select it, and the packets that they dropped as ingress/egress. Filters mus
 		if err != nil {
 			return err
 		}
-		listed := slices.DeleteFunc(view.Attachments, func(a attach.Attachment) bool {
-			return *network != "" && a.Network.Name != *network ||
-				port.number != 0 && !slices.ContainsFunc(a.Ports, port.within) ||
-				within.IsValid() && !slices.ContainsFunc(a.Addresses, func(held kernel.Address) bool { return within.Contains(held.Prefix.Addr()) })
-		})
+		passes := func(on string, ports kernel.Ports, addrs []netip.Addr) bool {
+			return (*network == "" || on == *network) &&
+				(port.number == 0 || slices.ContainsFunc(ports, port.within)) &&
+				(!within.IsValid() || slices.ContainsFunc(addrs, within.Contains))
+		}
+		listed := slices.DeleteFunc(view.Attachments, func(a attach.Attachment) bool { return !passes(a.Network.Name, a.Ports, kernel.Addrs(a.Addresses)) })
+		cluster, clusterErr := attach.With((*attach.Host).Cluster)
+		clients := listClients(cluster, passes)
 		statuses, err := attach.With(func(h *attach.Host) (map[string]attach.PolicyStatus, error) { return h.Policies(listed...) })
 		if err != nil {
 			return err
 		}
 		p := newPrinter(cmd.OutOrStdout())
 		if *asJSON {
-			p.err = p.json(newLsReport(listed, statuses))
+			report := newLsReport(listed, statuses)
+			report.Clients = clients
+			p.err = p.json(report)
 		} else {
 			printAttachments(p, listed, statuses, time.Now())
+			printClients(p, clients)
 		}
 		if len(view.Unreadable) > 0 {
 			return fmt.Errorf("a newer gangway wrote the records of %s, which are left out; install that release again", strings.Join(view.Unreadable, ", "))
 		}
-		return p.err
+		return cmp.Or(p.err, clusterErr)
 	}
 	return cmd
 }
@@ -115,7 +124,7 @@ func newLsReport(attachments []attach.Attachment, statuses map[string]attach.Pol
 	for _, a := range attachments {
 		listed := listedAttachment{
 			ContainerID: a.ContainerID, IfName: a.IfName, Network: a.Network.Name, Workload: listedWorkload(a.Workload),
-			Addresses: []netip.Prefix{}, Ports: []listedPorts{}, Netns: a.Sandbox.Path, State: a.Life,
+			Addresses: []netip.Prefix{}, Ports: listPorts(a.Ports), Netns: a.Sandbox.Path, State: a.Life,
 		}
 		status := statuses[a.Name]
 		listed.Policies, listed.Audited = policyNames(status)
@@ -129,12 +138,17 @@ func newLsReport(attachments []attach.Attachment, statuses map[string]attach.Pol
 		for _, held := range a.Addresses {
 			listed.Addresses = append(listed.Addresses, held.Prefix)
 		}
-		for _, run := range a.Ports {
-			listed.Ports = append(listed.Ports, listedPorts{run.Protocol.String(), run.HostIP, run.HostPort, run.ContainerPort, run.Count})
-		}
 		report.Attachments = append(report.Attachments, listed)
 	}
 	return report
+}
+
+func listPorts(ports kernel.Ports) []listedPorts {
+	listed := []listedPorts{}
+	for _, run := range ports {
+		listed = append(listed, listedPorts{run.Protocol.String(), run.HostIP, run.HostPort, run.ContainerPort, run.Count})
+	}
+	return listed
 }
 
 func printAttachments(p *printer, attachments []attach.Attachment, statuses map[string]attach.PolicyStatus, now time.Time) {

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net/http"
 	"net/netip"
+	"regexp"
 	"strings"
 	"testing"
 	"time"
@@ -90,7 +91,7 @@ func TestClusterIsOneNetwork(t *testing.T) {
 	stranger := c.Client("stranger")
 	c.Internet.Serve(443)
 	web, rival := c.n1.Allocation("web", "team-a", "web"), c.n1.Allocation("rival", "team-b", "web")
-	db, far := c.n2.Allocation("db", "team-a", "db", rig.Publish(8080, 80)), c.n3.Allocation("far", "team-a", "db", rig.Publish(8080, 80))
+	db, far := c.n2.Allocation("db", "team-a", "db", rig.Publish(8080, 80)), c.n3.Allocation("far", "team-a", "db", rig.Publish(8080, 80), rig.Arg("NOMAD_GROUP_NAME", "primary"))
 	ways := map[string][]rig.Target{"db": append(db.Port(80), c.n2.Port(8080)...), "far": append(far.Port(80), c.n3.Port(8080)...)}
 
 	t.Log("allocations see each other's addresses, and only clients reach those")
@@ -125,6 +126,27 @@ func TestClusterIsOneNetwork(t *testing.T) {
 		}
 		return nil
 	})
+
+	t.Log("ls and doctor name the workloads on other clients")
+	if out := c.n1.MustGangway("ls", "--address", far.IPv4.String()); !regexp.MustCompile(`team-a/db +primary +far .* n3`).MatchString(out) {
+		t.Errorf("ls lacks the allocation on n3:\n%s", out)
+	}
+	for _, ask := range []struct {
+		on             *rig.ClusterClient
+		from, to, want string
+		status         int
+	}{
+		{c.n3, "team-a/web", "team-a/db/primary:80", "job team-a/web (container web, network cluster) on client n1", 0},
+		{c.n3, "team-b/web", "team-a/db/primary:80", `no policy allows it into group "primary" of job team-a/db`, 1},
+		{c.n1, "team-a/web", c.n3.IPv4.String() + ":8080", `it goes on to group "primary" of job team-a/db (container far, network cluster) on client n3`, 0},
+	} {
+		if out := ask.on.Gangway("doctor", "--from", ask.from, "--to", ask.to); out.ExitCode != ask.status || !strings.Contains(out.Stdout, ask.want) {
+			t.Errorf("doctor from %s to %s, want %q: %v", ask.from, ask.to, ask.want, out)
+		}
+	}
+	if out := c.n3.Gangway("doctor"); out.ExitCode != 0 {
+		t.Errorf("doctor: %v", out)
+	}
 
 	t.Log("a new allocation's first connection succeeds")
 	for i := range 3 {

@@ -189,14 +189,22 @@ func (a *agent) note(event node.Event) {
 	case node.Link:
 		a.noteLink(e)
 	case node.Address:
-		if e.Scope == unix.RT_SCOPE_UNIVERSE {
-			a.loop.Request(taskClaim, taskRoutes)
-		}
+		a.noteAddress(e)
 	case node.Route:
 		if mesh.Concerns(e.Protocol, e.Removed) {
 			a.loop.Request(taskClaim, taskRoutes)
 		}
 	}
+}
+
+func (a *agent) noteAddress(e node.Address) {
+	if e.Scope != unix.RT_SCOPE_UNIVERSE {
+		return
+	}
+	if e.Removed && a.Socket == "" {
+		a.servers.reconnect()
+	}
+	a.loop.Request(taskClaim, taskRoutes)
 }
 
 func (a *agent) noteLink(l node.Link) {

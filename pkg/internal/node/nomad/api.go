@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net/http"
 	"strings"
+	"sync"
 	"time"
 
 	"github.com/hashicorp/nomad/api"
@@ -24,7 +25,30 @@ const (
 )
 
 // servers is the Variables of Nomad's servers.
-type servers struct{ *api.Client }
+type servers struct {
+	*api.Client
+	// open has the cancel function of each request that is under way.
+	open *sync.Map
+}
+
+// request returns the context of one request.
+func (s servers) request(ctx context.Context, timeout time.Duration) (context.Context, func()) {
+	ctx, cancel := context.WithTimeout(ctx, timeout)
+	s.open.Store(ctx, cancel)
+	return ctx, func() {
+		s.open.Delete(ctx)
+		cancel()
+	}
+}
+
+// reconnect ends every connection, since one from an address that the host has lost would only hang.
+func (s servers) reconnect() {
+	s.open.Range(func(_, cancel any) bool {
+		cancel.(context.CancelFunc)()
+		return true
+	})
+	s.Close()
+}
 
 func connect(config *api.Config) (servers, error) {
 	config.Namespace = Namespace
@@ -32,7 +56,7 @@ func connect(config *api.Config) (servers, error) {
 	if err != nil {
 		return servers{}, fmt.Errorf("NOMAD_ADDR and its kin: %w", err)
 	}
-	return servers{client}, nil
+	return servers{client, &sync.Map{}}, nil
 }
 
 func hasStatus(err error, status int) bool {
@@ -52,7 +76,7 @@ func explain(verb, path string, err error) error {
 }
 
 func (s servers) get(ctx context.Context, endpoint string, into any) error {
-	ctx, cancel := context.WithTimeout(ctx, patience)
+	ctx, cancel := s.request(ctx, patience)
 	defer cancel()
 	_, err := s.Raw().Query(endpoint, into, new(api.QueryOptions).WithContext(ctx))
 	return err
@@ -75,7 +99,7 @@ var errRaced = errors.New("another client changed it meanwhile")
 
 // replace writes a Variable if it is still as old, which is nil for none. With no items, it deletes it.
 func (s servers) replace(ctx context.Context, path string, old *api.Variable, items api.VariableItems) (err error) {
-	ctx, cancel := context.WithTimeout(ctx, patience)
+	ctx, cancel := s.request(ctx, patience)
 	defer cancel()
 	v, options := &api.Variable{Namespace: Namespace, Path: path, Items: items}, new(api.WriteOptions).WithContext(ctx)
 	if old != nil {
@@ -93,7 +117,7 @@ func (s servers) replace(ctx context.Context, path string, old *api.Variable, it
 }
 
 func (s servers) list(ctx context.Context, prefix string, after uint64) ([]*api.VariableMetadata, uint64, error) {
-	ctx, cancel := context.WithTimeout(ctx, longPoll+longPoll/16+patience) // the servers add up to a sixteenth
+	ctx, cancel := s.request(ctx, longPoll+longPoll/16+patience) // the servers add up to a sixteenth
 	defer cancel()
 	all, meta, err := s.Variables().PrefixList(prefix, (&api.QueryOptions{WaitIndex: after, WaitTime: longPoll}).WithContext(ctx))
 	if err != nil {

@@ -25,7 +25,7 @@ func (e *exam) agents() []Finding {
 			found = append(found, warned(status.Warnings[name]))
 		}
 	}
-	return slices.Concat(fold(found), e.stoppedAgent())
+	return slices.Concat(fold(found), e.stoppedAgent(), e.stoppedNomadAgent())
 }
 
 func warned(w daemon.Warning) Finding {

@@ -12,6 +12,7 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/kernel"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nat"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/sockets"
+	"github.com/gangway-cni/gangway/pkg/internal/model"
 	"github.com/gangway-cni/gangway/pkg/internal/ops/trace"
 	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
@@ -40,12 +41,20 @@ func Connect(h *attach.Host, confDirs []string, q Question) ([]Path, error) {
 
 func (e *exam) connections(q Question) (paths []Path, err error) {
 	all := attach.View{Attachments: slices.Concat(e.view.Attachments, e.running)}
-	clients, fromErr := resolve(all, q.From)
-	servers, toErr := resolve(all, q.To)
+	cluster, err := e.host.Cluster()
+	e.failed(err)
+	remotes := cluster.Remotes()
+	clients, fromErr := resolve(all, remotes, q.From)
+	servers, toErr := resolve(all, remotes, q.To)
 	if err = cmp.Or(fromErr, toErr); err != nil {
 		return nil, err
 	}
-	if pairs := len(clients) * len(servers); pairs > mostPairs {
+	elsewhere := func(from, to end) bool { return from.remote != nil && to.remote != nil }
+	here := func(e end) bool { return e.remote == nil }
+	switch pairs := len(clients)*len(servers) - len(slices.DeleteFunc(slices.Clone(clients), here))*len(slices.DeleteFunc(slices.Clone(servers), here)); {
+	case pairs == 0:
+		return nil, EndError{fmt.Errorf("neither %s nor %s is on this client; run doctor on one of theirs", clients[0], servers[0])}
+	case pairs > mostPairs:
 		return nil, EndError{fmt.Errorf("those workloads have %d pairs of containers, and doctor follows at most %d; give a container's ID", pairs, mostPairs)}
 	}
 	if len(e.view.Networks) == 0 {
@@ -55,11 +64,14 @@ func (e *exam) connections(q Question) (paths []Path, err error) {
 	}
 	for _, from := range clients {
 		for _, to := range servers {
+			if elsewhere(from, to) {
+				continue
+			}
 			addr, err := aim(from, to)
 			if err != nil {
 				return nil, err
 			}
-			c := connection{exam: e, first: trace.Packet{Protocol: q.Protocol, Dst: netip.AddrPortFrom(addr, q.Port)}}
+			c := connection{exam: e, remotes: remotes, first: trace.Packet{Protocol: q.Protocol, Dst: netip.AddrPortFrom(addr, q.Port)}}
 			c.Path = Path{Port: config.Port{Protocol: q.Protocol, HostPort: q.Port}.String(), From: from.String(), To: c.first.Dst.String() + "/" + q.Protocol.String()}
 			c.follow(from, to)
 			paths = append(paths, c.Path)
@@ -78,6 +90,8 @@ type connection struct {
 	first trace.Packet
 	// client and server are nil for the host and for other machines.
 	client, server *store.Record
+	// remotes are the allocations on a cluster's other clients.
+	remotes []model.Remote
 }
 
 func (c *connection) follow(from, to end) {
@@ -96,6 +110,10 @@ func (c *connection) follow(from, to end) {
 	start := c.fromContainer
 	if len(from.attachments) == 0 {
 		start = c.fromAddress
+	}
+	if from.remote != nil { // aim has found that it has an address of that family
+		own := from.addresses()
+		from.addr = own[slices.IndexFunc(own, func(addr netip.Addr) bool { return addr.Is6() == c.first.Dst.Addr().Is6() })]
 	}
 	if !start(from) {
 		return
@@ -215,10 +233,10 @@ func (c *connection) policyDrops(t *trip) []Finding {
 		case v.Table.Table == nat.Inet:
 			f.Check, f.Remedy = "ingress-policy", "connect to a published port; or, if that is not meant, change ingressPolicy or ingressCIDRs in the conflist"
 		case base == "forward_ingress" && c.server != nil:
-			f.Network, f.Message, f.Details = c.server.Network.Name, fmt.Sprintf("no policy allows it into %s", c.server), []string{f.Message}
+			f.Network, f.Message, f.Details = c.server.Network.Name, fmt.Sprintf("no policy allows it into %s", withGroup(c.server)), []string{f.Message}
 			f.Remedy = fmt.Sprintf("if that is not meant, add an ingress rule for this client and port %d/%s to a policy that selects the server", t.forth.Dst.Port(), t.forth.Protocol)
 		case strings.HasSuffix(base, "_egress") && c.client != nil:
-			f.Network, f.Message, f.Details = c.client.Network.Name, fmt.Sprintf("no policy allows it out of %s", c.client), []string{f.Message}
+			f.Network, f.Message, f.Details = c.client.Network.Name, fmt.Sprintf("no policy allows it out of %s", withGroup(c.client)), []string{f.Message}
 			f.Remedy = fmt.Sprintf("if that is not meant, add an egress rule for %s to a policy that selects the client", t.forth.Dst)
 		default:
 			f.Remedy = "if that is not meant, `nft list ruleset` shows the rule and its purpose"
@@ -246,6 +264,8 @@ func (c *connection) arrive(t *trip) {
 		c.failed(err)
 		holds, found := listening("the host", []trace.Packet{p}, listeners)
 		c.step("listener", holds, found...)
+	case remoteAt(c.remotes, p.Dst.Addr()) != nil:
+		c.step("beyond", "", c.beyondClient(remoteAt(c.remotes, p.Dst.Addr()), p.Dst))
 	case at >= 0:
 		c.step("listener", "", c.vacant(c.view.Networks[at], p.Dst.Addr()))
 	case !t.forth.route.Discards:

@@ -90,7 +90,7 @@ func begin(h *attach.Host, view attach.View, running []attach.Attachment, confDi
 }
 
 func (e *exam) readRules() (err error) {
-	e.tracer, err = trace.New(e.host.Ruleset(), nat.Inet.Name, model.PolicyTable, overlay.PolicyTable, overlay.GuardTable.Name)
+	e.tracer, err = trace.New(e.host.Ruleset(), nat.Inet.Name, nat.ClusterTable.Name, model.PolicyTable, overlay.PolicyTable, overlay.GuardTable.Name)
 	return err
 }
 

@@ -9,6 +9,7 @@ import (
 
 	"github.com/gangway-cni/gangway/pkg/internal/attach"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel"
+	"github.com/gangway-cni/gangway/pkg/internal/model"
 	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
@@ -22,6 +23,8 @@ type EndError struct{ error }
 type end struct {
 	attachments []attach.Attachment
 	addr        netip.Addr
+	// remote is set in place of attachments for an allocation on another client.
+	remote *model.Remote
 }
 
 // WorkloadName returns what `gangway ls` calls the workload of r.
@@ -30,7 +33,7 @@ func WorkloadName(r *store.Record) string {
 }
 
 // resolve returns the ends that text names. Containers that are alive hide those that are not.
-func resolve(view attach.View, text string) ([]end, error) {
+func resolve(view attach.View, remotes []model.Remote, text string) ([]end, error) {
 	matching := func(match func(attach.Attachment) bool) []attach.Attachment {
 		found := slices.DeleteFunc(slices.Clone(view.Attachments), func(a attach.Attachment) bool { return !match(a) })
 		if slices.ContainsFunc(found, func(a attach.Attachment) bool { return a.Life == attach.Alive }) {
@@ -42,14 +45,14 @@ func resolve(view attach.View, text string) ([]end, error) {
 		if addr = addr.Unmap(); addr.Zone() != "" || !addr.IsGlobalUnicast() && !addr.IsLoopback() && (addr.Is6() || !addr.IsLinkLocalUnicast()) {
 			return nil, EndError{fmt.Errorf("doctor cannot follow %s; give one machine's address, and for IPv6 not a link-local one", text)}
 		}
-		return []end{{matching(func(a attach.Attachment) bool { return a.Holds(addr) }), addr}}, nil
+		return []end{{matching(func(a attach.Attachment) bool { return a.Holds(addr) }), addr, remoteAt(remotes, addr)}}, nil
 	}
 	identified, err := view.Identify(text)
 	if err != nil {
 		return nil, EndError{err}
 	}
 	found := matching(func(a attach.Attachment) bool {
-		return WorkloadName(a.Record) == text || len(identified) > 0 && a.ContainerID == identified[0].ContainerID
+		return WorkloadName(a.Record) == text || isCalled(a.Record, text) || len(identified) > 0 && a.ContainerID == identified[0].ContainerID
 	})
 	var ends []end
 	for _, a := range found {
@@ -59,7 +62,7 @@ func resolve(view attach.View, text string) ([]end, error) {
 		}
 		ends[at].attachments = append(ends[at].attachments, a)
 	}
-	if ends == nil {
+	if ends = append(ends, remoteEnds(remotes, text, ends == nil)...); ends == nil {
 		return nil, EndError{fmt.Errorf("%q is no address, and no workload or container that `gangway ls` lists", text)}
 	}
 	return ends, nil
@@ -67,7 +70,10 @@ func resolve(view attach.View, text string) ([]end, error) {
 
 func (e end) String() string {
 	if len(e.attachments) > 0 {
-		return e.attachments[0].String()
+		return withGroup(e.attachments[0].Record)
+	}
+	if e.remote != nil {
+		return describeRemote(e.remote)
 	}
 	return e.addr.String()
 }
@@ -75,6 +81,9 @@ func (e end) String() string {
 func (e end) addresses() []netip.Addr {
 	if e.addr.IsValid() {
 		return []netip.Addr{e.addr}
+	}
+	if e.remote != nil {
+		return slices.Clone(e.remote.Addrs)
 	}
 	var all []netip.Addr
 	for _, a := range e.attachments {
