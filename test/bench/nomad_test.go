@@ -14,6 +14,7 @@ import (
 	"strconv"
 	"strings"
 	"sync/atomic"
+	"syscall"
 	"testing"
 	"time"
 
@@ -41,7 +42,7 @@ func (s *simulation) publish(n, count int) {
 	var allocations []any
 	for i := range count {
 		var ports []any
-		for _, protocol := range []string{"tcp", "udp"} {
+		for _, protocol := range []int{syscall.IPPROTO_TCP, syscall.IPPROTO_UDP} {
 			ports = append(ports, map[string]any{"protocol": protocol, "hostPort": 20000 + 7*i, "containerPort": 80, "count": 1})
 		}
 		allocations = append(allocations, map[string]any{

@@ -16,14 +16,20 @@ import (
 // ClusterTable keeps a job's identity at the ports that a cluster's other clients publish.
 //
 // The caller's client translates such a port straight to its allocation, so both
-// policies see the real ends. A port that it has not heard of yet is masqueraded like
-// any other of that client's, and would pass for the caller's client. So what jobs send
-// to other clients leaves with a low hop limit, and no published port takes that.
+// policies see the real ends. A job's packet to a port that it has not heard of yet is
+// masqueraded, and would pass for the client's own. So such packets leave with a low
+// hop limit, and no published port takes those.
 var ClusterTable = ruleset.Table{Family: unix.NFPROTO_INET, Name: "gangway_cluster"}
 
-// jobHopLimit is more than the hops between two clients, and less than what is left
-// of the usual 64 after a trip across the internet.
-const jobHopLimit = 24
+// Either client may not have heard of the other yet, so there are two hop limits.
+const (
+	// toClient is for a packet to a known client, and is refused whatever its source. It is
+	// less than what a trip across the internet leaves of the usual 64.
+	toClient = 24
+	// toAnyone is for the rest, and is refused from a known client. It is enough for such a
+	// trip, and less than what a client's own packets have left at another.
+	toAnyone = 40
+)
 
 func (f family) remotePorts(p config.Protocol) nft.Set {
 	endpoint := nft.Type{f.AddrType, nftables.TypeInetService}
@@ -57,7 +63,8 @@ func DescribeCluster(bridge string, clients []netip.Addr, ports []Binding, whole
 		table.Sets[i].Declared = whole
 	}
 	from, original := nft.From(is, bridge), nft.Ct(expr.CtKeyDIRECTION, 1).Compare(is, 0)
-	var translate, forward []nft.Rule
+	const leavingChain, arrivingChain = "leaving", "arriving"
+	var translate, leaving, arriving []nft.Rule
 	for _, f := range families {
 		set := nft.Set{Name: "clients" + f.Suffix(), Key: nft.Type{f.AddrType}, Declared: true}
 		for _, addr := range clients {
@@ -70,14 +77,22 @@ func DescribeCluster(bridge string, clients []netip.Addr, ports []Binding, whole
 			translate = append(translate, nft.NewRule("other clients' "+p.String()+" ports",
 				from, f.Only(), nft.Protocol(uint8(p)), f.DNATByMap(f.remotePorts(p).Name, f.Dst(), nft.Dport)))
 		}
-		forward = append(forward,
-			nft.NewRule("from a job to another client", from, f.Only(), nft.In(set.Name, f.Dst()), original,
-				f.hopLimit().Compare(expr.CmpOpGt, jobHopLimit), f.setHopLimit(jobHopLimit)),
-			nft.NewRule("a job that would pass for its client", f.Only(), f.hopLimit().Compare(expr.CmpOpLte, jobHopLimit),
-				nft.To(is, bridge), nft.From(isNot, bridge), original, nft.CtDNAT(), nft.Counter(), nft.Drop()))
+		atMost := func(hops uint8) nft.Phrase { return slices.Concat(f.Only(), f.hopLimit().Compare(expr.CmpOpLte, hops)) }
+		leaving = append(leaving,
+			nft.NewRule("to another client", f.Only(), nft.In(set.Name, f.Dst()), f.lowerHopLimit(toClient)),
+			nft.NewRule("to anyone", f.Only(), f.lowerHopLimit(toAnyone)))
+		arriving = append(arriving,
+			nft.NewRule("a job that would pass for its client", atMost(toClient), nft.Counter(), nft.Drop()),
+			nft.NewRule("a job whose client has not heard of this one", atMost(toAnyone), nft.In(set.Name, f.Src()), nft.Counter(), nft.Drop()))
+	}
+	forward := []nft.Rule{
+		nft.NewRule("from a job", from, nft.To(isNot, bridge), original, nft.Goto(leavingChain)),
+		nft.NewRule("to a published port", nft.CtDNAT(), original, nft.To(is, bridge), nft.From(isNot, bridge), nft.Goto(arrivingChain)),
 	}
 	table.Provides = "jobs' identity at other clients' ports"
 	table.Chains = []nft.Chain{
+		{Name: leavingChain, Rules: leaving},
+		{Name: arrivingChain, Rules: arriving},
 		{Name: "prerouting", Type: "nat", Hook: unix.NF_INET_PRE_ROUTING, Priority: DNATPriority + 1, Rules: translate},
 		{Name: "forward", Type: "filter", Hook: unix.NF_INET_FORWARD, Priority: -11, Rules: forward},
 	}
@@ -93,6 +108,10 @@ func (f family) hopLimit() nft.Field {
 		return nft.Payload(expr.PayloadBaseNetworkHeader, hopLimitOffset6, 1)
 	}
 	return nft.Payload(expr.PayloadBaseNetworkHeader, hopLimitOffset4, 1)
+}
+
+func (f family) lowerHopLimit(hops uint8) nft.Phrase {
+	return slices.Concat(f.hopLimit().Compare(expr.CmpOpGt, hops), f.setHopLimit(hops))
 }
 
 // setHopLimit is "ip ttl set hops" or "ip6 hoplimit set hops". A checksum follows only whole pairs of bytes.
