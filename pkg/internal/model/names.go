@@ -2,9 +2,8 @@ package model
 
 import (
 	"net/netip"
-	"regexp"
 	"slices"
-	"sync"
+	"strings"
 
 	"github.com/containernetworking/cni/pkg/types"
 
@@ -18,10 +17,11 @@ import (
 // ServiceZone ends the name of each of Nomad's services.
 const ServiceZone = "service.nomad"
 
-var label = sync.OnceValue(func() *regexp.Regexp { return regexp.MustCompile(`^[A-Za-z0-9-]{1,63}$`) })
-
 // IsLabel reports whether a namespace or a service can be part of a name.
-func IsLabel(text string) bool { return label().MatchString(text) }
+func IsLabel(text string) bool {
+	const allowed = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789-"
+	return text != "" && len(text) <= 63 && strings.Trim(text, allowed) == ""
+}
 
 // NamesOf returns how a client steers its jobs' lookups, or nil if it does not. m may be nil.
 func NamesOf(m *store.Member) *nat.Names {
@@ -48,9 +48,10 @@ func Resolvers(m *store.Member, r *store.Record, host types.DNS) types.DNS {
 		dns.Search = append(dns.Search, host.Domain)
 	}
 	dns.Search = slices.DeleteFunc(dns.Search, func(domain string) bool { return domain == "." }) // systemd-resolved's word for none
-	// With ndots:0, musl would not use the search list.
-	dns.Options = slices.DeleteFunc(slices.Clone(host.Options), func(option string) bool { return option == "ndots:0" || option == "trust-ad" })
-	dns.Options = slices.DeleteFunc(dns.Options, regexp.MustCompile(`^(timeout|attempts):`).MatchString)
+	dns.Options = slices.DeleteFunc(slices.Clone(host.Options), func(option string) bool {
+		name, _, _ := strings.Cut(option, ":")
+		return slices.Contains([]string{"timeout", "attempts", "trust-ad"}, name) || option == "ndots:0" // with which musl has no search list
+	})
 	dns.Options = append(dns.Options, "timeout:10", "attempts:4")
 	return dns
 }

@@ -151,7 +151,8 @@ func (c *services) remove(s service) {
 func (c *services) follow(ctx context.Context, s service, e *entry) {
 	tried := sync.OnceFunc(func() { close(e.tried) })
 	defer tried()
-	for index, wait := uint64(0), time.Duration(0); ctx.Err() == nil; time.Sleep(wait) {
+	for index := uint64(0); ctx.Err() == nil; {
+		wait := retryPause
 		var registrations []store.Registration
 		var err error
 		select {
@@ -161,7 +162,6 @@ func (c *services) follow(ctx context.Context, s service, e *entry) {
 			wait = pause
 		default:
 			registrations, index, err = c.fetch(ctx, s, 0)
-			wait = retryPause
 		}
 		c.mu.Lock()
 		if err != nil && ctx.Err() == nil && !e.known && !e.failing {
@@ -174,6 +174,7 @@ func (c *services) follow(ctx context.Context, s service, e *entry) {
 		}
 		c.mu.Unlock()
 		tried()
+		time.Sleep(wait)
 	}
 }
 
