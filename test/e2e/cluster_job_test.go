@@ -185,6 +185,7 @@ func TestOneJob(t *testing.T) {
 		rival.Blocked(ways...)
 	}
 	keptApart(db, c.n3, 8080)
+	c.findsNames(t)
 
 	t.Log("a rolling update")
 	db.Release()
