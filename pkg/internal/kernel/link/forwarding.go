@@ -125,6 +125,10 @@ func forwardIPv6() error {
 	if err := switchIPv6(names, "0", forContainers); err != nil {
 		return err
 	}
+	// A link's own setting does not decide what is forwarded. With 0, a link that comes later hears its router.
+	if err := ipv6("default", "forwarding").replace(forContainers, "0"); err != nil {
+		return err
+	}
 	// The kernel reports only a change to or from 0. So lo's tells the watcher when someone asks for a router.
 	return ipv6("lo", "forwarding").replace(forContainers, "0")
 }
