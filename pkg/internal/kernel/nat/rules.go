@@ -52,6 +52,7 @@ func inetChains(all []*kernel.Network) []nft.Chain {
 			nft.NewRule("127.0.0.1 is for the host alone", ip4.Only(), ip4.Daddr(is, loopback4), nft.Return()),
 			nft.NewRule("ports, from outside", nft.ToLocalAddress(), nft.Jump(publishChain))),
 		hooked("output", "nat", unix.NF_INET_LOCAL_OUT, DNATPriority,
+			nft.NewRule("begins on the host", nft.SetCtLabel(outputLabel)),
 			nft.NewRule("ports, from the host", nft.ToLocalAddress(), nft.Jump(publishChain))),
 		hooked("sources", "filter", unix.NF_INET_PRE_ROUTING, -90, sources(networks)...),
 		hooked("input", "filter", unix.NF_INET_LOCAL_IN, -10, notForTheHost(networks)...),

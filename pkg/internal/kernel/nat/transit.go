@@ -17,6 +17,10 @@ import (
 // Docker, libvirt and most VPN servers do, it means to have routed.
 const transitChain = "transit"
 
+// outputLabel is the conntrack label of a flow that began in the host's output hook. From a VRF
+// or an ipvlan link, nothing else tells such a flow from a routed one in postrouting.
+const outputLabel = 111
+
 // NoRouterChain counts and drops what the host does not route in one family.
 func NoRouterChain(ipv6 bool) string {
 	if ipv6 {
@@ -65,6 +69,7 @@ func transit(all []*kernel.Network) []nft.Rule {
 	}
 	// These name a link that they came in by, though the host did not route them.
 	rules = append(rules,
+		nft.NewRule("began on the host", nft.CtLabel(outputLabel), nft.Accept()),
 		nft.NewRule("the host's tunnels", nft.FromLocalAddress(), nft.Accept()),
 		nft.NewRule("IPVS", nft.ToLocalAddress(), nft.Accept()),
 		nft.NewRule("neighbour discovery", ip6.Only(), nft.Payload(expr.PayloadBaseNetworkHeader, 7, 1).Compare(is, 255), nft.Accept()))
