@@ -12,6 +12,7 @@ import (
 // The kernel notes each local UDP port that a flow goes to, so that the ADD of any
 // other port need not look for flows. A port is noted by itself until seenSet is
 // full, and then as one of a block of 256. So a scan cannot grow the ruleset far.
+// Flows that begin from a local port are not noted, as they would soon fill seenSet.
 const (
 	seenChain = "note_udp"
 	seenSet   = "udp_seen"
