@@ -6,9 +6,9 @@
 #   nomad job run gangway.nomad.hcl
 
 variable "agent" {
-  description = "The path of gangway-agent on the clients"
+  description = "The path of gangway-agent on the clients, or its name in Nomad's PATH"
   type        = string
-  default     = "/usr/bin/gangway-agent"
+  default     = "gangway-agent"
 }
 
 variable "cidrs" {

@@ -121,15 +121,15 @@ func runGangway(args []string) error {
 }
 
 // setUpProcess sets the log and the collector up for a life as a daemon.
-func setUpProcess() {
+func setUpProcess(gcPercent int) {
 	slog.SetDefault(slog.New(slog.NewTextHandler(os.Stderr, nil)))
 	if os.Getenv("GOGC") == "" {
-		debug.SetGCPercent(50) // every node pays for the agent's memory, and it is mostly idle
+		debug.SetGCPercent(gcPercent) // every node pays for the agent's memory, and it is mostly idle
 	}
 }
 
 func run(s settings) (err error) {
-	setUpProcess()
+	setUpProcess(50)
 	klog.SetSlogLogger(slog.Default())
 	if s.Plugin, err = pluginPath(); err != nil {
 		return err

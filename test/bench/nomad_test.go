@@ -125,6 +125,10 @@ func TestNomadCluster(t *testing.T) {
 		lone: rig.Conflist("mynet", `"iptablesAdminChainName": "NOMAD-ADMIN", "capabilities": {"portMappings": true},
 			"ipam": {"ranges": [[{"subnet": "172.22.0.0/24"}], [{"subnet": "fd00:22::/64"}]], "resolvConf": "/etc/resolv.conf"}`),
 	}
+	// Every client has a connection to its server. With none, an ADD would skip its walk of conntrack.
+	lone.Container("first").MustAdd(conflists[lone])
+	server.Serve(9000)
+	lone.Dial(rig.TCP(server.IPv4, 9000))
 	made := 0
 	timeAdds := func() (inCluster, alone float64) {
 		times := map[*rig.ClusterClient]samples{}

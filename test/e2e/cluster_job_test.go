@@ -106,7 +106,7 @@ func (c *jobCluster) submit(job, clients, driver, mode string, port int) {
 	config := map[string]string{
 		"docker":   `image = "busybox:1"`,
 		"exec":     "command = \"/bin/busybox\"\nargs = [\"sleep\", \"3600\"]",
-		"raw_exec": "command = \"/bin/sleep\"\nargs = [\"3600\"]",
+		"raw_exec": "command = \"sleep\"\nargs = [\"3600\"]",
 	}
 	c.server.WriteFile("/run/job.nomad.hcl", fmt.Sprintf(`
 		job %q {
@@ -118,6 +118,7 @@ func (c *jobCluster) submit(job, clients, driver, mode string, port int) {
 			group "main" {
 				update { min_healthy_time = "0s" }
 				migrate { min_healthy_time = "0s" }
+				restart { delay = "1s" }
 				network {
 					mode = %q
 					port "http" {
@@ -199,6 +200,13 @@ func TestOneJob(t *testing.T) {
 	c.admin("node", "eligibility", "-enable", c.nodeID(c.n2))
 	c.admin("node", "drain", "-enable", "-yes", "-detach", c.nodeID(c.n3))
 	db = c.enter("team-a/db", c.n2)
+	keptApart(db, c.n2, 8082)
+
+	t.Log("a bridge job comes back to the cluster after dockerd restarts")
+	web.Release()
+	c.n1.restartDocker()
+	resumed := c.n1.awaitDocker("team-a/web").Node
+	resumed.IPv6, web = web.IPv6, resumed
 	keptApart(db, c.n2, 8082)
 
 	t.Log("a client that is cut off from the server reboots")

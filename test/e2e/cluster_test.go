@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net/http"
 	"net/netip"
+	"os/exec"
 	"regexp"
 	"strings"
 	"testing"
@@ -88,6 +89,7 @@ const tenantsAndOutside = `"select": {"namespace": "team-*"}, "ingress": [{"from
 func TestClusterIsOneNetwork(t *testing.T) {
 	t.Parallel()
 	c := newAgentCluster(t)
+	watcher := c.n2.Start(exec.Command(rig.Gangway(t), "repair", "--watch"))
 	stranger := c.Client("stranger")
 	c.Internet.Serve(443)
 	web, rival := c.n1.Allocation("web", "team-a", "web"), c.n1.Allocation("rival", "team-b", "web")
@@ -205,6 +207,9 @@ func TestClusterIsOneNetwork(t *testing.T) {
 		if log := n.AgentLog(); strings.Contains(log, "mended") {
 			t.Errorf("the agent on %s took a change for damage", n.Name)
 		}
+	}
+	if out := watcher.Kill(); strings.Contains(out.Stdout+out.Stderr, "gangway_") {
+		t.Errorf("the watcher took the agent's work for damage: %v", out)
 	}
 	saved := c.n2.Run("nft-0.9.8", "list", "table", "inet", "gangway_cluster")
 	stranger.WriteFile("/run/saved.nft", saved)
