@@ -26,7 +26,9 @@ func TestDockerStartsAfterTheFirstADD(t *testing.T) {
 	web.MustAdd(rig.Conflist("mynet", `"ipam": {"ranges": [[{"subnet": "10.77.3.0/25"}], [{"subnet": "fd77::/64"}]]}`), rig.Publish(8080, 80))
 	host.startDocker()
 	id := strings.TrimSpace(host.docker("run", "--detach", "--publish", "8081:80", "busybox:1"))
-	inspect := func(field string) string { return strings.TrimSpace(host.docker("inspect", "--format", "{{"+field+"}}", id)) }
+	inspect := func(field string) string {
+		return strings.TrimSpace(host.docker("inspect", "--format", "{{"+field+"}}", id))
+	}
 	theirs := host.Enter("theirs", "/proc/"+inspect(".State.Pid")+"/ns/net")
 	theirs.IPv4 = netip.MustParseAddr(inspect(".NetworkSettings.IPAddress"))
 	theirs.Serve(80)
