@@ -226,8 +226,13 @@ func (c *connection) bridgeFaults(n *kernel.Network, t *trip) []Finding {
 
 // policyDrops explains the verdicts of gangway's own tables.
 func (c *connection) policyDrops(t *trip) []Finding {
+	drops := t.forth.dropsBy(true)
+	// A connection that is surely refused has no reply.
+	if !slices.ContainsFunc(drops, func(v trace.Verdict) bool { return !v.Unsure }) {
+		drops = append(drops, t.back.dropsBy(true)...)
+	}
 	var found []Finding
-	for _, v := range append(t.forth.dropsBy(true), t.back.dropsBy(true)...) {
+	for _, v := range drops {
 		f := Finding{Check: "policy", Severity: Fault, Effect: "the connection gets no answer", Message: "gangway drops it, by " + locate(v)}
 		switch base := v.Path[0].Chain; {
 		case v.Table.Table == nat.Inet:
