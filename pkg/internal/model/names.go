@@ -28,7 +28,17 @@ func NamesOf(m *store.Member) *nat.Names {
 	if m == nil || m.DNS == nil || len(m.Subnets) == 0 {
 		return nil
 	}
-	return &nat.Names{Bridge: ClusterBridge, Agent: m.Subnets[0].Addr().Next(), Fallback: m.DNS.Resolver, Off: !m.DNS.Off.IsZero()}
+	return &nat.Names{Bridge: ClusterBridge, Agent: m.Subnets[0].Addr().Next(), Fallback: fallback(m).Addr, Off: !m.DNS.Off.IsZero()}
+}
+
+// fallback returns the first resolver of the name server's family, or zero. DNAT keeps a packet's family.
+func fallback(m *store.Member) store.Resolver {
+	for _, resolver := range m.DNS.Resolvers {
+		if resolver.Addr.Is6() == m.Subnets[0].Addr().Is6() {
+			return resolver
+		}
+	}
+	return store.Resolver{}
 }
 
 // Resolvers returns the DNS settings of r, given those that it would have on a lone client.
@@ -77,40 +87,40 @@ func (p *Part) addNames(s State) {
 		p.names = nil
 		return
 	}
-	r, settings := p.Record, s.Cluster.Member.DNS
+	r, resolver := p.Record, fallback(s.Cluster.Member)
 	p.asker = nat.Asker{Owner: r.Name}
 	if r.Network.Bridge == ClusterBridge && r.OwnsLink() {
 		p.asker.Addrs, p.asker.Forwarded = kernel.Addrs(r.Addresses), mayForward(s, r)
-		if settings.Resolver.Is4() && settings.Resolver.IsLoopback() && p.Loopback == nil {
+		if resolver.Addr.IsLoopback() && p.Loopback == nil {
 			p.Loopback = []string{ClusterBridge}
 		}
 	}
-	if !settings.Local {
+	if !resolver.Local {
 		return
 	}
 	for _, e := range p.Ports {
 		b, _ := e.Binding()
-		answers := b.Host.Addr() == settings.Resolver || b.Host.Addr().IsUnspecified() && nat.Covers(settings.Resolver)
+		answers := b.Host.Addr() == resolver.Addr || b.Host.Addr().IsUnspecified() && nat.Covers(resolver.Addr)
 		if b.Host.Port() == kernel.DNSPort && answers {
 			p.asker.Resolver = append(p.asker.Resolver, b)
 		}
 	}
 }
 
-// mayForward reports whether r's policies allow port 53 to the host or to the client's resolver.
+// mayForward reports whether r's policies allow port 53 to the host or to one of the client's resolvers.
 func mayForward(s State, r *store.Record) bool {
 	p, names := s.Policies, s.Cluster.Member.DNS
 	if p.Set == nil {
 		return !p.Lost
 	}
 	host := policy.Destination{Host: true, Protocol: policy.UDP, Port: kernel.DNSPort}
-	resolver := host
-	if names.Resolver.IsValid() {
-		resolver.Addr, resolver.Host = names.Resolver, names.Local
-		resolver.Outside = !names.Local && !inAny(s.ClusterRanges(), names.Resolver)
-	}
 	policies := limiting(p.Set, r)
-	return p.program().AllowsEgress(policies, host) || p.program().AllowsEgress(policies, resolver)
+	return p.program().AllowsEgress(policies, host) || slices.ContainsFunc(names.Resolvers, func(resolver store.Resolver) bool {
+		to := host
+		to.Addr, to.Host = resolver.Addr, resolver.Local
+		to.Outside = !resolver.Local && !inAny(s.ClusterRanges(), resolver.Addr)
+		return p.program().AllowsEgress(policies, to)
+	})
 }
 
 func (p Part) namesPart() []nft.Table {

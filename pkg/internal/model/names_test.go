@@ -11,8 +11,8 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
-func memberWith(dns store.DNS) *store.Member {
-	m := &store.Member{DNS: &dns, Ranges: []netip.Prefix{netip.MustParsePrefix("10.46.0.0/16")}}
+func memberWith(resolvers ...store.Resolver) *store.Member {
+	m := &store.Member{DNS: &store.DNS{Resolvers: resolvers}, Ranges: []netip.Prefix{netip.MustParsePrefix("10.46.0.0/16")}}
 	m.Subnets = []netip.Prefix{netip.MustParsePrefix("10.46.1.0/24")}
 	return m
 }
@@ -24,10 +24,10 @@ func clusterJob(namespace string) *store.Record {
 }
 
 func TestOnlyPort53ToTheHostOrItsResolverAllowsOtherNames(t *testing.T) {
-	resolvers := []store.DNS{
-		{Resolver: netip.MustParseAddr("192.0.2.1")},
-		{Resolver: netip.MustParseAddr("127.0.0.1"), Local: true},
-		{Resolver: netip.MustParseAddr("10.46.2.9")},
+	resolvers := [][]store.Resolver{
+		{{Addr: netip.MustParseAddr("192.0.2.1")}},
+		{{Addr: netip.MustParseAddr("127.0.0.1"), Local: true}},
+		{{Addr: netip.MustParseAddr("127.0.0.1"), Local: true}, {Addr: netip.MustParseAddr("10.46.2.9")}},
 		{},
 	}
 	// Each of want's letters is for one of resolvers.
@@ -48,13 +48,13 @@ func TestOnlyPort53ToTheHostOrItsResolverAllowsOtherNames(t *testing.T) {
 		set, err := files.Parse([]files.Source{{Path: "a.json", Data: []byte(`{"policies": [{"name": "p", "select": {"namespace": "a"}, ` + rules + `}]}`)}})
 		must(t, err)
 		for i, resolver := range resolvers {
-			s := State{Policies: NewPolicies(set, "digest"), Cluster: Cluster{Member: memberWith(resolver)}}
+			s := State{Policies: NewPolicies(set, "digest"), Cluster: Cluster{Member: memberWith(resolver...)}}
 			if got := mayForward(s, clusterJob("a")); got != (want[i] == 'y') {
-				t.Errorf("with %s and the resolver %s: %v", rules, resolver.Resolver, got)
+				t.Errorf("with %s and the resolvers %v: %v", rules, resolver, got)
 			}
 		}
 	}
-	if mayForward(State{Policies: Policies{Lost: true}, Cluster: Cluster{Member: memberWith(resolvers[0])}}, clusterJob("a")) {
+	if mayForward(State{Policies: Policies{Lost: true}, Cluster: Cluster{Member: memberWith(resolvers[0]...)}}, clusterJob("a")) {
 		t.Error("lost policies allow other names")
 	}
 }
@@ -65,7 +65,7 @@ func TestAJobIsGivenTheAgentAlone(t *testing.T) {
 		"team-a":             "{[169.254.46.53]  [team-a.service.nomad corp] [edns0 timeout:10 attempts:4]}",
 		"a\nnameserver evil": "{[169.254.46.53]  [corp] [edns0 timeout:10 attempts:4]}",
 	} {
-		if got := fmt.Sprint(Resolvers(memberWith(store.DNS{}), clusterJob(namespace), host)); got != want {
+		if got := fmt.Sprint(Resolvers(memberWith(), clusterJob(namespace), host)); got != want {
 			t.Errorf("in the namespace %q: %s, want %s", namespace, got, want)
 		}
 	}

@@ -7,12 +7,17 @@ import (
 
 // DNS is how the cluster's jobs on this client look names up.
 type DNS struct {
-	// Resolver is the client's first, or the first that systemd-resolved asks. It is zero for none.
-	Resolver netip.Addr `json:"resolver,omitzero"`
-	// Local says that Resolver is an address of the client itself.
-	Local bool `json:"local,omitzero"`
+	// Resolvers are the client's, in order. Those that systemd-resolved asks stand for it.
+	Resolvers []Resolver `json:"resolvers,omitempty"`
 	// Off is when the agent stopped serving names. Jobs from before then still ask its address.
 	Off time.Time `json:"off,omitzero"`
+}
+
+// Resolver is a name server that containers can be handed to.
+type Resolver struct {
+	Addr netip.Addr `json:"address"`
+	// Local says that Addr is the client's own.
+	Local bool `json:"local,omitzero"`
 }
 
 // Service is one of Nomad's, as the agent last heard it.

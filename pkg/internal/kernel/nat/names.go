@@ -34,7 +34,7 @@ type Names struct {
 	Bridge string
 	// Agent is the gateway's address.
 	Agent netip.Addr
-	// Fallback is a resolver. One of another family, or none, leaves lookups with the agent.
+	// Fallback is a resolver of Agent's family. With none, lookups stay with the agent.
 	Fallback netip.Addr
 	// Off says that no agent will answer.
 	Off bool
@@ -148,7 +148,7 @@ func (n Names) steer(p config.Protocol, lookup nft.Phrase) []nft.Rule {
 	if !n.Off {
 		away = append(away, nft.NotIn(aliveSet, nfproto)...)
 	}
-	if n.Fallback.BitLen() == n.Agent.BitLen() && n.Fallback != netip.IPv6Loopback() {
+	if n.Fallback.IsValid() {
 		rules = append(rules,
 			nft.NewRule("no agent: a job is the resolver", away, f.DNATByMap(resolverMap(f, p), f.Dst(), nft.Dport)),
 			nft.NewRule("no agent: the host's resolver", away, nft.DNAT(netip.AddrPortFrom(n.Fallback, kernel.DNSPort))))
