@@ -3,7 +3,6 @@ package test
 import (
 	"fmt"
 	"os"
-	"os/exec"
 	"path/filepath"
 	"strings"
 	"testing"
@@ -67,7 +66,7 @@ func eachSwitch(t *testing.T, last int, test func(*testing.T, *switchSite)) {
 			s := &switchSite{site: newSite(t), migrates: way == "conflist"}
 			if backend == "legacy" {
 				backend = "iptables"
-				s.useLegacyIptables()
+				s.host.UseLegacyIptables()
 			}
 			// The reference leaves the bridge's IPv6 waiting for duplicate detection.
 			s.host.SetSysctl("ipv6/conf/default/accept_dad", "0")
@@ -77,29 +76,6 @@ func eachSwitch(t *testing.T, last int, test func(*testing.T, *switchSite)) {
 			test(t, s)
 		})
 	}
-}
-
-// useLegacyIptables makes the host's iptables the legacy one until it reboots.
-func (s *switchSite) useLegacyIptables() {
-	s.t.Helper()
-	resolve := func(name string) string {
-		path, err := exec.LookPath(name)
-		if err == nil {
-			path, err = filepath.EvalSymlinks(path)
-		}
-		if err != nil {
-			s.t.Fatal(err)
-		}
-		return path
-	}
-	s.host.Sh("nft flush ruleset")
-	folder := filepath.Dir(resolve("iptables-legacy"))
-	s.host.Sh(`mkdir /run/sbin /run/real; mount --bind %[1]s /run/real; cp -a /run/real/xtables-* /run/sbin/
-		for f in /run/real/*; do [ -e /run/sbin/${f##*/} ] || ln -s $f /run/sbin/; done
-		for f in iptables ip6tables; do for s in "" -save -restore; do ln -sf xtables-legacy-multi /run/sbin/$f$s; done; done
-		mount --bind /run/sbin %[1]s`, folder)
-	wantText(s.t, s.host.Run("iptables", "--version"), "legacy")
-	s.host.DropForward()
 }
 
 // toGangway swaps the binaries or the conflist.

@@ -18,7 +18,7 @@ func TestNetworkWithOnlyTheReferencesContainersStaysClosed(t *testing.T) {
 		t.Run(string(f), func(t *testing.T) {
 			s := newOpenSite(t)
 			if f == viaLegacy {
-				(&switchSite{site: s}).useLegacyIptables()
+				s.host.UseLegacyIptables()
 			}
 			useReference(t, s.host)
 			old := s.attach("old", chain(22, sameBridge))

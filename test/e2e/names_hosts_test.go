@@ -15,9 +15,9 @@ func TestNamesWithSeveralResolvers(t *testing.T) {
 	t.Parallel()
 	s := newNamesSite(t)
 	h := s.Host("n1")
-	h.Sh(`mount --bind "$(readlink -f "$(command -v iptables-legacy)")" "$(readlink -f "$(command -v iptables)")"`)
+	h.UseLegacyIptables()
 	n := s.client(h, s.Internet.IPv6, s.Internet.IPv4)
-	n.Sh("iptables -V | grep legacy; iptables -A INPUT -i lo -j ACCEPT; iptables -A INPUT -i eth0 -j ACCEPT; iptables -P INPUT DROP")
+	n.Sh("iptables -A INPUT -i lo -j ACCEPT; iptables -A INPUT -i eth0 -j ACCEPT; iptables -P INPUT DROP")
 	n.WritePolicy("egress.json", fmt.Sprintf(`{"policies": [
 		{"name": "closed", "select": {"namespace": "team-a"}, "egress": []},
 		{"name": "second", "select": {"namespace": "team-a", "job": "second"}, "egress": [{"to": [{"cidr": "%s/32"}], "ports": ["53"]}]}]}`, s.Internet.IPv4))
