@@ -5,6 +5,7 @@ package e2e
 import (
 	"fmt"
 	"net/netip"
+	"os/exec"
 	"path/filepath"
 	"strings"
 	"testing"
@@ -12,15 +13,21 @@ import (
 	"github.com/gangway-cni/gangway/test/rig"
 )
 
-// lookUpInC prints the IPv4 addresses of a name, as the C library finds them.
+// lookUpInC prints the IPv4 addresses of a name, as the C library finds them. Given a
+// file too, it makes that, and first repeats the lookup until the file is gone.
 const lookUpInC = `
 #include <arpa/inet.h>
+#include <fcntl.h>
 #include <netdb.h>
 #include <stdio.h>
+#include <unistd.h>
 int main(int argc, char **argv) {
 	struct addrinfo hints = {.ai_socktype = SOCK_STREAM}, *a;
-	int err = getaddrinfo(argv[1], NULL, &hints, &a);
-	if (err) return puts(gai_strerror(err)), 1;
+	if (argc > 2) creat(argv[2], 0644);
+	do {
+		int err = getaddrinfo(argv[1], NULL, &hints, &a);
+		if (err) return puts(gai_strerror(err)), 1;
+	} while (argc > 2 && !usleep(20000) && !access(argv[2], F_OK));
 	for (; a; a = a->ai_next)
 		if (a->ai_family == AF_INET) puts(inet_ntoa(((struct sockaddr_in *)a->ai_addr)->sin_addr));
 }`
@@ -41,6 +48,10 @@ const namesServerJob = `job "postgres" {
 			name     = "db"
 			provider = "nomad"
 			port     = "sql"
+		}
+		service {
+			name     = "portless"
+			provider = "nomad"
 		}
 		task "main" {
 			driver = "raw_exec"
@@ -105,6 +116,23 @@ func (c *jobCluster) findsNames(t *testing.T) {
 			finds(task, libc, "example.test", localAnswer)
 		}
 	}
+	finds("docker", "musl", "portless", db.IPv4)
+
+	t.Log("an update of the agent fails no lookup")
+	var repeating []*rig.Process
+	for _, libc := range []string{"glibc", "musl"} {
+		repeating = append(repeating, c.server.Start(exec.Command("sh", "-c", `exec "$@" >>/run/repeated 2>&1`, "sh", "env", "-i", c.program,
+			"alloc", "exec", "-namespace", "team-a", "-i=false", "-task", "docker", app, "/alloc/"+libc, "db", "/alloc/"+libc+".repeats")))
+		awaitOutput(t, c.n1.Host, libc+".repeats", "ls", shared)
+	}
+	c.updateAgents()
+	c.n1.Sh("rm %s/*.repeats", shared)
+	for _, p := range repeating {
+		p.Wait()
+	}
+	if got := c.server.ReadFile("/run/repeated"); got != strings.Repeat(fmt.Sprintln(db.IPv4), len(repeating)) {
+		t.Errorf("the lookups across an update ended with:\n%s", got)
+	}
 
 	t.Log("the name follows a deployment")
 	old := c.running("team-a/postgres").ID
@@ -121,5 +149,16 @@ func (c *jobCluster) findsNames(t *testing.T) {
 	db.Release()
 	for _, job := range []string{"app", "postgres"} {
 		c.nomad("job", "stop", "-namespace", "team-a", "-detach", job)
+	}
+}
+
+// updateAgents has Nomad replace each allocation of the job gangway, and waits for the new ones.
+func (c *jobCluster) updateAgents() {
+	c.t.Helper()
+	c.server.WriteFile("/run/next.json", strings.Replace(c.admin("job", "inspect", "-namespace", "gangway", "gangway"), "--dns=true", "--dns=1", 1))
+	c.admin("job", "run", "-detach", "-json", "/run/next.json")
+	for _, n := range c.clients() {
+		awaitOutput(c.t, n.Host, "2", "sh", "-c", "grep -l version= "+n.dir+"/data/alloc/*/alloc/logs/agent.stderr.0 | wc -l")
+		c.awaitAgent(n)
 	}
 }

@@ -135,6 +135,8 @@ func TestNamesLeadToAllocations(t *testing.T) {
 	s.await(web, dbName, dns.TypeA, next.IPv4)
 	s.nomad.Register("infra", "Host", api.ServiceRegistration{AllocID: "host", Address: n2.IPv4.String(), Port: 9100})
 	s.await(web, "Host.infra.service.nomad", dns.TypeA, n2.IPv4)
+	s.nomad.Register("infra", "portless", registration(db, n2.IPv4, 0), registration(next, n1.IPv4, 0), registration(web, publicAnswer, 0))
+	s.await(web, "portless.infra.service.nomad", dns.TypeA, strings.Join(slices.Sorted(slices.Values([]string{db.IPv4.String(), next.IPv4.String(), publicAnswer})), ", "))
 	s.nomad.Register("infra", "rds", registration(db, "rds.example.test", 5432))
 	s.await(web, "rds.infra.service.nomad", dns.TypeA, localAnswer+", rds.example.test.")
 

@@ -46,6 +46,9 @@ func (s *Server) answer(q query) (*dns.Msg, result) {
 	if ok {
 		var known bool
 		if endpoints, known = s.endpoints(name, allocation, q.from); !known {
+			if s.services.ctx.Err() != nil { // the agent is stopping, and asks the servers no more
+				return nil, failed
+			}
 			return q.refuse(dns.RcodeServerFailure, dns.ExtendedErrorCodeNotReady, "Nomad's servers have not told this client of the service"), failed
 		}
 	}

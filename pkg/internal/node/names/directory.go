@@ -12,12 +12,13 @@ import (
 // Directory says where the cluster's allocations are. It never changes.
 type Directory struct {
 	ranges      []netip.Prefix
+	hosts       []netip.Addr
 	allocations map[string]*store.Allocation
 }
 
-// NewDirectory takes the cluster's ranges, and each client's allocations.
-func NewDirectory(ranges []netip.Prefix, clients ...[]store.Allocation) *Directory {
-	d := &Directory{ranges, map[string]*store.Allocation{}}
+// NewDirectory takes the cluster's ranges, its clients' addresses, and each client's allocations.
+func NewDirectory(ranges []netip.Prefix, hosts []netip.Addr, clients ...[]store.Allocation) *Directory {
+	d := &Directory{ranges, hosts, map[string]*store.Allocation{}}
 	for _, all := range clients {
 		for i, a := range all {
 			if slices.ContainsFunc(a.Addrs, d.inCluster) {
@@ -50,7 +51,9 @@ func (d *Directory) locate(r store.Registration) (endpoint, bool) {
 		return e, valid
 	}
 	if a := d.allocations[r.Allocation]; a != nil {
-		if !addr.IsValid() || slices.Contains(a.Addrs, addr) {
+		// For a service with no port, Nomad registers the client's address.
+		portless := r.Port == 0 && slices.Contains(d.hosts, addr)
+		if portless || !addr.IsValid() || slices.Contains(a.Addrs, addr) {
 			e.addrs = a.Addrs
 			return e, true
 		}

@@ -76,7 +76,7 @@ func New(ctx context.Context, nomad *api.Client, blocking int) (*Server, error) 
 		services: newServices(ctx, nomad, blocking), reader: reader, tables: nat.New(reader),
 		forwards: quota{most: mostForwards}, connections: quota{most: mostConnections}, stop: func() {},
 	}
-	s.SetDirectory(NewDirectory(nil))
+	s.SetDirectory(NewDirectory(nil, nil))
 	s.SetUpstreams(nil)
 	return s, nil
 }
@@ -210,6 +210,9 @@ func (s *Server) serve(w dns.ResponseWriter, m *dns.Msg) {
 		return
 	}
 	reply, outcome := s.resolve(q)
+	if reply == nil {
+		return
+	}
 	s.lookups[outcome].Add(1)
 	size := dns.MinMsgSize
 	if q.network == "tcp" {
@@ -221,6 +224,7 @@ func (s *Server) serve(w dns.ResponseWriter, m *dns.Msg) {
 	_ = w.WriteMsg(reply) // the container asks again
 }
 
+// resolve returns no message for a lookup that the container should send again, to the agent's next run.
 func (s *Server) resolve(q query) (*dns.Msg, result) {
 	switch question := q.Question[0]; {
 	case q.Opcode != dns.OpcodeQuery, question.Qtype == dns.TypeAXFR, question.Qtype == dns.TypeIXFR:

@@ -73,7 +73,11 @@ func (a *agent) syncNames(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	a.names.SetDirectory(names.NewDirectory(a.member.Ranges, allocations...))
+	hosts := slices.Clone(a.member.Addrs)
+	for _, c := range a.clients {
+		hosts = append(hosts, c.Addrs...)
+	}
+	a.names.SetDirectory(names.NewDirectory(a.member.Ranges, hosts, allocations...))
 	return a.names.Listen(ctx, steered.Agent)
 }
 
