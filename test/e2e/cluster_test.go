@@ -113,6 +113,23 @@ func TestClusterIsOneNetwork(t *testing.T) {
 		}
 	}
 
+	t.Log("an audited Variable changes no verdict")
+	drops := c.n2.Drops("--audit")
+	c.server.PutPolicy("site", `{"policies": [{"name": "trial", "audit": true, `+tenantsAndOutside+`}]}`)
+	rig.Eventually(t, time.Minute, func() error {
+		rival.Reaches(rig.TCP(db.IPv4, 80), "db")
+		if lines := drops.Lines(); len(lines) == 1 {
+			return fmt.Errorf("drops has shown only %q", lines)
+		}
+		return nil
+	})
+	drops.Await("would refuse team-b/web", "-> team-a/db", "ingress under trial")
+	rival.ReachesAll(ways["db"], "db")
+	web.ReachesAll(ways["db"], "db")
+	if shown := strings.Join(drops.Lines(), "\n"); strings.Contains(shown, "refuse team-a/web") {
+		t.Errorf("audit reports a caller that the policy allows:\n%s", shown)
+	}
+
 	t.Log("a policy holds across clients, and other clients are outside")
 	c.putPolicy("tenants", tenantsAndOutside, c.clients()...)
 	for name, targets := range ways {
@@ -128,6 +145,13 @@ func TestClusterIsOneNetwork(t *testing.T) {
 		}
 		return nil
 	})
+
+	t.Log("status and the metrics say what is in force")
+	const source = "variable:gangway/policy/site:json"
+	for _, want := range []string{"the nomad-agent runs", "cluster: 1 attached", "tenants, from " + source, "4 of 4 subnets answer"} {
+		awaitOutput(t, c.n2.Host, want, rig.Gangway(t), "status")
+	}
+	c.n2.AwaitPage("/metrics", `gangway_policy_in_force{policy="tenants",source="`+source+`"} 1`)
 
 	t.Log("ls and doctor name the workloads on other clients")
 	if out := c.n1.MustGangway("ls", "--address", far.IPv4.String()); !regexp.MustCompile(`team-a/db +primary +far .* n3`).MatchString(out) {

@@ -125,6 +125,10 @@ func (c *bareCluster) ls() {
 	if listed := c.n2.MustGangway("ls"); !regexp.MustCompile(`default/db .* default/db +[1-9]\d*/0\n`).MatchString(listed) {
 		c.t.Errorf("ls lacks the policy of db, or its drops:\n%s", listed)
 	}
+	for _, want := range []string{"the kubernetes-agent runs", "default/db, from NetworkPolicy", "2 of 2 subnets answer"} {
+		awaitOutput(c.t, c.n2.Host, want, rig.Gangway(c.t), "status")
+	}
+	c.n2.awaitAgentSays("/metrics", `gangway_policy_in_force{policy="default/db",source="NetworkPolicy"} 1`)
 	drops := c.n2.Drops()
 	c.n2.attach(c.createPod(c.n2, "nosy", "stranger", "")).Blocked(rig.TCP(c.db.IPv4, 80))
 	drops.Await("refused default/nosy", "-> default/db", "port 80/tcp: ingress under default/db")
