@@ -57,12 +57,17 @@ func (s State) ClusterRanges() (ranges []netip.Prefix) {
 // Nodes returns the clients as the routes between them take them.
 func (c Cluster) Nodes() (nodes overlay.Cluster) {
 	if c.Member != nil {
-		nodes.Self = overlay.Node{Addrs: c.Member.Addrs, Subnets: c.Member.Subnets}
+		nodes.Self = nodeOf(c.Member.Claim, "")
 	}
 	for _, client := range c.Clients {
-		nodes.Peers = append(nodes.Peers, overlay.Node{Name: client.Name, Addrs: client.Addrs, Subnets: client.Subnets})
+		nodes.Peers = append(nodes.Peers, nodeOf(client.Claim, client.Name))
 	}
 	return nodes
+}
+
+// nodeOf goes by the claim's ID, since Nomad lets clients share a name.
+func nodeOf(c store.Claim, name string) overlay.Node {
+	return overlay.Node{Name: name, ID: c.ID, Addrs: c.Addrs, Subnets: c.Subnets}
 }
 
 // Remote is an allocation on another client, less whatever it claims that is not that client's.

@@ -3,6 +3,7 @@
 package overlay
 
 import (
+	"cmp"
 	"net/netip"
 	"slices"
 )
@@ -10,12 +11,17 @@ import (
 // Node is a machine of the cluster.
 type Node struct {
 	Name string
+	// ID is set where two nodes may have one name.
+	ID string
 	// Addrs has the preferred address of each family first.
 	Addrs []netip.Addr
 	// Subnets hold its pods' addresses. The node has the first address of each, as
 	// their gateway. One of a single address is a pod from an earlier subnet.
 	Subnets []netip.Prefix
 }
+
+// Key tells n from every other node.
+func (n Node) Key() string { return cmp.Or(n.ID, n.Name) }
 
 // first returns the first of addrs in a family, or the zero value.
 func first(addrs []netip.Addr, ipv6 bool) netip.Addr {
@@ -115,6 +121,7 @@ const (
 
 // Way is the traffic of one family between this node's pods and a peer's.
 type Way struct {
+	// Node is the peer's Key.
 	Node string
 	IPv6 bool
 }

@@ -10,6 +10,7 @@ import (
 type Route struct {
 	Subnet netip.Prefix `json:"subnet"`
 	Node   string       `json:"node"`
+	NodeID string       `json:"nodeID,omitzero"`
 	// Via is the node's address.
 	Via    netip.Addr `json:"via"`
 	Tunnel bool       `json:"tunnel,omitzero"`
@@ -21,7 +22,7 @@ type Route struct {
 }
 
 // Way returns the way that r is for.
-func (r Route) Way() Way { return Way{r.Node, r.Subnet.Addr().Is6()} }
+func (r Route) Way() Way { return Way{Node{Name: r.Node, ID: r.NodeID}.Key(), r.Subnet.Addr().Is6()} }
 
 // Plan is what a Config comes to on this host.
 type Plan struct {
@@ -119,7 +120,7 @@ func (p *Plan) chooseRoutes() {
 // route chooses the way to a subnet. It reports false if that is left to routers.
 func (p *Plan) route(peer Node, subnet netip.Prefix) (Route, bool) {
 	c, ipv6 := p.config, subnet.Addr().Is6()
-	r := Route{Subnet: subnet, Node: peer.Name, Via: first(peer.Addrs, ipv6)}
+	r := Route{Subnet: subnet, Node: peer.Name, NodeID: peer.ID, Via: first(peer.Addrs, ipv6)}
 	own := p.facts.local(ipv6)
 	near := own.prefix.Contains(r.Via)
 	if c.Mode == Never {

@@ -37,7 +37,7 @@ func (r Route) nextHop() netip.Addr {
 		return r.Subnet.Addr()
 	}
 	linkLocal := [16]byte{0xfe, 0x80}
-	copy(linkLocal[10:], macOf(r.Node))
+	copy(linkLocal[10:], macOf(r.Way().Node))
 	return netip.AddrFrom16(linkLocal)
 }
 
@@ -52,12 +52,12 @@ func (h *host) syncTunnel(p *Plan) (index int, stale []netlink.Neigh, err error)
 	neighbours, forwarding := map[entry]bool{}, map[entry]bool{}
 	for _, r := range p.Routes {
 		if r.Tunnel {
-			mac := string(macOf(r.Node))
+			mac := string(macOf(r.Way().Node))
 			neighbours[entry{r.nextHop(), mac}], forwarding[entry{r.Via, mac}] = true, true
 		}
 	}
 	device, err := h.ensureDevice(&netlink.Vxlan{
-		LinkAttrs: netlink.LinkAttrs{Name: Device, MTU: p.MTU, HardwareAddr: macOf(c.Self.Name), TxQLen: -1},
+		LinkAttrs: netlink.LinkAttrs{Name: Device, MTU: p.MTU, HardwareAddr: macOf(c.Self.Key()), TxQLen: -1},
 		VxlanId:   VNI, Port: int(c.Port), SrcAddr: p.Uplink.Addr(c.tunnelsOver6()).AsSlice(), UDPCSum: true,
 	})
 	if err != nil && len(forwarding) == 0 {

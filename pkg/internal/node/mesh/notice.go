@@ -42,7 +42,7 @@ func (m *Mesh) heed(e echo, peers []Node) (changed bool) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	for _, peer := range peers {
-		way := overlay.Way{Node: peer.Name, IPv6: bits[0]&noticeIPv6 != 0}
+		way := overlay.Way{Node: peer.Key(), IPv6: bits[0]&noticeIPv6 != 0}
 		if slices.Contains(peer.Addrs, e.from) && m.asked[way] != tunnel {
 			slog.Debug("a node has said how it routes to this one", "node", peer.Name, "ipv6", way.IPv6, "tunnel", tunnel)
 			m.asked = maps.Clone(m.asked)

@@ -102,15 +102,15 @@ func (p *prober) follow(v *view) {
 	p.view = v
 	addrs, wanted := map[string][]netip.Addr{}, map[overlay.Route]*target{}
 	for _, peer := range v.Peers {
-		addrs[peer.Name] = peer.Addrs
+		addrs[peer.Key()] = peer.Addrs
 	}
 	for i, r := range slices.Concat(v.Routes, v.Unrouted) {
 		if r.Subnet.IsSingleIP() || !v.Uplink.Gateway(r.Way().IPv6).IsValid() {
 			continue
 		}
 		t := &target{Route: r, unrouted: i >= len(v.Routes)}
-		if at := slices.IndexFunc(addrs[r.Node], func(a netip.Addr) bool { return a != r.Via && a.Is6() == r.Via.Is6() }); at >= 0 {
-			t.other = addrs[r.Node][at]
+		if at := slices.IndexFunc(addrs[r.Way().Node], func(a netip.Addr) bool { return a != r.Via && a.Is6() == r.Via.Is6() }); at >= 0 {
+			t.other = addrs[r.Way().Node][at]
 		}
 		wanted[r] = t
 	}
