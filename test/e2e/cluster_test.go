@@ -263,7 +263,7 @@ func TestClusterTakesBridgeJobs(t *testing.T) {
 	}
 	old := attach(c.n1, "old", "team-a", rig.Publish(8000, 80))
 	for _, n := range c.clients() {
-		n.RunAgent("--bridge")
+		n.RunAgent("--bridge", "--cni-bin-dir=/run/bin")
 	}
 	web, native := attach(c.n1, "web", "team-a"), c.n1.Allocation("native", "team-a", "web")
 	db, rival := attach(c.n3, "db", "team-a", rig.Publish(8080, 80)), attach(c.n2, "rival", "team-b")
@@ -293,4 +293,12 @@ func TestClusterTakesBridgeJobs(t *testing.T) {
 	db.MustCheck(builtIn, rig.Publish(8080, 80))
 	db.MustDel(builtIn)
 	mustBeWhole(t, c.n3.Host)
+
+	t.Log("a client that has another bridge plugin says so")
+	const warning = "/run/bin/bridge is not gangway"
+	if strings.Contains(c.n2.AgentLog(), warning) {
+		t.Errorf("n2 has the drop-in, and says %q", warning)
+	}
+	c.n2.Run("install", rig.ReferenceDir(t)+"/bridge", "/run/bin")
+	awaitLog(t, c.n2, warning)
 }

@@ -13,6 +13,7 @@ import (
 	cniversion "github.com/containernetworking/cni/pkg/version"
 	"golang.org/x/sys/unix"
 
+	"github.com/gangway-cni/gangway/pkg/internal/daemon"
 	"github.com/gangway-cni/gangway/pkg/internal/version"
 )
 
@@ -53,7 +54,24 @@ func (a *agent) checkPlugin(ctx context.Context) error {
 	if found := strings.TrimSpace(string(out)); found != "gangway v"+version.Version {
 		return fmt.Errorf("%s is %s, and the agent is v%s; install the same release of both", plugin, found, version.Version)
 	}
+	if a.Bridge {
+		a.loop.Warn("bridge", warnOfOtherBridge(ctx, filepath.Join(a.BinDir, "bridge")))
+	}
 	return nil
+}
+
+// warnOfOtherBridge runs a plugin as Nomad does, to see its version. It is only a
+// warning, since the jobs on the cluster's own network still need the agent.
+func warnOfOtherBridge(ctx context.Context, plugin string) *daemon.Warning {
+	out, _ := exec.CommandContext(ctx, plugin).CombinedOutput() // one that is missing prints nothing
+	if strings.Contains(string(out), "+gangway."+version.Version+"\n") {
+		return nil
+	}
+	return &daemon.Warning{
+		Message: fmt.Sprintf("bridge is true, and %s is not gangway v%s", plugin, version.Version),
+		Effect:  `mode = "bridge" jobs on this client do not join the cluster, and its policy does not cover them`,
+		Remedy:  "run `gangway install --drop-in`",
+	}
 }
 
 // ErrReplaced ends an agent whose program has been upgraded, so that Nomad or systemd starts the new one.
