@@ -109,18 +109,39 @@ func TestClusterGivesEachClientItsOwnSubnet(t *testing.T) {
 	if _, err := twin.Container("early").Add(twin.Conflist()); err == nil || !strings.Contains(err.Error(), "copy of another's disk") {
 		t.Errorf("an ADD on the copy, before its agent: %v", err)
 	}
-	twin.RunAgent()
+	twin.RunAgent("--node=n2")
 	c.n2.RunAgent()
 	copied := twin.Allocation("copied", "team-a", "db")
 	web.ReachesAll(copied.Port(80), "copied")
 	web.ReachesAll(append(db.Port(80), c.n2.Port(8080)...), "db")
 
+	t.Log("the tunnel tells two clients of one name apart")
+	far := c.n3.Allocation("far", "team-a", "web")
+	far.ReachesAll(copied.Port(80), "copied")
+	far.ReachesAll(db.Port(80), "db")
+	far.MustDel(c.n3.Conflist())
+
 	t.Log("a client that changes its address is followed")
 	moved := netip.MustParseAddr("192.0.2.200")
 	c.n2.Sh("ip addr del %s/24 dev eth0; ip addr add %s/24 dev eth0; ip route replace default via 192.0.2.1", c.n2.IPv4, moved)
 	c.n2.IPv4 = moved
+	awaitOutput(t, c.n1.Host, "via "+moved.String(), "ip", "route")
 	reachesAsItself(t, web.Node, db.Port(80), "db")
 	reachesAsItself(t, web.Node, c.n2.Port(8080), "db")
+
+	t.Log("new cidrs take nothing from jobs that run")
+	conflist := c.n1.Conflist()
+	for cidrs, warning := range map[string]string{
+		"192.0.0.0/16": "the range 192.0.0.0/16 overlaps 192.0.2.0/24",
+		"10.46.0.0/16": "are not those that cidrs gives it",
+	} {
+		c.n1.RunAgent("--cidrs=" + cidrs)
+		awaitLog(t, c.n1, warning)
+		web.ReachesAll(db.Port(80), "db")
+		if now := c.n1.Conflist(); strings.Contains(now, "192.0.0.0/16") || strings.Count(now, `"subnet"`) != 2 {
+			t.Errorf("with %s, the conflist went from\n%s\nto\n%s", cidrs, conflist, now)
+		}
+	}
 
 	t.Log("clients that join at once get different subnets, until the range is full")
 	var joiners []*rig.ClusterClient

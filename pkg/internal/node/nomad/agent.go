@@ -61,6 +61,8 @@ type agent struct {
 	valid   atomic.Pointer[validPolicies]
 	figures figures
 	names   *names.Server
+	// accepted says that Ranges have been found to overlap no network of this client's.
+	accepted atomic.Bool
 
 	member store.Member
 	// clients are the others as stored, and applied has the Variables that those came from.

@@ -90,8 +90,13 @@ func (c *claimant) sync(ctx context.Context) error {
 	if c.held.ID == "" {
 		c.held = recall(cluster, m)
 	}
-	if err := c.leaveOldRange(ctx, m); err != nil {
-		return err
+	if m.clash(c.Ranges) == nil {
+		if !c.accepted.Swap(true) {
+			c.loop.Request(taskPeers)
+		}
+		if err := c.leaveOldRange(ctx, m); err != nil {
+			return err
+		}
 	}
 	// The first try is for the lowest subnet. Those who lose it scatter.
 	for start := uint64(0); ; start = mathrand.Uint64N(maxClients) {
@@ -118,19 +123,8 @@ func recall(cluster view, m machine) store.Claim {
 
 // leaveOldRange gives up a subnet that cidrs no longer has, once no allocation is in it.
 func (c *claimant) leaveOldRange(ctx context.Context, m machine) error {
-	c.loop.Warn("range", nil)
-	if c.held.Subnets == nil || c.Ranges.offers(c.held.Subnets[0]) {
+	if c.held.Subnets == nil || c.Ranges.offers(c.held.Subnets[0]) || len(m.allocations) > 0 {
 		return nil
-	}
-	if len(m.allocations) > 0 {
-		c.loop.Warn("range", &daemon.Warning{
-			Message: fmt.Sprintf("this client's subnet %s is not in cidrs", c.held.Subnets[0]), Minor: true,
-			Effect: "it keeps that subnet while it has allocations there", Remedy: "drain the client, and it takes a new one",
-		})
-		return nil
-	}
-	if err := m.clash(c.Ranges); err != nil {
-		return err
 	}
 	path := pathOf(c.held)
 	v, err := c.servers.read(ctx, path)
@@ -149,12 +143,12 @@ func (c *claimant) leaveOldRange(ctx context.Context, m machine) error {
 
 // choose returns the subnets that this client has, or else some that seem free.
 func (c *claimant) choose(cluster view, m machine, start uint64) (subnets []netip.Prefix, err error) {
-	switch {
-	case c.held.Subnets != nil && (!c.Ranges.offers(c.held.Subnets[0]) || m.clash(c.Ranges) != nil):
-		return c.held.Subnets, nil
-	case c.held.Subnets != nil:
-		return c.Ranges.with(c.held.Subnets[0]), nil // cidrs may have gained a family
-	case c.trying != nil:
+	if c.held.Subnets != nil {
+		subnets, warning := c.Ranges.keep(c.held.Subnets, m, cluster.others(pathOf(c.held)))
+		c.loop.Warn("range", warning)
+		return subnets, nil
+	}
+	if c.loop.Warn("range", nil); c.trying != nil {
 		return c.trying, nil
 	}
 	if err := m.clash(c.Ranges); err != nil {

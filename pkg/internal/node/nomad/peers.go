@@ -85,7 +85,11 @@ func (a *agent) storePeers(cluster view, own string) error {
 	}
 	var clients []store.Client
 	applied, changed := map[*client]bool{}, map[string][]store.Allocation{}
-	ranges := slices.Concat(a.Ranges, a.member.Subnets)
+	ranges := a.member.Ranges
+	if a.accepted.Load() {
+		ranges = a.Ranges
+	}
+	ranges = slices.Concat(ranges, a.member.Subnets)
 	for _, c := range cluster.others(own) {
 		clients, ranges, applied[c] = append(clients, c.Client), append(ranges, c.Subnets...), true
 		if !a.applied[c] {

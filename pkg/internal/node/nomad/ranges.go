@@ -6,6 +6,8 @@ import (
 	"fmt"
 	"net/netip"
 	"slices"
+
+	"github.com/gangway-cni/gangway/pkg/internal/daemon"
 )
 
 // A client's subnets have these prefix lengths.
@@ -86,6 +88,27 @@ func (r Ranges) with(first netip.Prefix) []netip.Prefix {
 // offers reports whether first is one of the subnets that r gives out.
 func (r Ranges) offers(first netip.Prefix) bool {
 	return r[0].Contains(first.Addr()) && number(first.Addr())-number(r[0].Addr()) < r.capacity()
+}
+
+// keep returns what becomes of the subnets that a client holds. It takes none from an
+// allocation and none from another client, and says so if that leaves them unlike r's.
+func (r Ranges) keep(held []netip.Prefix, m machine, others []*client) ([]netip.Prefix, *daemon.Warning) {
+	if err := m.clash(r); err != nil {
+		return held, &daemon.Warning{
+			Message: err.Error(), Effect: "this client keeps the subnets and the ranges that it had", Remedy: "run the job gangway again with other cidrs",
+		}
+	}
+	want := r.with(held[0])
+	last := want[len(want)-1]
+	inUse := len(m.allocations) > 0 && !slices.Contains(want, held[len(held)-1])
+	taken := slices.ContainsFunc(others, func(c *client) bool { return slices.Contains(c.Subnets, last) })
+	if r.offers(held[0]) && (slices.Equal(want, held) || !inUse && !taken) {
+		return want, nil
+	}
+	return held, &daemon.Warning{
+		Message: fmt.Sprintf("this client's subnets %v are not those that cidrs gives it", held), Minor: true,
+		Effect: "it keeps them while it has allocations, or another client has the new ones", Remedy: "drain each client that says this",
+	}
 }
 
 // free returns the subnets of the first client from start on, going round, of which none is taken.
