@@ -163,6 +163,8 @@ func TestClusterGivesEachClientItsOwnSubnet(t *testing.T) {
 	last := joiners[4]
 	last.StartAgent("--cidrs=192.0.0.0/16")
 	last.AwaitPage("/readyz", "the range 192.0.0.0/16 overlaps 192.0.2.0/24, which this client has on eth0")
+	last.StartAgent("--cidrs=203.0.0.0/16")
+	last.AwaitPage("/readyz", "the range 203.0.0.0/16 holds "+c.n3.IPv4.String()+", the address of client n3")
 	last.StartAgent(small)
 	last.AwaitPage("/readyz", "the range 10.47.0.0/22 is full")
 

@@ -61,7 +61,7 @@ type agent struct {
 	valid   atomic.Pointer[validPolicies]
 	figures figures
 	names   *names.Server
-	// accepted says that Ranges have been found to overlap no network of this client's.
+	// accepted says that Ranges have been found to hide no network of this client's, and no other client.
 	accepted atomic.Bool
 
 	member store.Member

@@ -90,6 +90,7 @@ func (c *claimant) sync(ctx context.Context) error {
 	if c.held.ID == "" {
 		c.held = recall(cluster, m)
 	}
+	m.others = slices.DeleteFunc(cluster.others(""), func(known *client) bool { return known.ID == c.held.ID })
 	if m.clash(c.Ranges) == nil {
 		if !c.accepted.Swap(true) {
 			c.loop.Request(taskPeers)
@@ -144,7 +145,7 @@ func (c *claimant) leaveOldRange(ctx context.Context, m machine) error {
 // choose returns the subnets that this client has, or else some that seem free.
 func (c *claimant) choose(cluster view, m machine, start uint64) (subnets []netip.Prefix, err error) {
 	if c.held.Subnets != nil {
-		subnets, warning := c.Ranges.keep(c.held.Subnets, m, cluster.others(pathOf(c.held)))
+		subnets, warning := c.Ranges.keep(c.held.Subnets, m)
 		c.loop.Warn("range", warning)
 		return subnets, nil
 	}

@@ -72,22 +72,24 @@ func TestKeepTakesNoSubnetThatIsInUse(t *testing.T) {
 	}
 	const one, both = "10.46.1.0/24", "10.46.1.0/24 fd00:46:0:1::/64"
 	other := &client{Client: store.Client{Claim: store.Claim{Subnets: prefixes("10.47.0.0/24 fd00:48:0:1::/64")}}}
+	other.Addrs = []netip.Addr{netip.MustParseAddr("10.40.0.5")}
 	for name, tc := range map[string]struct {
 		cidrs, held, want string
 		allocations       int
 		warns             bool
 	}{
-		"no change":                 {"10.46.0.0/16 fd00:46::/48", both, both, 1, false},
-		"a new family":              {"10.46.0.0/16 fd00:46::/48", one, both, 1, false},
-		"a family that is in use":   {"10.46.0.0/16", both, both, 1, true},
-		"a family that is not":      {"10.46.0.0/16", both, one, 0, false},
-		"a wider range":             {"10.44.0.0/14 fd00:46::/48", both, both, 1, true},
-		"another client's subnet":   {"10.46.0.0/16 fd00:48::/48", both, both, 0, true},
-		"a range that hides a LAN":  {"10.0.0.0/8", one, one, 0, true},
-		"a range that lacks the v4": {"10.47.0.0/16", one, one, 1, true},
+		"no change":                   {"10.46.0.0/16 fd00:46::/48", both, both, 1, false},
+		"a new family":                {"10.46.0.0/16 fd00:46::/48", one, both, 1, false},
+		"a family that is in use":     {"10.46.0.0/16", both, both, 1, true},
+		"a family that is not":        {"10.46.0.0/16", both, one, 0, false},
+		"a wider range":               {"10.44.0.0/14 fd00:46::/48", both, both, 1, true},
+		"another client's subnet":     {"10.46.0.0/16 fd00:48::/48", both, both, 0, true},
+		"a range that hides a LAN":    {"10.0.0.0/8", one, one, 0, true},
+		"a range that hides a client": {"10.32.0.0/12", one, one, 0, true},
+		"a range that lacks the v4":   {"10.47.0.0/16", one, one, 1, true},
 	} {
-		m := machine{networks: map[string][]netip.Prefix{"eth0": prefixes("10.0.0.5/24")}, allocations: make([]store.Allocation, tc.allocations)}
-		got, warning := Ranges(prefixes(tc.cidrs)).keep(prefixes(tc.held), m, []*client{other})
+		m := machine{networks: map[string][]netip.Prefix{"eth0": prefixes("10.0.0.5/24")}, allocations: make([]store.Allocation, tc.allocations), others: []*client{other}}
+		got, warning := Ranges(prefixes(tc.cidrs)).keep(prefixes(tc.held), m)
 		if !slices.Equal(got, prefixes(tc.want)) || (warning != nil) != tc.warns {
 			t.Errorf("%s: got %v and %v, want %s", name, got, warning, tc.want)
 		}

@@ -29,6 +29,8 @@ type machine struct {
 	// networks has the host's addresses with their prefix lengths, by link, less the cluster's own.
 	networks    map[string][]netip.Prefix
 	allocations []store.Allocation
+	// others are the cluster's clients but this one.
+	others []*client
 }
 
 // survey reads the host. preferred is the address for other clients to use, if the host has it.
@@ -111,12 +113,19 @@ func choose(all []link.Address, wishes ...netip.Addr) link.Address {
 	return all[0]
 }
 
-// clash fails if a route to one of ranges would cut the machine off from a network of its own.
+// clash fails if a route to one of ranges would cut the machine off from a network of its own, or from another client.
 func (m machine) clash(ranges Ranges) error {
 	for name, prefixes := range m.networks {
 		for _, prefix := range prefixes {
 			if at := slices.IndexFunc(ranges, prefix.Overlaps); at >= 0 {
 				return fmt.Errorf("the range %s overlaps %s, which this client has on %s; give the job other cidrs", ranges[at], prefix.Masked(), name)
+			}
+		}
+	}
+	for _, other := range m.others {
+		for _, r := range ranges {
+			if len(other.Addrs) > 0 && r.Contains(other.Addrs[0]) {
+				return fmt.Errorf("the range %s holds %s, the address of client %s; give the job other cidrs", r, other.Addrs[0], other.Name)
 			}
 		}
 	}

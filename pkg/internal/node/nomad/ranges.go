@@ -92,7 +92,7 @@ func (r Ranges) offers(first netip.Prefix) bool {
 
 // keep returns what becomes of the subnets that a client holds. It takes none from an
 // allocation and none from another client, and says so if that leaves them unlike r's.
-func (r Ranges) keep(held []netip.Prefix, m machine, others []*client) ([]netip.Prefix, *daemon.Warning) {
+func (r Ranges) keep(held []netip.Prefix, m machine) ([]netip.Prefix, *daemon.Warning) {
 	if err := m.clash(r); err != nil {
 		return held, &daemon.Warning{
 			Message: err.Error(), Effect: "this client keeps the subnets and the ranges that it had", Remedy: "run the job gangway again with other cidrs",
@@ -101,7 +101,7 @@ func (r Ranges) keep(held []netip.Prefix, m machine, others []*client) ([]netip.
 	want := r.with(held[0])
 	last := want[len(want)-1]
 	inUse := len(m.allocations) > 0 && !slices.Contains(want, held[len(held)-1])
-	taken := slices.ContainsFunc(others, func(c *client) bool { return slices.Contains(c.Subnets, last) })
+	taken := slices.ContainsFunc(m.others, func(c *client) bool { return slices.Contains(c.Subnets, last) })
 	if r.offers(held[0]) && (slices.Equal(want, held) || !inUse && !taken) {
 		return want, nil
 	}
