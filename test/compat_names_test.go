@@ -67,7 +67,7 @@ func TestNamesBesideTheReference(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			s := newNamesSite(t, tc.names...)
-			for _, name := range []string{"first", "second"} {
+			for _, name := range []string{"web-1", "web-2"} {
 				web := s.attach(name, tc.conflist, rig.Publish(8080, 80))
 				s.wantEgress(web)
 				s.wantServed(web, 8080)
@@ -146,6 +146,7 @@ func TestNamesPublishOverAHostListener(t *testing.T) {
 
 func TestNamesAcceptAtTheHeadOfFORWARD(t *testing.T) {
 	s := newNamesSite(t)
+	s.host.Sh(beARouter)
 	s.host.Sh("for t in iptables ip6tables; do $t -A FORWARD -p tcp -j REJECT; $t -A FORWARD -p udp -j DROP; done")
 	web := s.attach("web", namesChain)
 	s.wantEgress(web)

@@ -220,6 +220,7 @@ func TestNodeThatHasHadNoPod(t *testing.T) {
 
 func TestForwardDropKeepsTheHostFromRouting(t *testing.T) {
 	s := newSite(t)
+	s.host.Sh(beARouter)
 	s.wantEgress(s.attach("web", mynet))
 	// A network that is behind the host, and none of gangway's.
 	office := s.host.Container("office")

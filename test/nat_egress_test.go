@@ -10,9 +10,13 @@ import (
 func TestEgressIsMasqueradedPerSubnet(t *testing.T) {
 	s := newSite(t)
 	a := s.attach("a", mynet)
-	rules := s.host.Snapshot().Matching("nft ", "iptables ", "ip6tables ")
+	// A container's own elements have its veth as their comment.
+	rules := func() rig.Snapshot {
+		return s.host.Snapshot().Matching("nft ", "iptables ", "ip6tables ").Without(`comment "veth`)
+	}
+	before := rules()
 	b := s.attach("b", mynet)
-	if diff := rules.Diff(s.host.Snapshot().Matching("nft ", "iptables ", "ip6tables ")); diff != "" {
+	if diff := before.Diff(rules()); diff != "" {
 		t.Errorf("a container with no ports changed the rules:\n%s", diff)
 	}
 	wantText(t, s.host.Nft("table", "inet", "gangway"), "masquerade")

@@ -129,6 +129,7 @@ func TestSCTPPorts(t *testing.T) {
 
 func TestPassingTrafficIsLeftAlone(t *testing.T) {
 	s := newSite(t)
+	s.host.Sh(beARouter)
 	web := s.attach("web", mynet, rig.Publish(443, 80))
 	neighbour := s.attach("neighbour", mynet)
 	neighbour.Serve(443)

@@ -19,7 +19,7 @@ import (
 
 func TestABridgeThatGainsATapKeepsItsRules(t *testing.T) {
 	s := newOpenSite(t)
-	s.host.Sh("ip link add br0 address 02:00:00:00:aa:01 up type bridge")
+	s.host.Sh(beARouter + "; ip link add br0 address 02:00:00:00:aa:01 up type bridge")
 	conflist := mynetWith(ipamDual, `"bridge": "br0"`)
 	forger := s.attach("forger", conflist)
 	addAddresses(forger.Node, "eth0", madeUp...)
