@@ -151,7 +151,7 @@ func TestOneBadNodeHoldsUpNoOther(t *testing.T) {
 	lan := rig.NewLAN(t)
 	a, b := newMember(lan.Host("a"), 1), newMember(lan.Host("b"), 2)
 	b.sync(Auto, a)
-	odd := &member{Node: Node{"odd", []netip.Addr{netip.MustParseAddr("2001:db8:9::1")}, []netip.Prefix{netip.MustParsePrefix("10.244.9.0/24")}}}
+	odd := &member{Node: Node{Name: "odd", Addrs: []netip.Addr{netip.MustParseAddr("2001:db8:9::1")}, Subnets: []netip.Prefix{netip.MustParsePrefix("10.244.9.0/24")}}}
 	if got := a.sync(Auto, odd, b).Obstructed; len(got) != 1 || got[0].Node != "odd" {
 		t.Errorf("got %v out of reach, want odd", got)
 	}
@@ -178,7 +178,7 @@ func TestPodCIDRsTakeNothingFromTheHost(t *testing.T) {
 		// The pod CIDR that a had before, and where it still has a pod.
 		"10.244.1.0/24": "10.244.1.1, an address of this host",
 	} {
-		odd := &member{Node: Node{"odd", b.Addrs, []netip.Prefix{netip.MustParsePrefix(subnet)}}}
+		odd := &member{Node: Node{Name: "odd", Addrs: b.Addrs, Subnets: []netip.Prefix{netip.MustParsePrefix(subnet)}}}
 		if got := a.sync(Auto, b, far, odd).Obstructed; len(got) != 1 || !strings.Contains(got[0].Obstacle, obstacle) {
 			t.Errorf("%s: got %v, want the obstacle %q", subnet, got, obstacle)
 		}
