@@ -116,6 +116,9 @@ func TestClusterGivesEachClientItsOwnSubnet(t *testing.T) {
 	web.ReachesAll(append(db.Port(80), c.n2.Port(8080)...), "db")
 
 	t.Log("the tunnel tells two clients of one name apart")
+	for _, n := range []*rig.ClusterClient{c.n2, twin} { // either would pass the other's packets on
+		n.Run("nft", `table inet own { chain relay { type filter hook forward priority 0; iifname "gw.tunnel" oifname "eth0" drop; }; }`)
+	}
 	far := c.n3.Allocation("far", "team-a", "web")
 	far.ReachesAll(copied.Port(80), "copied")
 	far.ReachesAll(db.Port(80), "db")
