@@ -80,11 +80,11 @@ func TestUninstallLeavesForwardingAsOthersSetIt(t *testing.T) {
 				s.client.ReachesAll(vpn[:tc.routes], "peer")
 				s.client.Blocked(vpn[tc.routes:]...)
 			}
-			s.host.Sh(tc.before)
+			s.host.Sh("%s", tc.before)
 			web := s.attach("web", mynet)
 			if tc.later != "" {
 				s.client.Blocked(vpn...)
-				s.host.Sh(tc.later)
+				s.host.Sh("%s", tc.later)
 				web.MustCheck(mynet)
 				s.host.Mend(s.host.Diagnose().Want("fault", "router", "ip_forward"))
 			}

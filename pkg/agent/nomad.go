@@ -95,7 +95,7 @@ func freeSubnet(ctx context.Context, what string) error {
 }
 
 func runNomad(ctx context.Context, o nomad.Options) (err error) {
-	setUpProcess(20) // a full diff holds every allocation's rules for a moment
+	setUpProcess(20)         // a full diff holds every allocation's rules for a moment
 	host, _ := os.Hostname() // Linux always has one
 	o.Name, o.API = cmp.Or(o.Name, host), api.DefaultConfig()
 	// A task inherits the environment of its client, which may name another way to the API.
