@@ -116,13 +116,13 @@ func TestClusterGivesEachClientItsOwnSubnet(t *testing.T) {
 	web.ReachesAll(append(db.Port(80), c.n2.Port(8080)...), "db")
 
 	t.Log("the tunnel tells two clients of one name apart")
-	for _, n := range []*rig.ClusterClient{c.n2, twin} { // either would pass the other's packets on
-		n.Run("nft", `table inet own { chain relay { type filter hook forward priority 0; iifname "gw.tunnel" oifname "eth0" drop; }; }`)
-	}
 	far := c.n3.Allocation("far", "team-a", "web")
 	far.ReachesAll(copied.Port(80), "copied")
 	far.ReachesAll(db.Port(80), "db")
 	far.MustDel(c.n3.Conflist())
+	if entries := c.n3.Run("bridge", "fdb", "show", "dev", "gw.tunnel"); strings.Count(entries, " dst ") != 3 {
+		t.Errorf("n3's tunnel has not one entry for each other client:\n%s", entries)
+	}
 
 	t.Log("a client that changes its address is followed")
 	moved := netip.MustParseAddr("192.0.2.200")
