@@ -69,8 +69,14 @@ func TestClusterKeepsItsPolicy(t *testing.T) {
 	c.server.GrantRights()
 	awaitOutput(t, c.n2.Host, "later", "nft", "list", "table", "inet", "gangway_policy")
 
-	t.Log("the loss of the stored cluster opens nothing")
+	t.Log("with the agent stopped, the repair of a flush keeps the tunnel to the clients")
 	c.n2.StopAgent()
+	c.n2.Run("nft", "flush", "ruleset")
+	c.n2.MustGangway("repair")
+	keptApart(c.n2, db, 8080)
+	wantTunnelOnlyFrom(t, c.n2.Host, c.n3.Node, c.Client("stranger"), rival.Node, db.Node)
+
+	t.Log("the loss of the stored cluster opens nothing")
 	before := subnetOf(c.n2)
 	c.n2.Run("rm", "-r", "/var/lib/cni/gangway/cluster")
 	c.n2.Gangway("repair")
@@ -189,5 +195,26 @@ func TestClusterGivesEachClientItsOwnSubnet(t *testing.T) {
 	c.n3.MustGangway("uninstall")
 	if left := c.n3.Snapshot().Matching("gangway", "gw.", "10.46."); len(left) > 0 {
 		t.Errorf("uninstall left:\n%s", left)
+	}
+}
+
+// wantTunnelOnlyFrom counts the packets for host's tunnel that get past gangway's rules.
+func wantTunnelOnlyFrom(t *testing.T, host *rig.Host, client *rig.Node, others ...*rig.Node) {
+	t.Helper()
+	const header = "\x08\x00\x00\x00\x00gw\x00"
+	host.Run("nft", `add table inet seen { chain in { type filter hook input priority 50;
+		udp dport 4789 @th,128,8 1 counter comment "client"; udp dport 4789 @th,128,8 3 counter comment "other"; }; }`)
+	send := func(from *rig.Node, mark string) {
+		for _, addr := range host.Addrs() {
+			_, _ = from.Dial(rig.UDP(addr, 4789)).Write([]byte(header + mark)) // one that is dropped may fail at once
+		}
+	}
+	for _, other := range others {
+		send(other, "\x03")
+	}
+	send(client, "\x01")
+	awaitOutput(t, host, `packets 2 bytes 94 comment "client"`, "nft", "list", "table", "inet", "seen")
+	if seen := host.Run("nft", "list", "table", "inet", "seen"); !strings.Contains(seen, `packets 0 bytes 0 comment "other"`) {
+		t.Errorf("a machine that is no client reaches the tunnel:\n%s", seen)
 	}
 }

@@ -190,7 +190,7 @@ func clusterTables(s State, remotes []Remote) []nft.Table {
 			clients = append(clients, prefix.Addr())
 		}
 	}
-	return []nft.Table{nat.DescribeCluster(ClusterBridge, clients, published(remotes), s.Cluster.Allocations != nil)}
+	return []nft.Table{nat.DescribeCluster(ClusterBridge, overlay.ToTunnel(s.Cluster.Member.TunnelPort), clients, published(remotes), s.Cluster.Allocations != nil)}
 }
 
 // acrossClients returns rs as a client of a cluster enforces it.

@@ -34,6 +34,8 @@ type Member struct {
 	Claim
 	// Ranges hold every client's subnets.
 	Ranges []netip.Prefix `json:"ranges,omitempty"`
+	// TunnelPort is the UDP port of the tunnel between the clients.
+	TunnelPort uint16 `json:"tunnelPort,omitzero"`
 	// Entry is gangway's entry in the cluster's conflist, with the list's name and version.
 	Entry json.RawMessage `json:"entry,omitempty"`
 	// Bridge says that Nomad's own bridge network joins the cluster.

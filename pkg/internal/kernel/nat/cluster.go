@@ -57,14 +57,16 @@ func endpointKey(e netip.AddrPort) string { return nft.Concat(e.Addr().AsSlice()
 
 // DescribeCluster returns ClusterTable for the jobs on bridge. clients are the other
 // clients' addresses, and whole says that they publish no more than ports.
-func DescribeCluster(bridge string, clients []netip.Addr, ports []Binding, whole bool) nft.Table {
+//
+// The agent guards the tunnel too, but a flush may come while it is stopped.
+func DescribeCluster(bridge string, toTunnel nft.Phrase, clients []netip.Addr, ports []Binding, whole bool) nft.Table {
 	table := ClusterPart(ports)
 	for i := range table.Sets {
 		table.Sets[i].Declared = whole
 	}
 	from, original := nft.From(is, bridge), nft.Ct(expr.CtKeyDIRECTION, 1).Compare(is, 0)
 	const leavingChain, arrivingChain = "leaving", "arriving"
-	var translate, leaving, arriving []nft.Rule
+	var translate, leaving, arriving, input []nft.Rule
 	for _, f := range families {
 		set := nft.Set{Name: "clients" + f.Suffix(), Key: nft.Type{f.AddrType}, Declared: true}
 		for _, addr := range clients {
@@ -78,7 +80,9 @@ func DescribeCluster(bridge string, clients []netip.Addr, ports []Binding, whole
 				from, f.Only(), nft.Protocol(uint8(p)), f.DNATByMap(f.remotePorts(p).Name, f.Dst(), nft.Dport)))
 		}
 		atMost := func(hops uint8) nft.Phrase { return slices.Concat(f.Only(), f.hopLimit().Compare(expr.CmpOpLte, hops)) }
+		input = append(input, nft.NewRule("the tunnel is for clients", f.Only(), toTunnel, nft.NotIn(set.Name, f.Src()), nft.Drop()))
 		leaving = append(leaving,
+			nft.NewRule("no job's packet to a tunnel", f.Only(), toTunnel, nft.In(set.Name, f.Dst()), nft.Drop()),
 			nft.NewRule("to another client", f.Only(), nft.In(set.Name, f.Dst()), f.lowerHopLimit(toClient)),
 			nft.NewRule("to anyone", f.Only(), f.lowerHopLimit(toAnyone)))
 		arriving = append(arriving,
@@ -95,6 +99,7 @@ func DescribeCluster(bridge string, clients []netip.Addr, ports []Binding, whole
 		{Name: arrivingChain, Rules: arriving},
 		{Name: "prerouting", Type: "nat", Hook: unix.NF_INET_PRE_ROUTING, Priority: DNATPriority + 1, Rules: translate},
 		{Name: "forward", Type: "filter", Hook: unix.NF_INET_FORWARD, Priority: -11, Rules: forward},
+		{Name: "input", Type: "filter", Hook: unix.NF_INET_LOCAL_IN, Priority: -11, Rules: input},
 	}
 	return table
 }

@@ -62,18 +62,19 @@ func (c Config) Guard(u Uplink) nft.Table {
 	return nft.Table{ID: GuardTable, Sets: sets, Chains: chains, Provides: "the limits on who reaches the tunnel and the pods"}
 }
 
-func (c Config) toTunnel() nft.Phrase {
+// ToTunnel matches the packets that a tunnel on port would take.
+func ToTunnel(port uint16) nft.Phrase {
 	const vniOffset = 8 + 4 // after the UDP header and VXLAN's flags
-	return slices.Concat(nft.Protocol(unix.IPPROTO_UDP), nft.Dport.Compare(nft.Is, nft.Port(c.Port)...),
+	return slices.Concat(nft.Protocol(unix.IPPROTO_UDP), nft.Dport.Compare(nft.Is, nft.Port(port)...),
 		nft.Payload(expr.PayloadBaseTransportHeader, vniOffset, 3).Compare(nft.Is, 0, VNI>>8, VNI&0xff))
 }
 
 func (c Config) input() (rules []nft.Rule) {
 	for _, bridge := range c.Bridges {
-		rules = append(rules, nft.NewRule("no tunnel for pods", nft.From(nft.Is, bridge), c.toTunnel(), nft.Drop()))
+		rules = append(rules, nft.NewRule("no tunnel for pods", nft.From(nft.Is, bridge), ToTunnel(c.Port), nft.Drop()))
 	}
 	for _, f := range nft.Families {
-		rules = append(rules, nft.NewRule("the tunnel is for nodes", f.Only(), c.toTunnel(), nft.NotIn(nodeSet(f), f.Src()), nft.Drop()))
+		rules = append(rules, nft.NewRule("the tunnel is for nodes", f.Only(), ToTunnel(c.Port), nft.NotIn(nodeSet(f), f.Src()), nft.Drop()))
 	}
 	return rules
 }
@@ -83,7 +84,7 @@ func (c Config) relayed() (rules []nft.Rule) {
 	const echoHeader = 8
 	notice := nft.Payload(expr.PayloadBaseTransportHeader, echoHeader, uint32(len(NoticeMagic))).Compare(nft.Is, []byte(NoticeMagic)...)
 	for _, f := range nft.Families {
-		toNode := slices.Concat(f.Only(), c.toTunnel(), nft.NotIn(podSet(f), f.Dst()))
+		toNode := slices.Concat(f.Only(), ToTunnel(c.Port), nft.NotIn(podSet(f), f.Dst()))
 		for _, bridge := range c.Bridges {
 			rules = append(rules, nft.NewRule("no pod's packet to a tunnel", nft.From(nft.Is, bridge), toNode, nft.Drop()))
 		}

@@ -40,7 +40,7 @@ func (a *agent) load() error {
 
 // saveMember writes the member if it has changed or been deleted, and has the plugin's rules follow.
 func (a *agent) saveMember() error {
-	a.member.Format = store.Format
+	a.member.Format, a.member.TunnelPort = store.Format, a.Mesh.TunnelPort
 	onDisk, _ := store.LoadMember()
 	if store.Digest(onDisk) == store.Digest(a.member) {
 		return nil
