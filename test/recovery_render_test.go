@@ -223,6 +223,7 @@ func linesNotIn(other, s rig.Snapshot) rig.Snapshot {
 // inAnyOrder sorts a snapshot, as the kernel lists things in the order of their making.
 // Each nft line gets the names of what it is in, and each rule its place in its chain.
 // gangway's chains in iptables are lists of openings, in which the place means nothing.
+// An admin chain is the operator's, and outlasts its network.
 func inAnyOrder(s rig.Snapshot) (sorted rig.Snapshot) {
 	var within []string
 	place := 0
@@ -243,5 +244,5 @@ func inAnyOrder(s rig.Snapshot) (sorted rig.Snapshot) {
 		sorted = append(sorted, line)
 	}
 	slices.Sort(sorted)
-	return sorted
+	return sorted.Without(":CNI-ADMIN -", "nft chain CNI-ADMIN {")
 }

@@ -68,4 +68,22 @@ func TestNames(t *testing.T) {
 	other("Lookup of a cached name, ms", "%.2f (%.2f)", times.median(), times.quantile(0.99)).under(1, times.median(), "ms")
 	other(fmt.Sprintf("Requests to Nomad for %d lookups of %d services", 10*(*rounds+1)*services, services), "%d", many).
 		atMost(1, float64(many)/float64(few), "a tenth of the lookups")
+
+	// The first change comes while a query blocks, and each later one in the pause after it.
+	var slowest float64
+	for i := range 10 {
+		start := time.Now()
+		if i%2 == 0 {
+			nomad.Register("team-a", "first")
+		} else {
+			register("first")
+		}
+		for _, err := lookUp("first"); (err == nil) == (i%2 == 0); _, err = lookUp("first") {
+			if time.Since(start) > time.Minute {
+				t.Fatal("the name does not follow its service")
+			}
+		}
+		slowest = max(slowest, time.Since(start).Seconds())
+	}
+	other("From a service's change until its name follows, slowest of 10", "%.2f s", slowest).under(2, slowest, "s")
 }

@@ -161,7 +161,8 @@ func TestNamesLeadToAllocations(t *testing.T) {
 		s.await(web, dbName, dns.TypeA, next.IPv4)
 		s.await(web, "example.com.team-a.service.nomad", dns.TypeA, "NXDOMAIN")
 	}
-	if more := s.nomad.ServiceRequests() - before; more > 5 { // each name's next blocking query may have been on its way
+	const followed = 7 // each of these names may still have a change to fetch, and then a query to block
+	if more := s.nomad.ServiceRequests() - before; more > 2*followed {
 		t.Errorf("200 lookups took %d requests", more)
 	}
 
