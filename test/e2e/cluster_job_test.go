@@ -80,7 +80,7 @@ func newJobCluster(t *testing.T, variables ...string) *jobCluster {
 	}
 	c.admin(append(run, rig.Path(t, "conflist-examples", "gangway.nomad.hcl"))...)
 	for _, n := range c.clients() {
-		c.awaitAgent(n)
+		awaitAgent(c.t, n)
 	}
 	return c
 }
@@ -93,9 +93,9 @@ func (c *jobCluster) admin(args ...string) string {
 	return c.server.Run("env", append([]string{"-i", "NOMAD_TOKEN=" + c.root, c.program}, args...)...)
 }
 
-func (c *jobCluster) awaitAgent(n *nomadClient) {
-	c.t.Helper()
-	awaitOutput(c.t, n.Host, "gangway_agent_ready 1", "curl", "-s", "--noproxy", "*", "http://127.0.0.1:9642/metrics")
+func awaitAgent(t *testing.T, n *nomadClient) {
+	t.Helper()
+	awaitOutput(t, n.Host, "gangway_agent_ready 1", "curl", "-s", "--noproxy", "*", "http://127.0.0.1:9642/metrics")
 }
 
 // submit runs or updates a job, "namespace/name", of one idle task, on one of some clients.

@@ -159,6 +159,6 @@ func (c *jobCluster) updateAgents() {
 	c.admin("job", "run", "-detach", "-json", "/run/next.json")
 	for _, n := range c.clients() {
 		awaitOutput(c.t, n.Host, "2", "sh", "-c", "grep -l version= "+n.dir+"/data/alloc/*/alloc/logs/agent.stderr.0 | wc -l")
-		c.awaitAgent(n)
+		awaitAgent(c.t, n)
 	}
 }
