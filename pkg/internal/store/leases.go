@@ -81,10 +81,6 @@ func (l *Leases) Close() {
 	}
 }
 
-// Taken reports whether addr has a lease. One that someone deleted since the
-// opening still counts.
-func (l *Leases) Taken(addr netip.Addr) bool { return l.taken[addr.String()] }
-
 // Digest returns a number that changes when a lease comes or goes.
 func (l *Leases) Digest() int64 { return l.taken.Digest() }
 

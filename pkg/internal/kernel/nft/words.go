@@ -228,9 +228,6 @@ func Accept() Phrase { return Phrase{&expr.Verdict{Kind: expr.VerdictAccept}} }
 // Drop is "drop".
 func Drop() Phrase { return Phrase{&expr.Verdict{Kind: expr.VerdictDrop}} }
 
-// Continue is "continue".
-func Continue() Phrase { return Phrase{&expr.Verdict{Kind: expr.VerdictContinue}} }
-
 // Return is "return".
 func Return() Phrase { return Phrase{&expr.Verdict{Kind: expr.VerdictReturn}} }
 
