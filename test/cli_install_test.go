@@ -1,6 +1,7 @@
 package test
 
 import (
+	"errors"
 	"os/exec"
 	"slices"
 	"strings"
@@ -159,6 +160,12 @@ func TestWithoutSystemdInstallAndDoctorSayWhatToRun(t *testing.T) {
 	host.Diagnose().Want("note", "watcher", command)
 
 	watcher := host.Start(exec.Command(installBin+"/gangway", "repair", "--watch"))
+	rig.Eventually(t, kernelPatience, func() error {
+		if said := host.MustGangway("status"); !strings.Contains(said, "the watcher runs\n") {
+			return errors.New(said)
+		}
+		return nil
+	})
 	host.Diagnose().WantNone()
 	watcher.Kill()
 	host.Diagnose().Want("note", "watcher", command)

@@ -50,7 +50,11 @@ func TestTopology(t *testing.T) {
 		}
 		c.topologyChanged = false
 		topology, err := c.topology()
-		got := fmt.Sprint(topology.Peers, topology.Strays)
+		var peers [][]any
+		for _, peer := range topology.Peers {
+			peers = append(peers, []any{peer.Name, peer.Addrs, peer.Subnets})
+		}
+		got := fmt.Sprint(peers, topology.Strays)
 		if err != nil && !strings.Contains(err.Error(), text) || err == nil && got != text {
 			t.Errorf("got %s, %v; want %s", got, err, text)
 		}
@@ -61,34 +65,34 @@ func TestTopology(t *testing.T) {
 	c.addNode("self", "192.0.2.1", "10.0.1.0/24")
 	c.addNode("unborn", "", "10.0.9.0/24")
 	c.addNode("b", "192.0.2.2", "10.0.2.0/24")
-	want(true, "[{b [192.0.2.2] [10.0.2.0/24]}] []")
+	want(true, "[[b [192.0.2.2] [10.0.2.0/24]]] []")
 
 	c.addNode("b", "192.0.2.2", "10.0.2.0/24")
 	old := c.addPod("x", "old", "b", "10.0.2.5")
-	want(false, "[{b [192.0.2.2] [10.0.2.0/24]}] []")
+	want(false, "[[b [192.0.2.2] [10.0.2.0/24]]] []")
 
 	t.Log("b is deleted and registered again, and its pod is in reach throughout")
 	c.setNode(key{Name: "b"}, nil)
-	want(true, "[{b [192.0.2.2] [10.0.2.5/32]}] []")
+	want(true, "[[b [192.0.2.2] [10.0.2.5/32]]] []")
 	c.addNode("b", "", "10.0.3.0/24")
-	want(true, "[{b [192.0.2.2] [10.0.2.5/32]}] []")
+	want(true, "[[b [192.0.2.2] [10.0.2.5/32]]] []")
 	c.addNode("b", "192.0.2.3", "10.0.3.0/24")
-	want(true, "[{b [192.0.2.3] [10.0.3.0/24 10.0.2.5/32]}] []")
+	want(true, "[[b [192.0.2.3] [10.0.3.0/24 10.0.2.5/32]]] []")
 	c.setPod(old, nil)
-	want(true, "[{b [192.0.2.3] [10.0.3.0/24]}] []")
+	want(true, "[[b [192.0.2.3] [10.0.3.0/24]]] []")
 
 	t.Log("no pod's status draws a node's address, or this node's subnet, away")
 	c.addPod("x", "odd", "b", "192.0.2.1 10.0.1.7 127.0.0.1")
 	c.addPod("x", "own", "self", "10.0.7.7")
-	want(true, "[{b [192.0.2.3] [10.0.3.0/24]}] [10.0.7.7/32]")
+	want(true, "[[b [192.0.2.3] [10.0.3.0/24]]] [10.0.7.7/32]")
 	c.setNode(key{Name: "b"}, nil)
 	want(true, "[] [10.0.7.7/32]")
 
 	t.Log("a node with no CIDR is admitted, and its pods are left to other routes")
 	c.addNode("virtual", "192.0.2.9", "")
-	want(true, "[{virtual [192.0.2.9] []}] [10.0.7.7/32]")
+	want(true, "[[virtual [192.0.2.9] []]] [10.0.7.7/32]")
 	c.addPod("x", "elsewhere", "virtual", "172.16.0.1")
-	want(false, "[{virtual [192.0.2.9] []}] [10.0.7.7/32]")
+	want(false, "[[virtual [192.0.2.9] []]] [10.0.7.7/32]")
 }
 
 func TestConflistOfALargeClusterIsValid(t *testing.T) {
