@@ -145,7 +145,7 @@ test-kernels: test-setup
 	CGO_ENABLED=0 $(GO) test -c -tags kernels -ldflags '-s -w' -o $(GUEST)/ ./test ./test/kernels
 	for kernel in $(KERNELS); do \
 		scripts/test-kernels.sh $$kernel $(GUEST) './kernels.test -test.v -test.run "Missing|Policy"' && \
-		scripts/test-kernels.sh $$kernel $(GUEST) './kernels.test -test.v -test.skip "Missing|Policy"; ./test.test -test.v -test.run "$(KERNEL_TESTS)"' || exit; \
+		scripts/test-kernels.sh $$kernel $(GUEST) './kernels.test -test.v -test.run Cold; ./kernels.test -test.v -test.skip "Missing|Policy|Cold"; ./test.test -test.v -test.run "$(KERNEL_TESTS)"' || exit; \
 	done
 
 # gangway beside its peers, for docs/performance.md.

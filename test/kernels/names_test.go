@@ -19,7 +19,7 @@ func TestNames(t *testing.T) {
 	host := rig.NewHost(t, "host")
 	host.Sh("ip addr add 192.0.2.11/32 dev lo")
 	host.WriteFile(rig.StateDir+"/gangway/cluster/member.json",
-		`{"format": 1, "id": "a", "subnets": ["10.46.0.0/24"], "addresses": ["192.0.2.11"], "dns": {"resolver": "127.0.0.1", "local": true}}`)
+		`{"format": 1, "id": "a", "subnets": ["10.46.0.0/24"], "addresses": ["192.0.2.11"], "dns": {"resolvers": [{"address": "127.0.0.1", "local": true}]}}`)
 	web := attach(host, "web", rig.Conflist("cluster", `"bridge": "gw.cluster", "ipam": {"subnet": "10.46.0.0/24"}`), rig.Job("team-a", "web"))
 	fallback, agent := netip.MustParseAddr("203.0.113.1"), netip.MustParseAddr("203.0.113.2")
 	host.ServeDNS("127.0.0.1:53", fallback)
