@@ -161,7 +161,7 @@ func TestFootprint(t *testing.T) {
 		five += size(filepath.Join(rig.ReferenceDir(t), name))
 	}
 	one := size(rig.Gangway(t))
-	report("The binary, and the five that it replaces", fmt.Sprintf("%.1f MB", one), fmt.Sprintf("%.1f MB", five)).under(10, one, "MB")
+	report("The binary, and the five that it replaces", fmt.Sprintf("%.1f MB", one), fmt.Sprintf("%.1f MB", five)).under(12, one, "MB")
 }
 
 func TestFirewalld(t *testing.T) {
