@@ -3,7 +3,6 @@ package kube
 import (
 	"bytes"
 	"encoding/json"
-	"errors"
 	"log/slog"
 	"net/netip"
 	"os"
@@ -72,8 +71,7 @@ func setUp(file *validate.File) error {
 	return err
 }
 
-// installConflist keeps the entries that others have added to the file. It goes
-// through the ledger, so that "gangway uninstall" removes the file.
+// installConflist keeps the entries that others have added to the file.
 func (a *agent) installConflist(e entry) error {
 	path := filepath.Join(a.ConfDir, conflistName)
 	old, _ := os.ReadFile(path)
@@ -86,19 +84,12 @@ func (a *agent) installConflist(e entry) error {
 		data = old
 	}
 	a.loop.Warn("multus", multusWarning(a.ConfDir, data))
-	unchanged := bytes.Equal(data, old)
-	if unchanged && bytes.Equal(data, a.conflist) {
+	if !bytes.Equal(data, old) {
+		slog.Info("writing the conflist", "path", path)
+	} else if bytes.Equal(data, a.conflist) {
 		return nil
 	}
-	ledger, err := install.Open(install.LedgerDir)
-	if err != nil {
-		return err
-	}
-	if err = ledger.AcceptEdit(a.ConfDir, conflistName); err == nil && !unchanged {
-		slog.Info("writing the conflist", "path", path)
-		err = ledger.Conflist(&validate.File{Path: conflistName, Data: data}, a.ConfDir)
-	}
-	if err := errors.Join(err, ledger.Close()); err != nil {
+	if err := install.AgentConflist(a.ConfDir, conflistName, data); err != nil {
 		return err
 	}
 	a.conflist = data

@@ -114,7 +114,6 @@ func setUp(request config.Request, joined bool) error {
 	})
 }
 
-// installConflist goes through the ledger, so that "gangway uninstall" removes the file.
 func (a *agent) installConflist(file *validate.File) error {
 	path := filepath.Join(a.ConfDir, conflistName)
 	old, _ := os.ReadFile(path)
@@ -122,16 +121,9 @@ func (a *agent) installConflist(file *validate.File) error {
 		return nil
 	}
 	slog.Info("writing the conflist", "path", path)
-	ledger, err := install.Open(install.LedgerDir)
-	if err != nil {
-		return err
-	}
-	if err = ledger.AcceptEdit(a.ConfDir, conflistName); err == nil {
-		err = ledger.Conflist(file, a.ConfDir)
-	}
 	if old == nil {
 		a.unannounced = true
 		a.loop.Request(taskAnnounce)
 	}
-	return errors.Join(err, ledger.Close())
+	return install.AgentConflist(a.ConfDir, conflistName, file.Data)
 }
