@@ -1,13 +1,7 @@
 package overlay
 
 import (
-	"bytes"
-	"encoding/json"
-	"errors"
-	"fmt"
-	"io/fs"
 	"net/netip"
-	"os"
 	"time"
 
 	"github.com/gangway-cni/gangway/pkg/internal/atomicfile"
@@ -64,11 +58,11 @@ type Peers struct {
 const PeersLifetime = 30 * time.Second
 
 // Publish leaves p for Probed.
-func (p Peers) Publish() error { return publish(peersFile, p) }
+func (p Peers) Publish() error { return atomicfile.WriteJSON(peersFile, p) }
 
 // Probed returns what the agent has published, and false if no agent is probing.
 func Probed() (p Peers, current bool, err error) {
-	found, err := load(peersFile, &p)
+	found, err := atomicfile.ReadJSON(peersFile, &p)
 	if !found || time.Since(p.Time) > PeersLifetime {
 		return Peers{}, false, err
 	}
@@ -77,34 +71,6 @@ func Probed() (p Peers, current bool, err error) {
 
 // Wanted returns the routes of the last Apply in this boot, and whether there was one.
 func Wanted() (routes []Route, synced bool, err error) {
-	synced, err = load(routesFile, &routes)
+	synced, err = atomicfile.ReadJSON(routesFile, &routes)
 	return routes, synced, err
-}
-
-func publish(path string, value any) error {
-	data, err := json.Marshal(value)
-	if err != nil {
-		return err
-	}
-	if old, _ := os.ReadFile(path); bytes.Equal(old, data) {
-		return nil
-	}
-	if err := os.MkdirAll(kernel.RunDir, 0o700); err != nil {
-		return err
-	}
-	return atomicfile.File{Data: data, Mode: 0o600}.Write(path)
-}
-
-func load(path string, value any) (found bool, err error) {
-	data, err := os.ReadFile(path)
-	if errors.Is(err, fs.ErrNotExist) {
-		return false, nil
-	}
-	if err == nil {
-		err = json.Unmarshal(data, value)
-	}
-	if err != nil {
-		return false, fmt.Errorf("read %s: %w", path, err)
-	}
-	return true, nil
 }

@@ -9,6 +9,7 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
+	"github.com/gangway-cni/gangway/pkg/internal/atomicfile"
 	"github.com/gangway-cni/gangway/pkg/internal/ipconv"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nlquery"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/ruleset"
@@ -58,7 +59,7 @@ func (p *Plan) Apply() (changes int, err error) {
 		}
 	}
 	// A neighbour goes only once no route leads to it.
-	err = errors.Join(tunnelErr, h.syncRoutes(want, tunnel), h.deleteEntries(stale), publish(routesFile, slices.Concat(p.Routes, p.Obstructed)))
+	err = errors.Join(tunnelErr, h.syncRoutes(want, tunnel), h.deleteEntries(stale), atomicfile.WriteJSON(routesFile, slices.Concat(p.Routes, p.Obstructed)))
 	return h.changes, err
 }
 

@@ -14,21 +14,15 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/node/mesh"
 )
 
-func addrs(text string) []netip.Addr {
-	var all []netip.Addr
+func parseEach[T any](text string, parse func(string) T) (all []T) {
 	for word := range strings.FieldsSeq(text) {
-		all = append(all, netip.MustParseAddr(word))
+		all = append(all, parse(word))
 	}
 	return all
 }
 
-func prefixes(text string) []netip.Prefix {
-	var all []netip.Prefix
-	for word := range strings.FieldsSeq(text) {
-		all = append(all, netip.MustParsePrefix(word))
-	}
-	return all
-}
+func addrs(text string) []netip.Addr      { return parseEach(text, netip.MustParseAddr) }
+func prefixes(text string) []netip.Prefix { return parseEach(text, netip.MustParsePrefix) }
 
 func (c *cluster) addNode(name, addresses, subnets string) {
 	c.setNode(key{Name: name}, &node{addrs: addrs(addresses), subnets: prefixes(subnets)})

@@ -1,13 +1,9 @@
 package kube
 
 import (
-	"context"
 	"errors"
-	"fmt"
 	"log/slog"
-	"os/exec"
 	"slices"
-	"strings"
 
 	"github.com/gangway-cni/gangway/pkg/internal/daemon"
 	"github.com/gangway-cni/gangway/pkg/internal/drift"
@@ -124,20 +120,6 @@ func attachmentOf(r *store.Record) attachment {
 		a.addrs = append(a.addrs, held.Prefix.Addr())
 	}
 	return a
-}
-
-// loadBridgeNetfilter loads the module that Services and policy both need.
-func loadBridgeNetfilter() error {
-	if link.HasBridgeNetfilter() {
-		return nil
-	}
-	ctx, cancel := context.WithTimeout(context.Background(), patience)
-	defer cancel()
-	if out, err := exec.CommandContext(ctx, "modprobe", "br_netfilter").CombinedOutput(); err != nil {
-		return fmt.Errorf("modprobe br_netfilter: %w: %s; install the kernel's modules, or pods on this node cannot reach each other through a Service or under a policy",
-			err, strings.TrimSpace(string(out)))
-	}
-	return nil
 }
 
 // filterBridge sends the traffic between this node's pods through netfilter, if the kernel can.

@@ -8,6 +8,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/gangway-cni/gangway/pkg/internal/kernel/link"
 	loop "github.com/gangway-cni/gangway/pkg/internal/node"
 )
 
@@ -31,7 +32,7 @@ const (
 const (
 	// resync is how often the agent looks for damage that raises no event.
 	resync = time.Minute
-	// patience is how long the agent waits for the API server, or a program, before it says so.
+	// patience is how long the agent waits for the API server before it says so.
 	patience = 5 * time.Second
 )
 
@@ -70,12 +71,12 @@ func (a *agent) awaitLists(ctx context.Context) error {
 }
 
 func (a *agent) syncModule() error {
-	err := loadBridgeNetfilter()
-	if err == nil {
-		a.vethsChanged.Store(true)
-		a.loop.Request(taskPolicy, taskNetwork)
+	if err := link.ModprobeBridgeNetfilter(); err != nil {
+		return fmt.Errorf("%w; install the kernel's modules, or pods on this node cannot reach each other through a Service or under a policy", err)
 	}
-	return err
+	a.vethsChanged.Store(true)
+	a.loop.Request(taskPolicy, taskNetwork)
+	return nil
 }
 
 func (a *agent) syncPolicy() error {
