@@ -12,6 +12,7 @@ import (
 
 	"github.com/gangway-cni/gangway/pkg/internal/attach"
 	"github.com/gangway-cni/gangway/pkg/internal/config"
+	"github.com/gangway-cni/gangway/pkg/internal/ipconv"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel"
 )
 
@@ -68,7 +69,7 @@ func (*addressFlag) String() string { return "" }
 
 func (f *addressFlag) Set(text string) (err error) {
 	if addr, err := netip.ParseAddr(text); err == nil {
-		f.Prefix = netip.PrefixFrom(addr.Unmap(), addr.Unmap().BitLen())
+		f.Prefix = ipconv.Single(addr.Unmap())
 		return nil
 	}
 	if f.Prefix, err = netip.ParsePrefix(text); err != nil {

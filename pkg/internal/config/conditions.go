@@ -3,11 +3,12 @@ package config
 import (
 	"net"
 	"net/netip"
-	"slices"
 	"strings"
 
 	"github.com/containernetworking/cni/pkg/types"
 	"github.com/tidwall/gjson"
+
+	"github.com/gangway-cni/gangway/pkg/internal/ipconv"
 )
 
 // shortOptions maps each spelling of the iptables matches that gangway knows to its short form.
@@ -107,7 +108,7 @@ func parseIptablesPrefix(s string) (netip.Prefix, bool) {
 	}
 	addr, ok := parseAddr(text)
 	if !ok || !masked {
-		return netip.PrefixFrom(addr, addr.BitLen()), ok
+		return ipconv.Single(addr), ok
 	}
 	mask, _ := parseAddr(maskText)
 	ones, size := net.IPMask(mask.AsSlice()).Size()
@@ -116,5 +117,5 @@ func parseIptablesPrefix(s string) (netip.Prefix, bool) {
 
 // Holds reports whether m holds for addr. With no CIDRs it holds for any.
 func (m AddressMatch) Holds(addr netip.Addr) bool {
-	return len(m.CIDRs) == 0 || slices.ContainsFunc(m.CIDRs, func(p netip.Prefix) bool { return p.Contains(addr) }) != m.Not
+	return len(m.CIDRs) == 0 || ipconv.Contains(m.CIDRs, addr) != m.Not
 }

@@ -2,6 +2,7 @@ package ipconv
 
 import (
 	"net/netip"
+	"slices"
 
 	"go4.org/netipx"
 )
@@ -30,4 +31,12 @@ func Common(a, b netip.Prefix) netip.Prefix {
 		both = netip.PrefixFrom(a.Addr(), both.Bits()-1)
 	}
 	return both.Masked()
+}
+
+// Single returns the prefix that holds addr alone.
+func Single(addr netip.Addr) netip.Prefix { return netip.PrefixFrom(addr, addr.BitLen()) }
+
+// Contains reports whether one of prefixes holds addr.
+func Contains(prefixes []netip.Prefix, addr netip.Addr) bool {
+	return slices.ContainsFunc(prefixes, func(p netip.Prefix) bool { return p.Contains(addr) })
 }

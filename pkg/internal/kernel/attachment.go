@@ -10,6 +10,7 @@ import (
 	"strings"
 
 	"github.com/gangway-cni/gangway/pkg/internal/config"
+	"github.com/gangway-cni/gangway/pkg/internal/ipconv"
 )
 
 const (
@@ -84,7 +85,7 @@ type Address struct {
 
 // LoneAddress returns addr as an address whose subnet is not known.
 func LoneAddress(addr netip.Addr) Address {
-	return Address{Prefix: netip.PrefixFrom(addr, addr.BitLen())}
+	return Address{Prefix: ipconv.Single(addr)}
 }
 
 // Addrs returns addresses without their subnets.

@@ -8,6 +8,7 @@ import (
 	"slices"
 
 	"github.com/gangway-cni/gangway/pkg/internal/config"
+	"github.com/gangway-cni/gangway/pkg/internal/ipconv"
 )
 
 // RunDir holds what gangway keeps for one boot.
@@ -96,7 +97,7 @@ func (n *Network) Openings(ipv6 bool) []netip.Prefix {
 		subnets = n.Prefixes(ipv6)
 	}
 	for _, addr := range n.Opened {
-		prefixes = append(prefixes, netip.PrefixFrom(addr, addr.BitLen()))
+		prefixes = append(prefixes, ipconv.Single(addr))
 	}
 	slices.SortFunc(prefixes, netip.Prefix.Compare)
 	return slices.Concat(subnets, OfFamily(slices.Compact(prefixes), ipv6))

@@ -94,11 +94,9 @@ func (r Remote) Record() *store.Record {
 // client's own have an empty key.
 type owners map[netip.Prefix]string
 
-func single(addr netip.Addr) netip.Prefix { return netip.PrefixFrom(addr, addr.BitLen()) }
-
 func (o owners) give(c store.Claim, key string) {
 	for _, addr := range c.Addrs {
-		o[single(addr)] = key
+		o[ipconv.Single(addr)] = key
 	}
 	for _, subnet := range c.Subnets {
 		o[subnet] = key
@@ -121,7 +119,7 @@ func (c Cluster) Remotes() (all []Remote) {
 	owners, taken := c.owners(), map[netip.Addr]bool{}
 	for _, client := range c.Clients {
 		key, slots := client.Key(), map[nat.Binding]bool{}
-		hosts := slices.DeleteFunc(slices.Clone(client.Addrs), func(addr netip.Addr) bool { return owners[single(addr)] != key })
+		hosts := slices.DeleteFunc(slices.Clone(client.Addrs), func(addr netip.Addr) bool { return owners[ipconv.Single(addr)] != key })
 		for _, a := range c.Allocations[key] {
 			r := Remote{Allocation: a, Client: client.Name}
 			r.Addrs = nil

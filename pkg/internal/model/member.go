@@ -10,6 +10,7 @@ import (
 
 	"github.com/gangway-cni/gangway/pkg/internal/cnierr"
 	"github.com/gangway-cni/gangway/pkg/internal/config"
+	"github.com/gangway-cni/gangway/pkg/internal/ipconv"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel"
 	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
@@ -30,12 +31,8 @@ func Joins(m *store.Member, r *config.Request, prev []kernel.Address, resumed *s
 	case r.Role == config.RoleBridge:
 		return m.Bridge && len(r.IPAM.Fixed) == 0
 	default:
-		return r.Role == config.RoleFirewall && len(prev) > 0 && inAny(m.Subnets, prev[0].Prefix.Addr())
+		return r.Role == config.RoleFirewall && len(prev) > 0 && ipconv.Contains(m.Subnets, prev[0].Prefix.Addr())
 	}
-}
-
-func inAny(prefixes []netip.Prefix, addr netip.Addr) bool {
-	return slices.ContainsFunc(prefixes, func(p netip.Prefix) bool { return p.Contains(addr) })
 }
 
 // Join returns r with the settings of the cluster's network. It keeps its network's
@@ -61,7 +58,7 @@ func (a *admission) admitToCluster() []Conflict {
 	switch {
 	case a.facts.Copied:
 		return refuse(cnierr.New(types.ErrTryAgainLater, "this client has a copy of another's disk, and gangway-agent has not given it a subnet of its own yet; %s", remedy))
-	case m == nil, slices.ContainsFunc(kernel.Addrs(r.Addresses), func(addr netip.Addr) bool { return !inAny(m.Subnets, addr) }):
+	case m == nil, slices.ContainsFunc(kernel.Addrs(r.Addresses), func(addr netip.Addr) bool { return !ipconv.Contains(m.Subnets, addr) }):
 		return refuse(cnierr.New(types.ErrTryAgainLater, "this client does not hold the subnet that network %s names; %s", r.Network.Name, remedy))
 	}
 	return nil

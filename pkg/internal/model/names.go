@@ -7,6 +7,7 @@ import (
 
 	"github.com/containernetworking/cni/pkg/types"
 
+	"github.com/gangway-cni/gangway/pkg/internal/ipconv"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nat"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nft"
@@ -118,7 +119,7 @@ func mayForward(s State, r *store.Record) bool {
 	return p.program().AllowsEgress(policies, host) || slices.ContainsFunc(names.Resolvers, func(resolver store.Resolver) bool {
 		to := host
 		to.Addr, to.Host = resolver.Addr, resolver.Local
-		to.Outside = !resolver.Local && !inAny(s.ClusterRanges(), resolver.Addr)
+		to.Outside = !resolver.Local && !ipconv.Contains(s.ClusterRanges(), resolver.Addr)
 		return p.program().AllowsEgress(policies, to)
 	})
 }

@@ -6,6 +6,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/gangway-cni/gangway/pkg/internal/ipconv"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nft"
 )
 
@@ -49,7 +50,7 @@ func WithGateways(p Policy, gateways map[netip.Addr]netip.Addr) Policy {
 			}
 			peers[j].Except = slices.Clone(block.Except)
 			for _, gateway := range slices.SortedFunc(maps.Keys(gateways), netip.Addr.Compare) {
-				single := netip.PrefixFrom(gateway, gateway.BitLen())
+				single := ipconv.Single(gateway)
 				switch want := block.Kind == Outside || holds(block, gateways[gateway]); {
 				case want == holds(block, gateway):
 				case want:
@@ -66,5 +67,5 @@ func WithGateways(p Policy, gateways map[netip.Addr]netip.Addr) Policy {
 }
 
 func holds(block Peer, addr netip.Addr) bool {
-	return block.CIDR.Contains(addr) && !slices.ContainsFunc(block.Except, func(p netip.Prefix) bool { return p.Contains(addr) })
+	return block.CIDR.Contains(addr) && !ipconv.Contains(block.Except, addr)
 }

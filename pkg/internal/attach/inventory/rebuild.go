@@ -8,6 +8,7 @@ import (
 	"github.com/vishvananda/netlink"
 
 	"github.com/gangway-cni/gangway/pkg/internal/config"
+	"github.com/gangway-cni/gangway/pkg/internal/ipconv"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/firewall"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/link"
@@ -125,7 +126,7 @@ func (tx *Tx) standIn(n *config.Network, links []netlink.Link) error {
 		if has, err := tx.Tables.HasConditions(*n, nobody.Is6()); err != nil {
 			return err
 		} else if has {
-			conditions.Source.CIDRs = []netip.Prefix{netip.PrefixFrom(nobody, nobody.BitLen())}
+			conditions.Source.CIDRs = []netip.Prefix{ipconv.Single(nobody)}
 		}
 	}
 	return tx.Links.RecallPorts(n, links)

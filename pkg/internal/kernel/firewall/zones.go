@@ -284,7 +284,7 @@ func ReleaseAddresses(reader ruleset.Reader, zoned []kernel.ZoneSource, addresse
 		return err
 	}
 	for _, addr := range addresses {
-		source := netip.PrefixFrom(addr, addr.BitLen())
+		source := ipconv.Single(addr)
 		zone, err := z.ZoneOf(source)
 		if s := (kernel.ZoneSource{Zone: zone, Source: source}); zone != "" && !slices.Contains(zoned, s) {
 			err = z.remove(s)

@@ -86,7 +86,7 @@ func (h *Host) Uses() ([]Use, error) {
 	for _, r := range routes {
 		for _, hop := range hopsOf(r) {
 			via := ipconv.Addr(hop.Gw)
-			note(hop.LinkIndex, netip.PrefixFrom(via, via.BitLen()), true)
+			note(hop.LinkIndex, ipconv.Single(via), true)
 		}
 	}
 	return uses, nil

@@ -9,6 +9,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/gangway-cni/gangway/pkg/internal/config"
+	"github.com/gangway-cni/gangway/pkg/internal/ipconv"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nft"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/ruleset"
 )
@@ -144,7 +145,7 @@ func (t *Tables) ForgetRemote(gone []netip.Addr, ports []Binding, subnets []neti
 		addrs, targets[b.Host] = append(addrs, b.Host.Addr()), append(targets[b.Host], b.Target)
 	}
 	return t.forget(anyProtocol, familiesAmong(addrs), nil, func(f flow) bool {
-		if right, published := targets[f.to]; published && within(subnets, f.from.Addr()) {
+		if right, published := targets[f.to]; published && ipconv.Contains(subnets, f.from.Addr()) {
 			return !slices.Contains(right, f.target)
 		}
 		return ended[f.from.Addr()] || ended[f.target.Addr()]

@@ -9,6 +9,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/gangway-cni/gangway/pkg/internal/config"
+	"github.com/gangway-cni/gangway/pkg/internal/ipconv"
 	"github.com/gangway-cni/gangway/pkg/internal/journal"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nft"
@@ -49,7 +50,7 @@ func (t *Tables) redirect(protocol config.Protocol, added []Element) error {
 		}
 	}
 	published := bySlot(added)
-	return t.forget(protocol, familiesOf(added), patterns, func(f flow) bool { return within(local, f.to.Addr()) && astray(protocol, f, published) })
+	return t.forget(protocol, familiesOf(added), patterns, func(f flow) bool { return ipconv.Contains(local, f.to.Addr()) && astray(protocol, f, published) })
 }
 
 // ofProtocol returns the elements that publish a port of protocol.
@@ -67,7 +68,7 @@ func ofProtocol(elements []Element, protocol config.Protocol) []Element {
 // takes traffic. Past mostPatterns it may leave some out.
 func answersOn(host netip.Addr, local []netip.Prefix) []netip.Addr {
 	if !host.IsUnspecified() {
-		return slices.DeleteFunc([]netip.Addr{host}, func(netip.Addr) bool { return !within(local, host) })
+		return slices.DeleteFunc([]netip.Addr{host}, func(netip.Addr) bool { return !ipconv.Contains(local, host) })
 	}
 	addrs := slices.Clone(config.Localhosts)
 	for _, p := range local {
@@ -128,7 +129,7 @@ func (t *Tables) Resume(networks []*kernel.Network) error {
 	}
 	var ports []uint16
 	err = t.forget(config.UDP, families, nil, func(f flow) bool {
-		if !within(local, f.to.Addr()) {
+		if !ipconv.Contains(local, f.to.Addr()) {
 			return f.via == f.from && wantsMasquerade(f, networks, published)
 		}
 		ports = append(ports, f.to.Port())
@@ -158,13 +159,9 @@ func wantsMasquerade(f flow, networks []*kernel.Network, elements map[Slot]Eleme
 	family := familyOf(f.from.Addr())
 	return slices.ContainsFunc(networks, func(n *kernel.Network) bool {
 		_, member := elements[memberSlot(n.Network, f.from.Addr())]
-		return n.Link.Masquerade && (member || !n.Shared()) && within(n.Prefixes(family.IPv6), f.from.Addr()) &&
-			!within(unmasqueraded(n, family), f.target.Addr())
+		return n.Link.Masquerade && (member || !n.Shared()) && ipconv.Contains(n.Prefixes(family.IPv6), f.from.Addr()) &&
+			!ipconv.Contains(unmasqueraded(n, family), f.target.Addr())
 	})
-}
-
-func within(prefixes []netip.Prefix, addr netip.Addr) bool {
-	return slices.ContainsFunc(prefixes, func(p netip.Prefix) bool { return p.Contains(addr) })
 }
 
 func bySlot(elements []Element) map[Slot]Element {

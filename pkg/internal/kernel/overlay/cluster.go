@@ -6,6 +6,8 @@ import (
 	"cmp"
 	"net/netip"
 	"slices"
+
+	"github.com/gangway-cni/gangway/pkg/internal/ipconv"
 )
 
 // Node is a machine of the cluster.
@@ -55,7 +57,7 @@ func (c Cluster) NodeAddrs() []netip.Prefix {
 	var all []netip.Prefix
 	for _, n := range append([]Node{c.Self}, c.Peers...) {
 		for _, addr := range n.Addrs {
-			all = append(all, netip.PrefixFrom(addr, addr.BitLen()))
+			all = append(all, ipconv.Single(addr))
 		}
 	}
 	return all

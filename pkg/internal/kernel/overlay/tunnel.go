@@ -134,7 +134,7 @@ func (h *host) syncAddresses(device netlink.Link, want []netip.Addr) error {
 	// Adding comes first, as a link that loses its last IPv4 address loses its routes.
 	for _, gateway := range want {
 		if !holds(have, gateway) {
-			single := ipconv.IPNet(netip.PrefixFrom(gateway, gateway.BitLen()))
+			single := ipconv.IPNet(ipconv.Single(gateway))
 			errs = append(errs, h.nl.AddrAdd(device, &netlink.Addr{IPNet: single, Flags: unix.IFA_F_NODAD | unix.IFA_F_NOPREFIXROUTE}))
 		}
 	}

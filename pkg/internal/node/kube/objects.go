@@ -53,7 +53,7 @@ func (o Options) readNode(n *corev1.Node) *node {
 func (n *node) routable() bool { return n != nil && len(n.addrs) > 0 && len(n.subnets) > 0 }
 
 func (n *node) holds(addr netip.Addr) bool {
-	return slices.ContainsFunc(n.subnets, func(p netip.Prefix) bool { return p.Contains(addr) })
+	return ipconv.Contains(n.subnets, addr)
 }
 
 type pod struct {

@@ -7,6 +7,7 @@ import (
 	"net/netip"
 	"slices"
 
+	"github.com/gangway-cni/gangway/pkg/internal/ipconv"
 	"github.com/gangway-cni/gangway/pkg/internal/node/mesh"
 )
 
@@ -58,7 +59,7 @@ func (c *cluster) strays(self *node) map[string][]netip.Prefix {
 	for addr := range c.claims {
 		name := c.pods[c.owner(addr)].node
 		if c.isStray(addr, name) && !self.holds(addr) && !nodeAddrs[addr] && addr.IsGlobalUnicast() {
-			strays[name] = append(strays[name], netip.PrefixFrom(addr, addr.BitLen()))
+			strays[name] = append(strays[name], ipconv.Single(addr))
 		}
 	}
 	for _, addrs := range strays {

@@ -93,7 +93,7 @@ func (l *Loop) admits(r *http.Request) bool {
 	if client.IsLoopback() || client == ipconv.Addr(local.IP) {
 		return true
 	}
-	return slices.ContainsFunc(*l.clients.Load(), func(p netip.Prefix) bool { return p.Contains(client) })
+	return ipconv.Contains(*l.clients.Load(), client)
 }
 
 // Serve starts to answer /readyz and /metrics, until ctx ends.

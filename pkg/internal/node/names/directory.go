@@ -6,6 +6,7 @@ import (
 
 	"github.com/miekg/dns"
 
+	"github.com/gangway-cni/gangway/pkg/internal/ipconv"
 	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
@@ -30,7 +31,7 @@ func NewDirectory(ranges []netip.Prefix, hosts []netip.Addr, clients ...[]store.
 }
 
 func (d *Directory) inCluster(addr netip.Addr) bool {
-	return slices.ContainsFunc(d.ranges, func(p netip.Prefix) bool { return p.Contains(addr) })
+	return ipconv.Contains(d.ranges, addr)
 }
 
 // An endpoint is where a registration leads: to addresses, or to another name.

@@ -9,6 +9,7 @@ import (
 
 	"github.com/gangway-cni/gangway/pkg/internal/attach"
 	"github.com/gangway-cni/gangway/pkg/internal/config"
+	"github.com/gangway-cni/gangway/pkg/internal/ipconv"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nat"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/sockets"
@@ -197,7 +198,7 @@ func (c *connection) cross() *trip {
 }
 
 func between(l *leg) passage {
-	single := func(at netip.AddrPort) netip.Prefix { return netip.PrefixFrom(at.Addr(), at.Addr().BitLen()) }
+	single := func(at netip.AddrPort) netip.Prefix { return ipconv.Single(at.Addr()) }
 	to := addressed("daddr", "-d", single(l.Dst))
 	return addressed("saddr", "-s", single(l.Src)).and(to.nft, to.iptables...)
 }

@@ -9,6 +9,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/gangway-cni/gangway/pkg/internal/attach"
+	"github.com/gangway-cni/gangway/pkg/internal/ipconv"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/link"
 	"github.com/gangway-cni/gangway/pkg/internal/ops/trace"
@@ -87,7 +88,7 @@ func (e *exam) floatingDoor(on netlink.Link, addr netip.Addr) (door, bool) {
 		return door{}, false
 	}
 	world.Src = netip.AddrPortFrom(addr, 0)
-	d := door{link: traceLink(e.linkAt(e.lookup(world).Index)), prefix: netip.PrefixFrom(addr, addr.BitLen()), uplink: true}
+	d := door{link: traceLink(e.linkAt(e.lookup(world).Index)), prefix: ipconv.Single(addr), uplink: true}
 	for _, a := range e.addresses {
 		if own := a.Prefix.Addr(); a.Index == d.link.Index && own.Is6() == addr.Is6() && own.IsGlobalUnicast() && d.peers == nil {
 			d.peers = e.neighbour(a.Prefix)

@@ -8,6 +8,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/gangway-cni/gangway/pkg/internal/ipconv"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/link"
 	"github.com/gangway-cni/gangway/pkg/internal/store"
@@ -48,7 +49,7 @@ func (e *exam) competing(subnet netip.Prefix, live []*store.Record) []link.Route
 		}
 	}
 	// No container has the subnet's first address, which flannel puts on its own link.
-	unused := netip.PrefixFrom(subnet.Addr(), subnet.Addr().BitLen())
+	unused := ipconv.Single(subnet.Addr())
 	return slices.DeleteFunc(routes, func(r link.Route) bool {
 		return r.Table != unix.RT_TABLE_MAIN || !r.Dst.Overlaps(subnet) || r.Dst == unused
 	})
