@@ -108,7 +108,8 @@ func TestDelsRacingRepairsLeaveNoLease(t *testing.T) {
 
 func TestStuckLockGivesTryAgainLater(t *testing.T) {
 	s := newSite(t)
-	s.idleWith(mynet)
+	db := s.reborn("db", "db")
+	db.MustAdd(mynet)
 	var lock *os.File
 	s.host.MustDo(func() (err error) {
 		if lock, err = os.Open("/run/gangway/lock"); err != nil {
@@ -116,10 +117,14 @@ func TestStuckLockGivesTryAgainLater(t *testing.T) {
 		}
 		return unix.Flock(int(lock.Fd()), unix.LOCK_EX)
 	})
-	web := s.reborn("web", "web")
+	web, deleted := s.reborn("web", "web"), make(chan error)
+	go func() { deleted <- db.Del(mynet) }()
 	if code := s.wantRefused(web, mynet, nil, "/run/gangway/lock"); code != 11 {
 		t.Errorf("code %d, want 11", code)
 	}
+	// A DEL waits its turn before it deletes a veth, or a crowd of them would stall the lock's holder in the kernel.
+	wantCNIError(t, <-deleted, "/run/gangway/lock")
+	s.wantEgress(db)
 	lock.Close()
 	web.MustAdd(mynet)
 	s.wantEgress(web)

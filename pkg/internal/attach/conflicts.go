@@ -154,7 +154,7 @@ func (a *addition) evictAll(met conflicts) (err error) {
 		case c.Clear != nil:
 			err = c.Clear()
 		case c.Holder.Name == a.compat.Name && a.host.Links.Exists(c.Holder.Name):
-			err = a.host.Links.Delete(c.Holder.Name) // the key's own record stays, for its addresses
+			err = a.host.DeleteLinks(c.Holder.Name) // the key's own record stays, for its addresses
 		case c.Holder.Name == a.compat.Name:
 			err = detach(a.host, c.Holder, config.AllParts, giveBackOrLog)
 		case c.Replaced:

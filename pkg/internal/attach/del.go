@@ -22,7 +22,6 @@ func (h *Host) Del(call Call, hints config.Hints) error {
 	}
 	defer lock.Unlock()
 
-	// The usual DEL starts on the veth without waiting for the host's lock.
 	r, err := store.Load(name)
 	if err != nil && !store.Lost(err) {
 		return err
@@ -94,7 +93,7 @@ func remove(h *inventory.Host, r *store.Record, parts config.Parts, free release
 		if isDHCP(r.Delegate) {
 			_, _ = ipam.CallWithin(unaskedWait, r.Delegate, "DEL", r.Key, mountedAt(h, r)) // it is asked again below, which reports a failure
 		}
-		if err := errors.Join(h.Links.Delete(r.Name), h.Links.Delete(link.IFBName(r.Name))); err != nil {
+		if err := h.DeleteLinks(r.Name, link.IFBName(r.Name)); err != nil {
 			return err
 		}
 	}

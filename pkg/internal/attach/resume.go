@@ -120,7 +120,7 @@ func retake(h *inventory.Host, s nomad.Sandbox) (err error) {
 	}
 	a.compat = compat.Add(h, a.call, r.Name, a.request)
 	// The old namespace may linger for minutes, held by a socket that is closing.
-	if err := h.Links.Delete(r.Name); err != nil {
+	if err := h.DeleteLinks(r.Name); err != nil {
 		return err
 	}
 	return a.run()

@@ -83,14 +83,14 @@ func detach(h *inventory.Host, call inventory.Call, hints config.Hints, parts co
 // is no longer in a migrated conflist.
 func (c container) deleteLinks(h *inventory.Host, network string, key kernel.Key) error {
 	if c.veth != nil {
-		if err := h.Links.Delete(c.veth.Attrs().Name); err != nil {
+		if err := h.DeleteLinks(c.veth.Attrs().Name); err != nil {
 			return err
 		}
 	}
 	if c.veth == nil && len(c.addresses) == 0 {
 		return nil // the link has no interface in its name, and may be another attachment's
 	}
-	return h.Links.Delete(reference.LimitLink(network, key.ContainerID))
+	return h.DeleteLinks(reference.LimitLink(network, key.ContainerID))
 }
 
 // removeAny is removeRules, but takes no lock unless there is something to remove.

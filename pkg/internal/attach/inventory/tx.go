@@ -71,6 +71,21 @@ func (h *Host) transact(tx *Tx, f func(*Tx) error) (err error) {
 	return h.run(tx, f)
 }
 
+// DeleteLinks deletes links from outside a transaction, under the host's lock. Each deletion
+// keeps every other question about links waiting in the kernel for tens of milliseconds.
+// If many calls queued there, the holder of the host's lock would stand behind them all.
+func (h *Host) DeleteLinks(names ...string) error {
+	lock, err := store.LockHost()
+	if err != nil {
+		return err
+	}
+	defer lock.Unlock()
+	for _, name := range names {
+		err = errors.Join(err, h.Links.Delete(name))
+	}
+	return err
+}
+
 // CurrentPlan returns the plan, for work outside the lock.
 func (h *Host) CurrentPlan() (plan *store.Plan, err error) {
 	err = h.Read(func(tx *Tx) (err error) {
