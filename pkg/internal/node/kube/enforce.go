@@ -42,10 +42,17 @@ func (e *enforcer) sync() error {
 		}
 	}
 	d := e.refresh(withForeign(e.attachments, e.foreign))
+	err := e.write(d)
 	// Flows that were allowed pass unjudged, so an address's next owner must not find any.
+	// Under the old rules, a busy one would be allowed again at once.
 	if err := e.flows.ForgetAddresses(d.released); err != nil {
 		slog.Error("could not end the flows of pods that have gone", "err", err)
 	}
+	return err
+}
+
+// write writes only the workloads that have changed, if it can.
+func (e *enforcer) write(d delta) error {
 	if e.program != nil && !d.policies {
 		if !e.enforcing || len(d.before)+len(d.after) == 0 {
 			return nil
