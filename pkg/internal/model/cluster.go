@@ -1,11 +1,13 @@
 package model
 
 import (
+	"maps"
 	"net/netip"
 	"slices"
 
 	"github.com/gangway-cni/gangway/pkg/internal/config"
 	"github.com/gangway-cni/gangway/pkg/internal/ipconv"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nat"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nft"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/overlay"
@@ -20,6 +22,9 @@ const (
 	ClusterBridge  = "gw.cluster"
 	NomadNetwork   = "nomad"
 )
+
+// jobBridges are Nomad's and Docker's own, which may hold jobs that gangway has no part in.
+var jobBridges = []string{"nomad", "docker0"}
 
 // Cluster is a Nomad cluster as its agent last heard it.
 type Cluster struct {
@@ -175,20 +180,23 @@ func remoteWorkloads(set *files.Set, remotes []Remote) []policy.Workload {
 }
 
 // clusterTables returns none while the member is lost, so that the kernel's stays.
-func clusterTables(s State, remotes []Remote) []nft.Table {
+func clusterTables(s State, networks []*kernel.Network, remotes []Remote) []nft.Table {
 	switch {
 	case !OnCluster(s.Networks):
 		return []nft.Table{{ID: nat.ClusterTable}}
 	case s.Cluster.Member == nil:
 		return nil
 	}
-	var clients []netip.Addr
+	c := nat.Cluster{
+		Bridge: ClusterBridge, Networks: networks, OtherBridges: jobBridges, ToTunnel: overlay.ToTunnel(s.Cluster.Member.TunnelPort),
+		Ranges: s.ClusterRanges(), Gateways: slices.Collect(maps.Keys(s.Cluster.Nodes().Gateways())),
+	}
 	for prefix, key := range s.Cluster.owners() {
 		if key != "" && prefix.IsSingleIP() {
-			clients = append(clients, prefix.Addr())
+			c.Clients = append(c.Clients, prefix.Addr())
 		}
 	}
-	return []nft.Table{nat.DescribeCluster(ClusterBridge, overlay.ToTunnel(s.Cluster.Member.TunnelPort), clients, published(remotes), s.Cluster.Allocations != nil)}
+	return []nft.Table{c.Describe(published(remotes), s.Cluster.Allocations != nil)}
 }
 
 // acrossClients returns rs as a client of a cluster enforces it.

@@ -78,7 +78,7 @@ func Render(s State, f Facts) Host {
 	}
 	remotes := s.Cluster.Remotes()
 	// Two VLANs of one bridge may have the same address.
-	h.Tables = slices.Concat(nat.Describe(h.Networks, nat.Distinct(elements), s.Whole, spared), policyTables(s, f, remotes), clusterTables(s, remotes),
+	h.Tables = slices.Concat(nat.Describe(h.Networks, nat.Distinct(elements), s.Whole, spared), policyTables(s, f, remotes), clusterTables(s, h.Networks, remotes),
 		namesTables(s, h.Parts, spared))
 	return h
 }
