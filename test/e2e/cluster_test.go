@@ -295,6 +295,8 @@ func TestClusterTakesBridgeJobs(t *testing.T) {
 	db.MustDel(builtIn)
 	mustBeWhole(t, c.n3.Host)
 
+	c.keepsOtherJobsOut(t, old, attach(c.n2, "fixed", "team-b", rig.Arg("IP", "172.26.64.50")))
+
 	t.Log("a client that has another bridge plugin says so")
 	const warning = "/run/bin/bridge is not gangway"
 	if strings.Contains(c.n2.AgentLog(), warning) {

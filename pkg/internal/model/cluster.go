@@ -207,7 +207,7 @@ func acrossClients(rs policy.Ruleset, s State, remotes []Remote) policy.Ruleset 
 	}
 	gateways := s.Cluster.Nodes().Gateways()
 	for i, p := range rs.Policies {
-		rs.Policies[i] = policy.WithGateways(policy.WithCluster(p, ranges), gateways)
+		rs.Policies[i] = policy.WithGateways(policy.WithCluster(p, ranges, nat.MasqueradedLabel), gateways)
 	}
 	rs.Workloads = append(rs.Workloads, remoteWorkloads(s.Policies.Set, remotes)...)
 	rs.Exempt = []uint8{nat.NamesLabel}

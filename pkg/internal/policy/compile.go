@@ -102,7 +102,7 @@ func (t *builder) addPolicy(policy Policy) {
 			continue
 		}
 		for _, v := range viewsOf(d) {
-			t.addChain(nft.Chain{Name: allowChain(v, policy.Name), Rules: t.allowRules(v, policy.Rules[d])})
+			t.addChain(nft.Chain{Name: allowChain(v, policy.Name), Rules: append(t.masqueradedRules(v, policy.masqueraded), t.allowRules(v, policy.Rules[d])...)})
 		}
 	}
 }

@@ -63,6 +63,9 @@ type Policy struct {
 	Audits [2]bool
 	// Rules holds, by Direction, what it then allows.
 	Rules [2][]Rule
+
+	// masqueraded is set by WithCluster.
+	masqueraded masqueraded
 }
 
 // Audited reports whether p only reports what it would refuse.
