@@ -45,12 +45,15 @@ func TestPolicySurvivesDamage(t *testing.T) {
 		"a flush and lost state": flush + loseState,
 		"an emptied map":         "nft flush map inet gangway_policy ingress4",
 		"an accept in front":     "nft insert rule inet gangway_policy forward_ingress ip protocol tcp accept",
+		"a workload's chain":     "nft insert rule inet gangway_policy ingress_of_" + attachmentName("team-a-db") + " accept",
 		"the sysctls at 0": `sysctl net.bridge.bridge-nf-call-iptables=0 net.bridge.bridge-nf-call-ip6tables=0
 			ip link set gw-mynet type bridge nf_call_iptables 0 nf_call_ip6tables 0`,
 	} {
 		for _, mender := range []string{"repair", "ADD"} {
 			t.Run(name+", then "+mender, func(t *testing.T) {
 				s := newTenancy(t).startTenants()
+				s.host.Sh("nft add table inet other")
+				s.job("team-a", "early") // its ADD takes the checksum that later ones go by
 				s.host.Sh("%s", damage)
 				if mender == "repair" {
 					s.host.MustGangway("repair")

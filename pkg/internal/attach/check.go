@@ -94,6 +94,9 @@ func examine(h *inventory.Host, call Call, name string, read stateReader) (r *st
 			return nil
 		}
 		state, facts, err := read(tx, r)
+		if err == nil && !state.Whole && state.Policies.Active() { // whose tables are rendered only whole
+			state, facts, err = tx.WholeState()
+		}
 		if err != nil {
 			return err
 		}

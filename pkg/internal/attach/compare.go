@@ -172,7 +172,11 @@ func (d *diff) compareIptables(want model.Host, plan *store.Plan, only *store.Re
 // rulesDiffer compares the rules that all networks share, after another program's commit.
 func rulesDiffer(tx *inventory.Tx) bool {
 	state, facts, err := tx.StateOfRules()
-	if err == nil && !state.Whole && state.Policies.Active() { // whose tables are compared whole
+	sum, unchanged := uint64(0), true
+	if err == nil && !state.Whole && state.Policies.Active() {
+		sum, unchanged = tx.PolicyChecksum()
+	}
+	if !unchanged {
 		state, facts, err = tx.WholeState()
 	}
 	if err != nil {
@@ -181,5 +185,9 @@ func rulesDiffer(tx *inventory.Tx) bool {
 	look := &diff{host: tx.Host}
 	look.compareTables(tx, model.Render(state, facts))
 	handle, err := tx.NewTable()
-	return look.differs() || handle != 0 || err != nil
+	if look.differs() || handle != 0 || err != nil {
+		return true
+	}
+	tx.Plan.Stamp.Policies = sum
+	return false
 }

@@ -67,7 +67,7 @@ func (h *Host) repair() *diff {
 
 // reconcile is the inside half of a full diff.
 func reconcile(tx *inventory.Tx) *diff {
-	tx.Plan.Stamp.Stale, tx.Mending = true, true
+	tx.Plan.Stamp.Stale, tx.Plan.Stamp.Policies, tx.Mending = true, 0, true
 	defer func() { tx.Mending = false }()
 	_ = tx.SavePlan() // with a full /run, mending is still better than not
 

@@ -18,6 +18,9 @@ import (
 // PolicyTable names the inet table and the bridge table of the policy files.
 const PolicyTable = policy.FilesTable
 
+// PolicyTables are those two tables.
+var PolicyTables = policy.TablesCalled(PolicyTable).IDs()
+
 // Policies is the policies in force.
 //
 // The files on disk and the policies in force are two things. A repair or an ADD takes
@@ -61,13 +64,12 @@ func (p Policies) part(r *store.Record) []nft.Table {
 	return policy.TablesCalled(PolicyTable).Part(p.program(), p.Workload(r))
 }
 
-// policyTables needs a whole state, if there is any policy.
 func policyTables(s State, f Facts, remotes []Remote) []nft.Table {
 	tables, set := policy.TablesCalled(PolicyTable), s.Policies.Set
 	switch {
 	case len(s.Networks) == 0, !s.Policies.Active():
 		return tables.Describe(policy.Ruleset{})
-	case s.Policies.Lost:
+	case s.Policies.Lost, !s.Whole:
 		return nil
 	}
 	records := slices.DeleteFunc(slices.Clone(s.Records), func(r *store.Record) bool { return !f.alive(r) && !f.Presence[r.Name].Enforced })

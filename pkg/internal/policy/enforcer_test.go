@@ -49,7 +49,22 @@ func (e enforced) sync(rs Ruleset) {
 }
 
 func (e enforced) update(rs Ruleset, before, after []Workload) error {
-	return e.host.Do(func() error { return e.Update(Compile(rs.Policies), before, after) })
+	e.t.Helper()
+	sum := e.checksum()
+	err := e.host.Do(func() error { return e.Update(Compile(rs.Policies), before, after) })
+	if want, got := sum+e.conn.Written(e.IDs()...), e.checksum(); got != want {
+		e.t.Errorf("the checksum is %x, and what was written makes it %x", got, want)
+	}
+	return err
+}
+
+func (e enforced) checksum() uint64 {
+	e.t.Helper()
+	sum, err := e.conn.Checksum(e.IDs()...)
+	if err != nil {
+		e.t.Fatal(err)
+	}
+	return sum
 }
 
 func (e enforced) wantInStep(rs Ruleset) {
@@ -236,6 +251,36 @@ func TestUpdateRefusesAnotherWorkloadsAddress(t *testing.T) {
 		t.Errorf("a late removal got %v, want ErrChanged", err)
 	}
 	e.wantInStep(rs)
+}
+
+func TestChecksumShowsEveryEdit(t *testing.T) {
+	e := enforce(t, rig.NewLAN(t).Host("host"))
+	block := Peer{Kind: Block, CIDR: netip.MustParsePrefix("192.0.2.0/25")}
+	rs := Ruleset{
+		Policies:  []Policy{limiting("in", Ingress, Rule{Peers: []Peer{block}})},
+		Workloads: []Workload{{Name: "web", Addrs: []netip.Addr{netip.MustParseAddr("172.22.0.2")}, Policies: []string{"in"}, Veth: "veth0"}},
+	}
+	const web = "inet test ingress_of_web"
+	for _, edit := range []string{
+		`nft replace rule ` + web + ` handle $(nft -a list chain ` + web + ` | awk '/drop/ {print $NF}') counter accept`,
+		`nft flush chain ` + web + `; nft add rule ` + web + ` accept`,
+		`nft flush map inet test ingress4`,
+		`set=$(nft list sets inet | awk '/set cidr4/ {print $2}'); nft flush set inet test $set; nft add element inet test $set { 192.0.2.0/24 }`,
+		`nft add element bridge test veths { veth1 }`,
+		`nft add chain inet test forward_ingress { policy drop\; }`,
+		`nft add table inet test { flags dormant\; }`,
+		`nft delete table bridge test`,
+	} {
+		e.sync(rs)
+		before := e.checksum()
+		e.host.Sh("nft add table inet other; nft delete table inet other")
+		if e.checksum() != before {
+			t.Fatal("another table changes the checksum")
+		}
+		if e.host.Sh("%s", edit); e.checksum() == before {
+			t.Errorf("the checksum hides: %s", edit)
+		}
+	}
 }
 
 func TestListingLoads(t *testing.T) {

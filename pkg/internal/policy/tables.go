@@ -30,6 +30,9 @@ func TablesCalled(name string) Tables {
 	return Tables{ruleset.Table{Family: unix.NFPROTO_INET, Name: name}, ruleset.Table{Family: unix.NFPROTO_BRIDGE, Name: name}, own}
 }
 
+// IDs names the two tables.
+func (t Tables) IDs() []ruleset.Table { return []ruleset.Table{t.inet, t.bridge} }
+
 // Part returns what some workloads add to the tables.
 func (t Tables) Part(p *Program, workloads ...Workload) []nft.Table {
 	inet, bridge := t.part(p, workloads)

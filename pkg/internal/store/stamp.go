@@ -29,6 +29,9 @@ type Stamp struct {
 	Legacy     string `json:"legacy,omitzero"`
 	// Table is the handle that tells the table that gangway filled from a reloaded copy.
 	Table uint64 `json:"table,omitzero"`
+	// Policies is the checksum of the policies' tables, which are too large to compare after
+	// every commit. It is zero if none has been taken since the last full diff.
+	Policies uint64 `json:"policies,omitzero"`
 
 	// The host's firewalls are diffed after the rest, outside the host's lock.
 	// FirewallsDue is when they last came to need that, or zero if they have had it.

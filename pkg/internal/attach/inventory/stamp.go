@@ -27,6 +27,7 @@ func (tx *Tx) openStamp() {
 // closedStamp returns the stamp as this transaction's own changes leave it. It does
 // not look again, so a change by anyone else shows in the next transaction.
 func (tx *Tx) closedStamp() store.Stamp {
+	tx.followChecksum()
 	stamp := tx.Plan.Stamp
 	stamp.Generation += tx.Tables.Commits
 	stamp.Records = tx.names.Digest()
@@ -36,6 +37,20 @@ func (tx *Tx) closedStamp() store.Stamp {
 		}
 	}
 	return stamp
+}
+
+func (tx *Tx) followChecksum() {
+	if written := tx.Tables.Written(model.PolicyTables...); tx.Plan.Stamp.Policies != 0 {
+		tx.Plan.Stamp.Policies += written
+	}
+}
+
+// PolicyChecksum returns the checksum of the policies' tables, or zero if they could not be
+// read in one piece. It reports whether the stamp has the same.
+func (tx *Tx) PolicyChecksum() (sum uint64, unchanged bool) {
+	tx.followChecksum()
+	sum, err := tx.Tables.Checksum(model.PolicyTables...)
+	return sum, err == nil && sum == tx.Plan.Stamp.Policies
 }
 
 // Stale reports whether a full diff is known to be due, without reading the host.

@@ -28,10 +28,14 @@ type Conn struct {
 	// Commits counts the transactions made, each of which raises the nftables
 	// generation by one.
 	Commits uint32
+	// written is what parts have added to each table's checksum.
+	written map[ruleset.Table]uint64
 }
 
 // New returns a Conn that reads through reader, and connects to write on first use.
-func New(reader ruleset.Reader) *Conn { return &Conn{reader: reader} }
+func New(reader ruleset.Reader) *Conn {
+	return &Conn{reader: reader, written: map[ruleset.Table]uint64{}}
+}
 
 // Close blocks for some milliseconds after anything was deleted, until the
 // kernel has freed it. Call it with no lock held.

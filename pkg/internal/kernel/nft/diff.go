@@ -39,7 +39,7 @@ func (c *Conn) Diff(want ...Table) (Difference, error) {
 	}
 	return c.difference(all, func(err error) error {
 		// A kernel that lacks a module answers as it does for a table that is gone.
-		if now, _ := c.reader.Generation(); now-c.Commits == generation {
+		if now, _ := c.reader.Generation(); err == nil || now-c.Commits == generation {
 			return err
 		}
 		return changed(err)
@@ -85,7 +85,15 @@ func (c *Conn) DiffPart(before, after []Table) (Difference, error) {
 		v.compareContents()
 		all = append(all, v)
 	}
-	return c.difference(all, changed), nil
+	return c.difference(all, func(err error) error {
+		if err != nil {
+			return changed(err)
+		}
+		for _, v := range all {
+			c.written[v.want.ID] += v.gain()
+		}
+		return nil
+	}), nil
 }
 
 // Apply brings whole tables to their descriptions, in one transaction.
@@ -97,7 +105,8 @@ func (c *Conn) Apply(want ...Table) error {
 	return d.Mend()
 }
 
-func (c *Conn) difference(all []*comparison, explain func(error) error) Difference {
+// difference gathers some comparisons. The outcome of the mend passes through finish.
+func (c *Conn) difference(all []*comparison, finish func(error) error) Difference {
 	d := Difference{Missing: map[string][]Element{}, Extra: map[string][]Element{}}
 	var patches, refills []*patch
 	for _, v := range all {
@@ -114,10 +123,7 @@ func (c *Conn) difference(all []*comparison, explain func(error) error) Differen
 		if err == nil {
 			err = c.trust(refills)
 		}
-		if err != nil {
-			return explain(err)
-		}
-		return nil
+		return finish(err)
 	})
 	for i := range d.Faults {
 		d.Faults[i].Mend = d.Mend

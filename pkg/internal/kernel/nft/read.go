@@ -55,7 +55,7 @@ func (c *Conn) readWhole(want Table) (contents, error) {
 	// The kernel searches the whole table for a chain, so one dump of all is much the quicker.
 	all, err := c.reader.RulesOf(want.ID)
 	if errors.Is(err, nl.ErrDumpInterrupted) {
-		return have, c.readRules(want, have)
+		return have, c.readRules(want.ID, have)
 	}
 	for name := range have.chains {
 		have.rules[name] = all[name]
@@ -77,13 +77,10 @@ func (c *Conn) readElements(table ruleset.Table, want Set) ([]Element, error) {
 	return c.Elements(table, want) // one dump of a hash table may skip elements
 }
 
-// readRules reads those of want's chains that the kernel has.
-func (c *Conn) readRules(want Table, into contents) (err error) {
-	for _, chain := range want.Chains {
-		if _, exists := into.chains[chain.Name]; !exists {
-			continue
-		}
-		if into.rules[chain.Name], err = c.reader.Rules(want.ID, chain.Name); err != nil {
+// readRules reads the rules of the chains that were found.
+func (c *Conn) readRules(table ruleset.Table, into contents) (err error) {
+	for name := range into.chains {
+		if into.rules[name], err = c.reader.Rules(table, name); err != nil {
 			return err
 		}
 	}
@@ -102,10 +99,10 @@ func (c *Conn) readPart(before Table, after *Table) (contents, error) {
 		if slices.ContainsFunc(after.Sets, func(s Set) bool { return s.Name == set.Name }) {
 			continue
 		}
-		if last, err := c.holdsOnly(before.ID, set); err != nil {
+		if last, err := c.lastElements(before.ID, set); err != nil {
 			return have, err
-		} else if last {
-			have.sets[set.Name] = set.outline()
+		} else if len(last) > 0 {
+			have.sets[set.Name], have.elements[set.Name] = set.outline(), last
 			continue
 		}
 		set.Elements = nil
@@ -132,17 +129,19 @@ func (c *Conn) readPart(before Table, after *Table) (contents, error) {
 			have.chains[chain.Name] = *found
 		}
 	}
-	return have, c.readRules(*after, have)
+	return have, c.readRules(after.ID, have)
 }
 
-// holdsOnly reports whether a set goes with some elements, which are its last.
-func (c *Conn) holdsOnly(table ruleset.Table, set Set) (bool, error) {
+// lastElements returns what a set holds if it goes with set.Elements, since it has no others.
+func (c *Conn) lastElements(table ruleset.Table, set Set) ([]Element, error) {
 	if !set.Transient {
-		return false, nil
+		return nil, nil
 	}
 	have, err := c.Elements(table, set)
-	others, _ := difference(have, set.Elements)
-	return len(have) > 0 && len(others) == 0, err
+	if others, _ := difference(have, set.Elements); len(others) > 0 {
+		return nil, err
+	}
+	return have, err
 }
 
 func keysOf(elements []Element) []string {
