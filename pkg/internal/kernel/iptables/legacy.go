@@ -29,6 +29,11 @@ const (
 
 // rawTable is a legacy table as the kernel holds it, less its counters. gangway
 // never decodes its rules. It is empty if the table is not loaded.
+//
+// go-iptables cannot stand in. The kernel counts no changes to these tables, and a
+// table's size misses a moved jump, so the stamp needs their content under the host's
+// lock, where no program may run. And k3s and others keep their iptables-legacy to
+// themselves, so a host may have a table and no program to list it.
 type rawTable struct {
 	info, entries []byte
 	forwardDrops  bool
