@@ -42,7 +42,8 @@ type Egress struct {
 	SNATAddresses []netip.Addr `json:"snatAddresses,omitempty"`
 }
 
-// Firewall holds the settings of PartFirewall.
+// Firewall holds the settings of PartFirewall. Where another plugin has that job it is
+// zero, and so names no chain, no zone and no policy.
 type Firewall struct {
 	Backend    Backend `json:"backend,omitzero"`
 	AdminChain string  `json:"adminChain,omitzero"`
@@ -119,6 +120,9 @@ const (
 	PolicySameBridge Policy = "same-bridge"
 	PolicyIsolated   Policy = "isolated"
 )
+
+// Restricts reports whether p keeps anyone out.
+func (p Policy) Restricts() bool { return p != "" && p != PolicyOpen }
 
 // OwnsLinks reports whether gangway makes the veths of n's containers.
 func (n Network) OwnsLinks() bool { return n.Parts.Has(PartLink) }

@@ -114,6 +114,11 @@ func (n *Network) Prefixes(ipv6 bool) []netip.Prefix {
 	return prefixes
 }
 
+// InSubnets reports whether one of subnets holds addr.
+func InSubnets(subnets []Subnet, addr netip.Addr) bool {
+	return slices.ContainsFunc(subnets, func(s Subnet) bool { return s.Prefix.Contains(addr) })
+}
+
 // OfFamily returns the prefixes of one family.
 func OfFamily(prefixes []netip.Prefix, ipv6 bool) []netip.Prefix {
 	return slices.DeleteFunc(slices.Clone(prefixes), func(p netip.Prefix) bool { return p.Addr().Is6() != ipv6 })

@@ -192,7 +192,7 @@ func opened(r *store.Record, n *kernel.Network) (addrs []netip.Addr) {
 		return slices.Concat(addrs, kernel.Addrs(r.Addresses), r.Targets)
 	}
 	return slices.DeleteFunc(addrs, func(addr netip.Addr) bool {
-		return slices.ContainsFunc(n.Subnets, func(s kernel.Subnet) bool { return s.Prefix.Contains(addr) })
+		return kernel.InSubnets(n.Subnets, addr)
 	})
 }
 

@@ -74,7 +74,7 @@ func describeHolder(l reference.Group) string {
 // within returns those of networks that l's container may be on.
 func within(l reference.Group, networks []*store.Network) []*store.Network {
 	return slices.DeleteFunc(slices.Clone(networks), func(n *store.Network) bool {
-		return !slices.ContainsFunc(n.Subnets, func(s kernel.Subnet) bool { return s.Prefix.Contains(l.Addr) })
+		return !kernel.InSubnets(n.Subnets, l.Addr)
 	})
 }
 

@@ -4,7 +4,6 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/gangway-cni/gangway/pkg/internal/config"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel"
 )
 
@@ -25,7 +24,7 @@ func (f filter) keepApart(networks []*kernel.Network) ([]rule, error) {
 	isolates, err := f.table.Has(referenceIsolation)
 	var all []rule
 	for _, n := range networks {
-		if n.Bridge == "" || n.Lost != 0 || !n.Parts.Has(config.PartFirewall) || n.Firewall.Policy == config.PolicyOpen {
+		if n.Bridge == "" || n.Lost != 0 || !n.Firewall.Policy.Restricts() {
 			continue
 		}
 		drop := func(from, to string) {
@@ -53,7 +52,7 @@ func (f filter) closedBridges(networks []*kernel.Network) ([]string, error) {
 	chain, err := f.read(referenceClosed)
 	var bridges []string
 	for _, r := range chain.Rules {
-		served := slices.ContainsFunc(networks, func(n *kernel.Network) bool { return n.Bridge == r.Out && n.Parts.Has(config.PartFirewall) })
+		served := slices.ContainsFunc(networks, func(n *kernel.Network) bool { return n.Bridge == r.Out && n.Firewall.Policy != "" })
 		// iptables-restore would take a quote in a name for its own.
 		if r.Target == "DROP" && r.Out != "" && !served && !strings.ContainsAny(r.Out, " \n\"'\\") {
 			bridges = append(bridges, r.Out)

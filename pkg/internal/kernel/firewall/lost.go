@@ -49,7 +49,7 @@ func forEndedContainer(n *kernel.Network, r rule) (ended bool) {
 		if slices.Contains(n.Opened, prefix.Addr()) {
 			return false
 		}
-		ended = ended || slices.ContainsFunc(n.Subnets, func(s kernel.Subnet) bool { return s.Prefix.Contains(prefix.Addr()) })
+		ended = ended || kernel.InSubnets(n.Subnets, prefix.Addr())
 	}
 	return ended
 }

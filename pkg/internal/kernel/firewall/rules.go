@@ -91,7 +91,7 @@ func wanted(networks []*kernel.Network, ipv6 bool, lost map[string]rules) rules 
 		if n.Firewall.AcceptFirst && !slices.ContainsFunc(admin, seesAll) {
 			admin = append(admin, jump(n.Firewall.AdminChain))
 		}
-		if link := n.HostLink(); link != "" && n.Parts.Has(config.PartFirewall) && !n.Firewall.AcceptFirst {
+		if link := n.HostLink(); link != "" && n.Firewall.AdminChain != "" && !n.Firewall.AcceptFirst {
 			// The source's admin chain goes first, and sees traffic within the network once.
 			sources = append(sources, jump(n.Firewall.AdminChain, "-i", link))
 			admin = append(admin, jump(n.Firewall.AdminChain, "!", "-i", link, "-o", link))

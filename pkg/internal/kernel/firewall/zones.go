@@ -68,7 +68,7 @@ type zoning struct {
 func zoningOf(n *kernel.Network) zoning {
 	z := zoning{network: n, zone: n.Firewall.Zone}
 	bridged := n.OwnsLinks() && !n.HostRoutes
-	if !n.Parts.Has(config.PartFirewall) || !n.Firewall.Backend.Allows(config.BackendFirewalld) || bridged || n.Lost.Has(config.PartFirewall) {
+	if z.zone == "" || !n.Firewall.Backend.Allows(config.BackendFirewalld) || bridged || n.Lost.Has(config.PartFirewall) {
 		return z
 	}
 	z.sources = slices.Concat(n.Openings(false), n.Openings(true))

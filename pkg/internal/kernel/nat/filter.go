@@ -123,7 +123,7 @@ func forward(networks []*kernel.Network, unknown bool) []nft.Rule {
 		if n.Isolated() && (n.OwnsLinks() || !n.LAN()) {
 			policies = append(policies, isolation(n)...)
 		}
-		if anySameBridge && n.Parts.Has(config.PartFirewall) && n.Firewall.Policy != config.PolicyOpen {
+		if anySameBridge && n.Firewall.Policy.Restricts() {
 			policies = append(policies, of(n, "policy is not open", nft.From(is, n.HostLink()), nft.Jump(closedChain)))
 		}
 		if n.Firewall.Policy == config.PolicyPublished {

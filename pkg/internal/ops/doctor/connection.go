@@ -259,7 +259,7 @@ func (c *connection) policyDrops(t *trip) []Finding {
 func (c *connection) arrive(t *trip) {
 	p := t.forth.Packet
 	at := slices.IndexFunc(c.view.Networks, func(n *kernel.Network) bool {
-		return slices.ContainsFunc(n.Subnets, func(s kernel.Subnet) bool { return s.Prefix.Contains(p.Dst.Addr()) })
+		return kernel.InSubnets(n.Subnets, p.Dst.Addr())
 	})
 	switch {
 	case c.server != nil:

@@ -271,7 +271,7 @@ func remotePod(cluster netip.Prefix, n *kernel.Network) (netip.Addr, bool) {
 	}
 	half, _ := netip.AddrFromSlice(upper)
 	for _, addr := range []netip.Addr{cluster.Addr().Next().Next(), half.Next().Next()} {
-		if cluster.Contains(addr) && !slices.ContainsFunc(n.Subnets, func(s kernel.Subnet) bool { return s.Prefix.Contains(addr) }) {
+		if cluster.Contains(addr) && !kernel.InSubnets(n.Subnets, addr) {
 			return addr, true
 		}
 	}
