@@ -28,7 +28,6 @@ type Resumed struct {
 // that Docker no longer has, but for those that spare, if given, keeps waiting. It asks
 // Docker nothing unless one is waiting.
 func (h *Host) Resume(spare func(name string) bool) (out Resumed, errs error) {
-	h.inv.Resident = spare != nil
 	sandboxes, errs := nomad.Repair(h.inv)
 	var unanswered error
 	for _, s := range sandboxes {

@@ -56,7 +56,7 @@ func (r *resumer) round(now time.Time) (spare func(name string) bool) {
 // resume reports its own failures, since a dockerd that is down makes no daemon unready.
 func (r *resumer) resume() error {
 	if _, err := os.Stat(docker.Socket()); err == nil || r.waiting {
-		resumed, err := attach.With(func(h *attach.Host) (attach.Resumed, error) { return h.Resume(r.round(time.Now())) })
+		resumed, err := attach.With(func(h *attach.Host) (attach.Resumed, error) { return h.Resident().Resume(r.round(time.Now())) })
 		r.reporter.tell(attach.Repaired{Mended: resumed.Mended}, err)
 		r.waiting = resumed.Waiting > 0 || err != nil
 	}
