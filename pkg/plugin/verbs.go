@@ -12,6 +12,7 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/attach"
 	"github.com/gangway-cni/gangway/pkg/internal/cnierr"
 	"github.com/gangway-cni/gangway/pkg/internal/config"
+	"github.com/gangway-cni/gangway/pkg/internal/ipam"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/modules"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/ruleset"
 	"github.com/gangway-cni/gangway/pkg/internal/store"
@@ -56,7 +57,7 @@ func (r *request) add() error {
 	case r.Role.Parts().Has(config.PartAddress):
 	case parsed.Prev == nil:
 		return cnierr.New(types.ErrInvalidNetworkConfig, "%s has no prevResult; put it after the plugin that makes the link, such as bridge", r.Role)
-	case r.Role == config.RolePortmap && (len(parsed.Ports) == 0 || len(attach.ContainerAddresses(parsed.Prev, r.Key.IfName)) == 0),
+	case r.Role == config.RolePortmap && (len(parsed.Ports) == 0 || len(ipam.InResult(parsed.Prev, r.Key.IfName)) == 0),
 		len(parsed.Prev.IPs) == 0 && !parsed.Network.Closed():
 		return types.PrintResult(r.result(parsed, attach.Outcome{}), parsed.CNIVersion)
 	}

@@ -7,7 +7,6 @@ import (
 	"time"
 
 	"github.com/containernetworking/cni/pkg/types"
-	types100 "github.com/containernetworking/cni/pkg/types/100"
 
 	"github.com/gangway-cni/gangway/pkg/internal/attach/compat"
 	"github.com/gangway-cni/gangway/pkg/internal/attach/inventory"
@@ -61,8 +60,9 @@ type progress struct {
 	earlierNetwork *store.Network
 	changedNetwork bool
 
-	network *kernel.Network
-	pair    *link.Pair
+	// described is the admitted network, as the kernel's packages take it.
+	described *kernel.Network
+	pair      *link.Pair
 	// grant is what an IPAM plugin gave, once it has been asked.
 	grant *ipam.Grant
 	// plan is as the last transaction left it.
@@ -112,8 +112,8 @@ func (a *addition) attach() error {
 		return err
 	}
 	// Forwarding is the last change to the host, so that every firewall is ready for it.
-	if a.network != nil {
-		if err := drift.Ensure(link.VerifyRouting(a.network), nil); err != nil {
+	if a.described != nil {
+		if err := drift.Ensure(link.VerifyRouting(a.described), nil); err != nil {
 			return err
 		}
 	}
@@ -145,7 +145,7 @@ func (a *addition) admitAndApply(tx *inventory.Tx, request *config.Request) erro
 // reports whether that was needed. A cluster's node forwards Service traffic
 // before it has a pod, and no runtime calls a plugin for that.
 func (h *Host) SetUp(request *config.Request) (bool, error) {
-	a := &addition{host: h.inv, call: Call{Role: request.Role}, request: request, compat: &compat.Addition{}}
+	a := &addition{host: h.inv, request: request, compat: &compat.Addition{}}
 	err := a.run()
 	return err == nil && a.changedNetwork, err
 }
@@ -161,9 +161,9 @@ func (a *addition) open() (err error) {
 		}
 	}
 	if path := a.request.IPAM.ResolvConf; path != "" {
-		read := ipam.ReadResolvConf
-		if a.call.Role == config.RoleGangway {
-			read = ipam.ReadResolvers
+		read := ipam.ReadResolvers
+		if a.request.KeepLoopbackResolvers {
+			read = ipam.ReadResolvConf
 		}
 		if a.dns, err = read(path); err != nil {
 			return err
@@ -182,16 +182,12 @@ func (a *addition) close() {
 }
 
 // ask returns request as the model takes it.
-func (a *addition) ask(tx *inventory.Tx, request *config.Request) (model.Request, error) {
-	asked := model.Request{Request: request, Record: a.draft(tx, request), Resumed: a.resumed, Answers: a.answers}
+func (a *addition) ask(tx *inventory.Tx, request *config.Request) (asked model.Request, err error) {
+	asked = model.Request{Request: request, Record: a.draft(tx, request), Resumed: a.resumed, Answers: a.answers}
 	if a.grant != nil {
 		asked.Reserved, asked.Granted, asked.GrantedRoutes = true, a.grant.Addresses, a.grant.Routes
 		asked.Record.MAC = a.Record.MAC
 	}
-	if request.Network.Parts.Has(config.PartAddress) {
-		return asked, nil
-	}
-	var err error
 	asked.Record, err = a.compat.Follow(tx, asked.Record)
 	return asked, err
 }
@@ -258,10 +254,4 @@ func (a *addition) outcome() Outcome {
 func warn(format string, args ...any) {
 	journal.Notice(format, args...)
 	fmt.Fprintln(os.Stderr, "gangway:", journal.OneLine(fmt.Sprintf(format, args...)))
-}
-
-// ContainerAddresses returns the addresses that a result gives to the
-// container's interface, or to no interface in particular.
-func ContainerAddresses(result *types100.Result, ifName string) []kernel.Address {
-	return ipam.InResult(result, ifName)
 }

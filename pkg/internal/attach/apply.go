@@ -33,7 +33,7 @@ func (a *addition) apply(tx *inventory.Tx, asked model.Request, admitted model.A
 			return err
 		}
 	}
-	if !asked.Network.Parts.Has(store.Networked) {
+	if a.Network == nil {
 		return requireExclusive(tx)
 	}
 	if err := a.writeNetwork(tx, asked); err != nil {
@@ -80,7 +80,7 @@ func (a *addition) writeRecord(tx *inventory.Tx, asked model.Request, previous *
 	if !asked.AwaitsGrant() {
 		tx.Plan.Adds++
 	}
-	if err := tx.Save(r); err != nil || !takesAddresses {
+	if err := tx.Save(r); err != nil {
 		return err
 	}
 	return tx.Lease(r, asked.IPAM, a.LeasesSuffice)
@@ -97,7 +97,7 @@ func (a *addition) writeNetwork(tx *inventory.Tx, asked model.Request) error {
 	if !a.Changed {
 		return nil
 	}
-	n := store.Find(a.Networks, a.Record.Network)
+	n := a.Network
 	for _, gateway := range a.Gateways {
 		tx.Plan.Undo.NoteGateway(n.Network, gateway)
 	}
@@ -120,7 +120,7 @@ func (a *addition) writePart(tx *inventory.Tx, previous *store.Record) error {
 		return err
 	}
 	part := model.RenderPart(state, facts, a.Record)
-	a.network = part.Network
+	a.described = part.Network
 	if err := addToTables(tx, part, state.Policies); err != nil {
 		return err
 	}
@@ -177,13 +177,13 @@ func (a *addition) makeVeth(tx *inventory.Tx, previous *store.Record) (err error
 	r, settings := &a.Record.Attachment, a.request.Interface
 	settings.Delegated = a.Record.Delegate != nil
 	if a.pair != nil {
-		return a.pair.Complete(r, a.network, settings)
+		return a.pair.Complete(r, a.described, settings)
 	}
 	if previous != nil { // which may have had limits
 		if err := tx.Links.Delete(link.IFBName(r.Name)); err != nil {
 			return err
 		}
 	}
-	a.pair, err = tx.Links.Attach(r, a.network, a.sandbox, settings)
+	a.pair, err = tx.Links.Attach(r, a.described, a.sandbox, settings)
 	return err
 }

@@ -89,7 +89,7 @@ func (a *addition) checkConflicts(tx *inventory.Tx, admitted model.Admission, fa
 		return conflicts{{Conflict: model.Conflict{Action: model.Evict, Refusal: errors.New("no address was found free on the LAN in time; try again")}, Clear: ask}}
 	}
 	// After a flush, every port would have looked free.
-	if a.request.Network.Parts.Has(store.Networked) && tx.Disturbed() && rulesDiffer(tx) {
+	if admitted.Network != nil && tx.Disturbed() && rulesDiffer(tx) {
 		return nat.ErrChanged
 	}
 	// A network manager must hear of a bridge before it sees it, and telling it may take long.

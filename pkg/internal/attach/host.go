@@ -70,15 +70,10 @@ func (h *Host) Links() *link.Host { return h.inv.Links }
 // Ruleset returns the host's nftables, for reading.
 func (h *Host) Ruleset() ruleset.Reader { return h.inv.Ruleset }
 
-// Status fails if no ADD of request could work.
+// Status fails if no ADD of request could work on a kernel that has its modules.
 func (h *Host) Status(call Call, request *config.Request) error {
-	if call.Role.Parts().Has(store.Networked) {
-		if _, err := h.inv.Ruleset.Generation(); err != nil {
-			return err
-		}
-		if err := firewall.Require(&kernel.Network{Network: request.Network, Subnets: kernel.SubnetsIn(request.IPAM.Ranges)}); err != nil {
-			return err
-		}
+	if err := firewall.Require(&kernel.Network{Network: request.Network, Subnets: kernel.SubnetsIn(request.IPAM.Ranges)}); err != nil {
+		return err
 	}
 	if err := store.Writable(); err != nil {
 		return err

@@ -81,7 +81,7 @@ func (p *parser) request(entry gjson.Result, top fields, cniArgs string) *Reques
 
 	if parts.Has(PartAddress) {
 		in.args = p.args(top["args"])
-		req.IPAM = p.ipam(in, req)
+		req.IPAM, req.KeepLoopbackResolvers = p.ipam(in, req), !p.strict()
 	}
 	if parts.Has(PartLink) {
 		req.Network.Bridge = p.bridgeName(top["bridge"], req.Network.Name)
@@ -96,7 +96,7 @@ func (p *parser) request(entry gjson.Result, top fields, cniArgs string) *Reques
 	}
 	if parts.Has(PartPorts) {
 		req.Network.Publish = p.publish(top)
-		req.TakeOverHostPorts = p.flag(top["takeOverHostPorts"], !p.strict())
+		req.TakeOverHostPorts, req.TakeOverJobsPorts = p.flag(top["takeOverHostPorts"], !p.strict()), !p.strict()
 		req.Ports = p.ports(in.runtime["portMappings"])
 	}
 	return req

@@ -60,10 +60,10 @@ func TestDefaultsOfEachRole(t *testing.T) {
 			Interface: Interface{DefaultRoute: DefaultRouteIfNone},
 			IPAM:      ipam,
 		},
-		RoleBridge:    {Network: Network{Bridge: "cni0", Link: Link{Deliberate: true}}, Interface: Interface{MTU: 1500, BridgeMTUFirst: true, HearRouters: true}, IPAM: ipam},
-		RoleHostLocal: {IPAM: ipam},
+		RoleBridge:    {Network: Network{Bridge: "cni0", Link: Link{Deliberate: true}}, Interface: Interface{MTU: 1500, BridgeMTUFirst: true, HearRouters: true}, IPAM: ipam, KeepLoopbackResolvers: true},
+		RoleHostLocal: {IPAM: ipam, KeepLoopbackResolvers: true},
 		RoleFirewall:  {Network: Network{Firewall: Firewall{AdminChain: "CNI-ADMIN", Zone: "trusted", Policy: PolicyOpen, AcceptFirst: true}}},
-		RolePortmap:   {Network: Network{Publish: publish}, TakeOverHostPorts: true},
+		RolePortmap:   {Network: Network{Publish: publish}, TakeOverHostPorts: true, TakeOverJobsPorts: true},
 		RoleLoopback:  {},
 	} {
 		want.Role, want.CNIVersion = role, "1.0.0"

@@ -76,6 +76,12 @@ type Request struct {
 	NeedsAgent bool
 	// TakeOverHostPorts publishes a port although a host process listens on it.
 	TakeOverHostPorts bool
+	// TakeOverJobsPorts lets an ended allocation of any job give up a port, and not
+	// only one of the same job. The reference portmap refuses no port.
+	TakeOverJobsPorts bool
+	// KeepLoopbackResolvers hands on those of ipam.resolvConf that no container can
+	// reach, as the reference does.
+	KeepLoopbackResolvers bool
 	// DNS is the dns capability or, failing that, the dns key. When it is
 	// empty, IPAM's applies.
 	DNS      types.DNS

@@ -80,18 +80,15 @@ func round(set config.RangeSet, cursor netip.Addr) iter.Seq2[netip.Addr, bool] {
 // admitAddresses picks one address from each set of ranges, or takes those that were
 // granted. Beside a conflict it picks addresses too, so that the rest can be judged.
 func (a *admission) admitAddresses() (conflicts []Conflict) {
-	if !a.request.takesAddresses() {
-		return nil
-	}
 	r := a.Record
-	r.Addresses, a.Reused = slices.Clone(a.request.Granted), true
-	if r.LeaseDir != "" {
+	r.Addresses, a.Reused = slices.Concat(r.Addresses, a.request.Granted), true
+	if a.request.IPAM.LeaseDir != "" {
 		conflicts = a.pick()
 	}
 	conflicts = append(conflicts, a.refuseAnswered(slices.Concat(kernel.Addrs(a.request.Granted), a.request.IPAM.Fixed))...)
 	a.Unasked = a.unasked()
 	for _, addr := range kernel.Addrs(r.Addresses) {
-		if a.network != nil && !a.network.Use(addr) {
+		if a.Network != nil && !a.Network.Use(addr) {
 			a.Reused = true
 		}
 		if old := a.request.Resumed; old != nil && !old.Holds(addr) {
@@ -117,7 +114,7 @@ func (a *admission) admitAddresses() (conflicts []Conflict) {
 func (a *admission) pick() (conflicts []Conflict) {
 	want, own, unleased := a.request.IPAM, a.ownAddresses(), a.findUnleased()
 	// Where gangway made the link, admitKey has met this conflict already.
-	if len(own) > 0 && !a.previous.OwnsLink() && a.facts.alive(a.previous) && (a.facts.OthersAttached || !a.request.MakesLink()) {
+	if len(own) > 0 && !a.previous.OwnsLink() && a.facts.alive(a.previous) && (a.facts.OthersAttached || a.Network == nil) {
 		conflicts = append(conflicts, a.facts.heldByLive(a.previous, fmt.Sprintf("address %s is already allocated to", own[0]), "DEL it first"))
 	}
 	a.LeasesSuffice = unleased.none()
@@ -171,15 +168,12 @@ func (a *admission) outsideRanges(addr netip.Addr) bool {
 
 // admitOutsideRanges refuses a fixed address beyond the ranges where it may be another's.
 func (a *admission) admitOutsideRanges(addr netip.Addr) []Conflict {
-	if !a.outsideRanges(addr) || a.network == nil {
+	if !a.outsideRanges(addr) || a.Network == nil {
 		return nil
 	}
-	if !a.request.strict() {
-		return refuseConfig("address %s is in none of the ranges of network %s; ask for one that is", addr, a.network.Name)
-	}
-	if a.facts.KindOf(a.network) >= kernel.SharedBridge {
+	if a.facts.KindOf(a.Network) >= kernel.SharedBridge {
 		return refuseConfig("address %s is outside the ranges of network %s, so it may be another machine's on bridge %s; ask for one between rangeStart and rangeEnd",
-			addr, a.network.Name, a.network.Bridge)
+			addr, a.Network.Name, a.Network.Bridge)
 	}
 	for _, use := range a.facts.Uses {
 		if !use.Router && use.Prefix.Addr() == addr {
@@ -187,7 +181,7 @@ func (a *admission) admitOutsideRanges(addr netip.Addr) []Conflict {
 		}
 	}
 	for _, other := range a.Networks {
-		if other.Name != a.network.Name && !other.Retired && other.InRanges(addr) {
+		if other.Name != a.Network.Name && !other.Retired && other.InRanges(addr) {
 			return refuseConfig("address %s is in a range of network %s; ask for another", addr, other.Name)
 		}
 	}

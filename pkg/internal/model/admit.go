@@ -34,8 +34,6 @@ type Request struct {
 // MakesLink reports whether the call is for a link, and not only for a later part of a chain or a lease.
 func (r Request) MakesLink() bool { return r.Network.OwnsLinks() }
 
-func (r Request) takesAddresses() bool { return r.Network.Parts.Has(config.PartAddress) }
-
 // AwaitsGrant reports whether an IPAM plugin is yet to be asked.
 func (r Request) AwaitsGrant() bool { return r.IPAM.Delegate != nil && !r.Reserved }
 
@@ -82,6 +80,8 @@ type Admission struct {
 	// that the host's part differs for it.
 	Networks []*store.Network
 	Changed  bool
+	// Network is the request's own among them. A lease alone has none.
+	Network *store.Network
 	// Gateways are the addresses that gangway is to put on the network's link.
 	Gateways []netip.Prefix
 	// Routes are those to report.
@@ -100,9 +100,8 @@ type admission struct {
 	state   State
 	facts   Facts
 	request Request
-	// previous is the record that the key has, and network the request's own. Either may be nil.
+	// previous is the record that the key has, or nil.
 	previous *store.Record
-	network  *store.Network
 }
 
 func newAdmission(s State, f Facts, r Request) *admission {
@@ -134,9 +133,9 @@ func NeedsWholeState(s State, f Facts, r Request) bool {
 	switch {
 	case a.Changed, a.unsafeOnLAN():
 		return true
-	case r.Record.Name == "", !r.takesAddresses():
+	case r.Record.Name == "":
 		return false
-	case r.Record.LeaseDir == "":
+	case r.IPAM.LeaseDir == "":
 		return len(r.Granted) > 0
 	case !f.Leases.Suffice, slices.ContainsFunc(r.IPAM.Fixed, a.outsideRanges):
 		return true
@@ -158,7 +157,7 @@ func (a *admission) admitKey() []Conflict {
 		return nil
 	case a.facts.Presence[old.Name].InUseElsewhere:
 		return refuse(ErrElsewhere(old))
-	case !a.request.takesAddresses(): // each plugin of a chain adds its part to the same record
+	case !a.request.Network.Parts.Has(config.PartAddress): // each plugin of a chain adds its part to the same record
 		return nil
 	case a.facts.alive(old) && old.OwnsLink():
 		c := a.facts.heldByLive(old, fmt.Sprintf("interface %s is already attached for", old.IfName), "DEL it first")

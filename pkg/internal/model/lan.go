@@ -30,7 +30,7 @@ func (answers Answers) inUse() (addrs []netip.Addr) {
 
 // canAskLAN reports whether the request is for a LAN that the host has a link to.
 func (a *admission) canAskLAN() bool {
-	n := a.network
+	n := a.Network
 	if n == nil || !a.request.MakesLink() || a.facts.KindOf(n) != kernel.LANBridge {
 		return false
 	}

@@ -62,7 +62,7 @@ func Render(s State, f Facts) Host {
 		switch {
 		case presence.Life == Dead && presence.Busy: // its DEL is seeing to it
 			spared = append(spared, r.Name)
-		case presence.Life == Alive && r.IsNetworked() && n != nil:
+		case presence.Life == Alive && n != nil:
 			part := renderPart(s, f, r, n)
 			n.Opened, h.Parts = append(n.Opened, part.Opened...), append(h.Parts, part)
 		}

@@ -37,7 +37,7 @@ func (a *admission) proposeNetwork() {
 	case !n.OwnsLinks():
 		setSubnets(n, kernel.SubnetsOf(r.Record.Addresses))
 	}
-	a.network, a.Changed = n, store.Digest(n) != store.Digest(a.planned())
+	a.Network, a.Changed = n, store.Digest(n) != store.Digest(a.planned())
 }
 
 // planned returns the request's network as the state has it, or nil.
@@ -60,7 +60,7 @@ func setSubnets(n *store.Network, current []kernel.Subnet) {
 
 // admitNetwork checks that the host has room for a network that is new or changed.
 func (a *admission) admitNetwork() []Conflict {
-	n, live := a.network, a.facts.Live(a.state.Records)
+	n, live := a.Network, a.facts.Live(a.state.Records)
 	if !a.request.MakesLink() {
 		return nil
 	}
@@ -95,13 +95,13 @@ func (a *admission) withGrant() *store.Record {
 // unsafeOnLAN reports whether the request leaves gangway's defaults in force on a
 // bridge that has an uplink. Only a network that had containers there first may.
 func (a *admission) unsafeOnLAN() bool {
-	return a.request.MakesLink() && !a.network.Link.Deliberate && a.facts.Links[a.network.Bridge].Uplink != ""
+	return a.request.MakesLink() && !a.Network.Link.Deliberate && a.facts.Links[a.Network.Bridge].Uplink != ""
 }
 
 // refuseAbsentSNAT refuses a new address in snatAddresses that is not the host's. One
 // that goes later, as a floating address does, keeps no container from starting.
 func (a *admission) refuseAbsentSNAT() []Conflict {
-	for _, addr := range a.network.Egress.SNATAddresses {
+	for _, addr := range a.Network.Egress.SNATAddresses {
 		if old := a.planned(); old != nil && slices.Contains(old.Egress.SNATAddresses, addr) {
 			continue
 		}
@@ -113,17 +113,17 @@ func (a *admission) refuseAbsentSNAT() []Conflict {
 }
 
 func (a *admission) refuseOtherLink() []Conflict {
-	if kind := a.facts.Links[a.network.Bridge].Type; kind != "" && kind != "bridge" {
-		return refuseConfig("bridge %q: the host has a link of that name, of type %s; pick another name", a.network.Bridge, kind)
+	if kind := a.facts.Links[a.Network.Bridge].Type; kind != "" && kind != "bridge" {
+		return refuseConfig("bridge %q: the host has a link of that name, of type %s; pick another name", a.Network.Bridge, kind)
 	}
 	return nil
 }
 
 // refuseHeldGateway refuses to give the bridge a live container's address.
 func (a *admission) refuseHeldGateway(live []*store.Record) []Conflict {
-	for _, s := range a.network.Subnets {
+	for _, s := range a.Network.Subnets {
 		for _, r := range live {
-			if a.network.Link.Gateway && !s.Retired && r.On(a.network.Network) && r.Holds(s.Gateway) {
+			if a.Network.Link.Gateway && !s.Retired && r.On(a.Network.Network) && r.Holds(s.Gateway) {
 				return refuseConfig("ipam gateway %s is the address of %s; stop it, or pick another gateway", s.Gateway, r)
 			}
 		}
@@ -133,12 +133,12 @@ func (a *admission) refuseHeldGateway(live []*store.Record) []Conflict {
 
 // refuseUnruledSubnet refuses a new subnet to a network whose rules must stay as they are.
 func (a *admission) refuseUnruledSubnet() []Conflict {
-	if !Describe(a.network, a.facts).Spared {
+	if !Describe(a.Network, a.facts).Spared {
 		return nil
 	}
-	for _, s := range a.network.Subnets {
+	for _, s := range a.Network.Subnets {
 		if !slices.ContainsFunc(a.planned().Subnets, func(old kernel.Subnet) bool { return old.Prefix == s.Prefix }) {
-			return refuseConfig("network %s has lost some of its settings, and cannot take the new subnet %s; stop its older containers first", a.network.Name, s.Prefix)
+			return refuseConfig("network %s has lost some of its settings, and cannot take the new subnet %s; stop its older containers first", a.Network.Name, s.Prefix)
 		}
 	}
 	return nil
@@ -171,7 +171,7 @@ func contested(n, other *store.Network) []kernel.Subnet {
 // container. It returns the conflicts over the others, and the gateways that would go.
 func (a *admission) takeSubnets(live []*store.Record) (conflicts []Conflict, freed []link.Use) {
 	for _, other := range a.state.Networks {
-		for _, s := range contested(a.network, other) {
+		for _, s := range contested(a.Network, other) {
 			inOthersUse := slices.ContainsFunc(a.facts.Others[other.Bridge], s.Prefix.Contains)
 			if a.state.Undo.Added(other.HostLink(), s.GatewayAddress()) && !inOthersUse {
 				freed = append(freed, link.Use{Link: other.HostLink(), Prefix: s.GatewayAddress()})
@@ -179,7 +179,7 @@ func (a *admission) takeSubnets(live []*store.Record) (conflicts []Conflict, fre
 			users := slices.DeleteFunc(slices.Clone(live), func(r *store.Record) bool { return !r.InPrefix(other.Network, s.Prefix) })
 			if len(users)+len(a.state.Newer) > 0 {
 				conflicts = append(conflicts, a.subnetConflict(other, s, users))
-			} else if loser := store.Find(a.Networks, other.Network); loser != a.network {
+			} else if loser := store.Find(a.Networks, other.Network); loser != a.Network {
 				loser.Retired, loser.Subnets = true, slices.DeleteFunc(loser.Subnets, s.Is)
 			}
 		}
@@ -204,7 +204,7 @@ func (a *admission) subnetConflict(other *store.Network, s kernel.Subnet, users 
 // refuseHostAddresses refuses a network that would take an address that the host
 // depends on, and would still do so without those in freed.
 func (a *admission) refuseHostAddresses(freed []link.Use) []Conflict {
-	n := Describe(a.network, a.facts)
+	n := Describe(a.Network, a.facts)
 	uses := slices.DeleteFunc(slices.Clone(a.facts.Uses), func(u link.Use) bool {
 		return slices.Contains(freed, link.Use{Link: u.Link, Prefix: u.Prefix})
 	})
@@ -217,7 +217,7 @@ func (a *admission) refuseHostAddresses(freed []link.Use) []Conflict {
 
 // noteNewAddresses notes the gateways that the link lacks, and the subnets that begin with their bridge.
 func (a *admission) noteNewAddresses() {
-	n, old := a.network, a.planned()
+	n, old := a.Network, a.planned()
 	for _, gateway := range Describe(n, a.facts).Gateways() {
 		present := slices.ContainsFunc(a.facts.Uses, func(u link.Use) bool { return !u.Router && u.Link == n.HostLink() && u.Prefix == gateway })
 		if !present && (old == nil || !slices.Contains(Describe(old, a.facts).Gateways(), gateway)) {

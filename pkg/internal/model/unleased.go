@@ -28,7 +28,7 @@ type unleased struct {
 func (u unleased) none() bool { return len(u.others)+len(u.lan) == 0 && !u.anyNeighbour }
 
 func (a *admission) findUnleased() (u unleased) {
-	n, leases := a.network, a.facts.Leases
+	n, leases := a.Network, a.facts.Leases
 	if n == nil {
 		return u
 	}

@@ -4,6 +4,7 @@ import (
 	"net/netip"
 	"slices"
 
+	"github.com/gangway-cni/gangway/pkg/internal/kernel"
 	"github.com/gangway-cni/gangway/pkg/internal/policy"
 	"github.com/gangway-cni/gangway/pkg/internal/policy/files"
 	"github.com/gangway-cni/gangway/pkg/internal/store"
@@ -77,14 +78,11 @@ func limiting(set *files.Set, r *store.Record) []string {
 }
 
 func workload(set *files.Set, r *store.Record) policy.Workload {
-	w := policy.Workload{Name: r.Name, Policies: limiting(set, r), DHCP: r.Delegate != nil && r.Delegate.Type == "dhcp"}
+	w := policy.Workload{Name: r.Name, Addrs: kernel.Addrs(r.Addresses), Policies: limiting(set, r), DHCP: r.Delegate != nil && r.Delegate.Type == "dhcp"}
 	for _, p := range set.Selecting(Identity(r)) {
 		if p.Audited() {
 			w.Policies = append(w.Policies, p.Name)
 		}
-	}
-	for _, a := range r.Addresses {
-		w.Addrs = append(w.Addrs, a.Prefix.Addr())
 	}
 	if r.OwnsLink() {
 		w.Veth = r.Name

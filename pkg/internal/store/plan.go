@@ -56,13 +56,11 @@ func (u Undo) Added(link string, address netip.Prefix) bool {
 	return slices.ContainsFunc(u.Gateways, func(g Gateway) bool { return g.Link == link && g.Address == address })
 }
 
-// NoteGateway notes that gangway puts an address on n's link, and reports whether that is news.
-func (u *Undo) NoteGateway(n config.Network, address netip.Prefix) bool {
-	if u.Added(n.HostLink(), address) {
-		return false
+// NoteGateway notes that gangway puts an address on n's link.
+func (u *Undo) NoteGateway(n config.Network, address netip.Prefix) {
+	if !u.Added(n.HostLink(), address) {
+		u.Gateways = append(u.Gateways, Gateway{n.Name, n.Bridge, n.HostLink(), address})
 	}
-	u.Gateways = append(u.Gateways, Gateway{n.Name, n.Bridge, n.HostLink(), address})
-	return true
 }
 
 func planPath(origin kernel.Origin) string {

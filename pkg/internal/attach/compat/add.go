@@ -11,6 +11,7 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/drift"
 	"github.com/gangway-cni/gangway/pkg/internal/ipam"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel/link"
 	"github.com/gangway-cni/gangway/pkg/internal/model"
 	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
@@ -50,9 +51,12 @@ func (a *Addition) readPortRules() {
 	}
 }
 
-// Follow returns the record of firewall or portmap, which make no link and come
-// after a plugin that did. draft is what the call alone tells of it.
+// Follow returns the record to ask for. That is draft, which the call alone tells, but
+// for firewall and portmap: they make no link, and come after a plugin that did.
 func (a *Addition) Follow(tx *inventory.Tx, draft *store.Record) (*store.Record, error) {
+	if draft.Parts.Has(config.PartAddress) {
+		return draft, nil
+	}
 	r := draft
 	live, err := tx.Find(draft.Name)
 	switch {
@@ -139,7 +143,7 @@ func (a *Addition) Conflicts(tx *inventory.Tx, admitted model.Admission) ([]inve
 
 func (a *Addition) remove(found findings) error {
 	defer a.readPortRules()
-	return removeRules(a.host, config.PartPorts, found.pick)
+	return removeRules(a.host, config.PartPorts, func(all []reference.Group, _ []link.Peer) []reference.Group { return found.pick(all) })
 }
 
 func refusal(tx *inventory.Tx, f finding) error {

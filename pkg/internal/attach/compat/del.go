@@ -74,7 +74,7 @@ func detach(h *inventory.Host, call inventory.Call, hints config.Hints, parts co
 	if parts.Has(config.PartFirewall) {
 		err = firewall.ReleaseAddresses(h.Ruleset, plan.Undo.Zoned, c.addresses)
 	}
-	return errors.Join(err, removeAny(h, parts, func(all []reference.Group, peers []link.Peer) []reference.Group {
+	return errors.Join(err, removeRules(h, parts, func(all []reference.Group, peers []link.Peer) []reference.Group {
 		return c.rules(h, all, peers, call.Key, hints.Network)
 	}))
 }
@@ -91,24 +91,6 @@ func (c container) deleteLinks(h *inventory.Host, network string, key kernel.Key
 		return nil // the link has no interface in its name, and may be another attachment's
 	}
 	return h.DeleteLinks(reference.LimitLink(network, key.ContainerID))
-}
-
-// removeAny is removeRules, but takes no lock unless there is something to remove.
-func removeAny(h *inventory.Host, parts config.Parts, choose func([]reference.Group, []link.Peer) []reference.Group) error {
-	pick := func(all []reference.Group) ([]reference.Group, error) {
-		if len(all) == 0 {
-			return nil, nil
-		}
-		peers, err := h.Links.Peers()
-		if err != nil {
-			return nil, err
-		}
-		return choose(all, peers), nil
-	}
-	if picked, err := pick(findRules(h, parts)); len(picked) == 0 {
-		return err
-	}
-	return removeRules(h, parts, pick)
 }
 
 // rules picks out c's own. Some name no container, and some no network, so those go
@@ -145,7 +127,7 @@ func GC(h *inventory.Host, role config.Role, hints config.Hints) error {
 	if err != nil {
 		return err
 	}
-	return removeAny(h, store.Networked, func(all []reference.Group, peers []link.Peer) []reference.Group {
+	return removeRules(h, store.Networked, func(all []reference.Group, peers []link.Peer) []reference.Group {
 		dead := func(l reference.Group) bool {
 			life, _ := lifeOf(h, l, peers, plan.Networks)
 			return life == model.Dead

@@ -31,15 +31,29 @@ func findRules(h *inventory.Host, parts config.Parts) []reference.Group {
 	return found
 }
 
-// removeRules reads the rules of some parts under the firewalls' lock, and deletes
-// those that pick returns.
-func removeRules(h *inventory.Host, parts config.Parts, pick func([]reference.Group) ([]reference.Group, error)) error {
+// removeRules deletes those rules of some parts that pick returns. If there are any,
+// it reads them again under the firewalls' lock.
+func removeRules(h *inventory.Host, parts config.Parts, pick func([]reference.Group, []link.Peer) []reference.Group) error {
+	read := func() ([]reference.Group, error) {
+		all := findRules(h, parts)
+		if len(all) == 0 {
+			return nil, nil
+		}
+		peers, err := h.Links.Peers()
+		if err != nil {
+			return nil, err
+		}
+		return pick(all, peers), nil
+	}
+	if picked, err := read(); len(picked) == 0 {
+		return err
+	}
 	lock, err := store.LockFirewalls()
 	if err != nil {
 		return err
 	}
 	defer lock.Unlock()
-	picked, err := pick(findRules(h, parts))
+	picked, err := read()
 	if err != nil {
 		return err
 	}
@@ -181,12 +195,12 @@ func (fs findings) dead() findings {
 }
 
 // pick returns those of rules that are among fs, which came from an earlier reading.
-func (fs findings) pick(rules []reference.Group) ([]reference.Group, error) {
+func (fs findings) pick(rules []reference.Group) []reference.Group {
 	return slices.DeleteFunc(rules, func(l reference.Group) bool {
 		return !slices.ContainsFunc(fs, func(f finding) bool {
 			return f.ContainerID == l.ContainerID && f.Network == l.Network && f.Addr == l.Addr
 		})
-	}), nil
+	})
 }
 
 func (f finding) text() string {
@@ -229,8 +243,5 @@ func Verify(h *inventory.Host, plan *store.Plan, r *store.Record) ([]drift.Fault
 		}
 	}
 	found, err := judge(h, rules, plan.Networks, records)
-	return found.faults(sync.OnceValue(func() error {
-		dead, _ := found.dead().pick(rules)
-		return deleteRules(h, dead)
-	})), err
+	return found.faults(sync.OnceValue(func() error { return deleteRules(h, found.dead().pick(rules)) })), err
 }

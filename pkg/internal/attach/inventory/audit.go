@@ -111,7 +111,7 @@ func (tx *Tx) VerifyFolders() (faults []drift.Fault, err error) {
 
 // TidyFolders is the rest of an audit, for every folder.
 func (tx *Tx) TidyFolders() error {
-	return tx.eachFolder(func(dir, network string) error { return tx.tidy(dir, network) })
+	return tx.eachFolder(tx.tidy)
 }
 
 func (tx *Tx) verifyWhole(dir, network string) ([]drift.Fault, error) {

@@ -31,16 +31,16 @@ func (tx *Tx) Leases(dir string) (*store.Leases, error) {
 // DistrustLeases makes the next ADD compare a folder with the records.
 func (tx *Tx) DistrustLeases(dir string) { delete(tx.Plan.Stamp.Leases, dir) }
 
-// Lease writes the leases of r's addresses, which come from asked. suffice says that
-// the folder then covers every address in use.
+// Lease writes the leases of r's addresses, if they come from asked's ranges. suffice
+// says that the folder then covers every address in use.
 func (tx *Tx) Lease(r *store.Record, asked config.IPAM, suffice bool) error {
 	// The bridge's other networks can no longer go by their leases alone.
 	for _, n := range tx.Plan.Networks {
-		if n.Bridge == r.Network.Bridge && slices.ContainsFunc(kernel.Addrs(r.Addresses), n.InRanges) {
+		if n.Bridge == r.Network.Bridge && n.LeaseDir != r.LeaseDir && slices.ContainsFunc(kernel.Addrs(r.Addresses), n.InRanges) {
 			tx.DistrustLeases(n.LeaseDir)
 		}
 	}
-	if r.LeaseDir == "" {
+	if asked.LeaseDir == "" {
 		return nil
 	}
 	tx.DistrustLeases(r.LeaseDir)

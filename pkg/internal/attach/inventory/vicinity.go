@@ -34,7 +34,7 @@ func (tx *Tx) Survey(r model.Request, sandbox *link.Sandbox) (s model.State, f m
 		return s, f, nil
 	}
 
-	if dir := r.Record.LeaseDir; dir != "" && r.Network.Parts.Has(config.PartAddress) {
+	if dir := r.IPAM.LeaseDir; dir != "" {
 		if err := tx.Audit(dir, r.Network.Name); err != nil {
 			return s, f, err
 		}
@@ -60,12 +60,12 @@ func (tx *Tx) vicinity(r model.Request, sandbox *link.Sandbox) (near model.Vicin
 	if err := tx.readPorts(&near, r); err != nil {
 		return near, nil, err
 	}
-	if r.MakesLink() && r.Network.Bridge == model.ClusterBridge {
+	if r.Network.Bridge == model.ClusterBridge {
 		if err := tx.readCluster(&near); err != nil {
 			return near, nil, err
 		}
 	}
-	if r.MakesLink() {
+	if sandbox != nil {
 		if err := tx.readInterface(&near, r, sandbox); err != nil {
 			return near, nil, err
 		}

@@ -119,10 +119,9 @@ func namespaceOf(h *inventory.Host, request *config.Request, r kernel.Attachment
 		}
 		return ""
 	}
-	// The reference portmap refuses no port, so under its name any job may follow.
-	sameJob := c.Holder.Workload.SameJob(r.Workload) || request.Role == config.RolePortmap
+	mayFollow := c.Holder.Workload.SameJob(r.Workload) || request.TakeOverJobsPorts
 	// Nomad may have put another namespace at the path, while the task runs on in the first.
-	if !sameJob || c.Holder.Origin != h.Links.Origin || c.Holder.OwnsLink() && !link.Mounted(c.Holder.Sandbox) {
+	if !mayFollow || c.Holder.Origin != h.Links.Origin || c.Holder.OwnsLink() && !link.Mounted(c.Holder.Sandbox) {
 		return ""
 	}
 	return c.Holder.Sandbox.Path

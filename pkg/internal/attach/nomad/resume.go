@@ -5,6 +5,7 @@ import (
 
 	"github.com/gangway-cni/gangway/pkg/internal/attach/inventory"
 	"github.com/gangway-cni/gangway/pkg/internal/config"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel"
 	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
@@ -27,9 +28,7 @@ func (s Sandbox) ADD(h *inventory.Host) (call inventory.Call, request *config.Re
 	}
 	request.IPAM.Fixed, request.IPAM.ResolvConf = nil, ""
 	if r.LeaseDir != "" {
-		for _, held := range r.Addresses {
-			request.IPAM.Fixed = append(request.IPAM.Fixed, held.Prefix.Addr())
-		}
+		request.IPAM.Fixed = kernel.Addrs(r.Addresses)
 	}
 	latest, err := latestSettings(h, r.Network)
 	latest.Parts &= request.Network.Parts
