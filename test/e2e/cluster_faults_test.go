@@ -174,6 +174,13 @@ func TestClusterGivesEachClientItsOwnSubnet(t *testing.T) {
 	last.AwaitPage("/readyz", "the range 192.0.0.0/16 overlaps 192.0.2.0/24, which this client has on eth0")
 	last.StartAgent("--cidrs=203.0.0.0/16")
 	last.AwaitPage("/readyz", "the range 203.0.0.0/16 holds "+c.n3.IPv4.String()+", the address of client n3")
+	last.Sh(`ip link add vpn up type veth peer far; ip link set far up
+		ip route add 10.48.0.0/20 dev vpn; ip route add fd00:48:0:7::/64 dev vpn table 52
+		ip route add 10.0.0.0/8 dev vpn; ip route add blackhole 10.47.0.0/22`) // these two are no clash
+	last.StartAgent("--cidrs=10.48.0.0/16")
+	last.AwaitPage("/readyz", "the range 10.48.0.0/16 overlaps 10.48.0.0/20, which this client has on vpn")
+	last.StartAgent("--cidrs=fd00:48::/48")
+	last.AwaitPage("/readyz", "the range fd00:48::/48 overlaps fd00:48:0:7::/64, which this client has on vpn")
 	last.StartAgent(small)
 	last.AwaitPage("/readyz", "the range 10.47.0.0/22 is full")
 

@@ -83,7 +83,7 @@ func (c *claimant) sync(ctx context.Context) error {
 		return err
 	}
 	defer host.Close()
-	m, err := survey(host, c.Address)
+	m, err := survey(host, c.Options)
 	if err != nil {
 		return err
 	}

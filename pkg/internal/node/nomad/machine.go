@@ -26,16 +26,20 @@ const addressSetting = "Nomad's network_interface, or the agent's --address"
 type machine struct {
 	// claim has the fields that describe the machine.
 	claim store.Claim
-	// networks has the host's addresses with their prefix lengths, by link, less the cluster's own.
+	// networks has the host's addresses with their prefix lengths, and where it routes
+	// the ranges' addresses. They are by link, less the cluster's own.
 	networks    map[string][]netip.Prefix
 	allocations []store.Allocation
 	// others are the cluster's clients but this one.
 	others []*client
 }
 
-// survey reads the host. preferred is the address for other clients to use, if the host has it.
-func survey(h *attach.Host, preferred netip.Addr) (m machine, err error) {
-	if err := m.readAddresses(h.Links(), preferred); err != nil {
+// survey reads the host.
+func survey(h *attach.Host, o Options) (m machine, err error) {
+	if err := m.readAddresses(h.Links(), o.Address); err != nil {
+		return m, err
+	}
+	if err := m.readRoutes(h.Links(), o); err != nil {
 		return m, err
 	}
 	view, err := h.Peek()
@@ -51,6 +55,7 @@ func survey(h *attach.Host, preferred netip.Addr) (m machine, err error) {
 	return m, err
 }
 
+// readAddresses puts preferred first, if the host has it.
 func (m *machine) readAddresses(links *link.Host, preferred netip.Addr) error {
 	all, err := links.Addresses(0)
 	if err != nil {
@@ -85,6 +90,22 @@ func (m *machine) readAddresses(links *link.Host, preferred netip.Addr) error {
 		}
 	}
 	return nil
+}
+
+// readRoutes finds the networks that are only routed, as a VPN's are. A route that is wider
+// than a range is taken for a summary, like the default route.
+func (m *machine) readRoutes(links *link.Host, o Options) error {
+	routes, err := links.RoutesWithin(o.Ranges, overlay.Protocol)
+	for _, r := range routes {
+		toClients := slices.Contains(o.Ranges, r.Dst) || r.Dst == subnetAt(r.Dst.Addr())
+		if toClients && o.Mesh.Tunnel == overlay.Never { // which leaves those routes to the operator
+			continue
+		}
+		if name := links.Name(r.Index); name != model.ClusterBridge && name != overlay.Device {
+			m.networks[name] = append(m.networks[name], r.Dst)
+		}
+	}
+	return err
 }
 
 // leadsOut is false for a bridge of containers, whose address every client may have.
