@@ -17,9 +17,17 @@ type Destination struct {
 
 // AllowsEgress reports whether the named policies let a workload connect to a destination.
 func (p *Program) AllowsEgress(policies []string, to Destination) bool {
-	limiting := p.Limiting(policies, Egress)
-	return len(limiting) == 0 || slices.ContainsFunc(limiting, func(policy *Policy) bool {
-		return slices.ContainsFunc(policy.Rules[Egress], to.allowedBy)
+	return to.allowedUnder(p.Limiting(policies, Egress))
+}
+
+// PassesAudit reports whether audit has nothing to say of such a connection.
+func (p *Program) PassesAudit(policies []string, to Destination) bool {
+	return len(p.Limiting(policies, Egress)) > 0 || to.allowedUnder(p.auditing(policies, Egress))
+}
+
+func (d Destination) allowedUnder(policies []*Policy) bool {
+	return len(policies) == 0 || slices.ContainsFunc(policies, func(policy *Policy) bool {
+		return slices.ContainsFunc(policy.Rules[Egress], d.allowedBy)
 	})
 }
 

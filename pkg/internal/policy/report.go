@@ -46,6 +46,14 @@ func (r Report) chain() string {
 	return view{r.Direction, r.Reply}.name(outcome + r.Direction.String())
 }
 
+// Log copies a packet to whoever listens.
+func (r Report) Log() (words nft.Phrase) {
+	for i := range uint16(LogGroups) {
+		words = append(words, nft.Log(r.chain(), FirstLogGroup+i)...)
+	}
+	return words
+}
+
 // ParseReport reads a prefix. It reports false for another program's.
 func ParseReport(prefix string) (Report, bool) {
 	for _, r := range reports() {
@@ -61,12 +69,8 @@ func (t *builder) addReportChains(audits bool) {
 		if r.Audit && !audits {
 			continue
 		}
-		words := nft.Limit(reportRate, reportBurst)
-		for i := range uint16(LogGroups) {
-			words = append(words, nft.Log(r.chain(), FirstLogGroup+i)...)
-		}
 		t.addChain(nft.Chain{Name: r.chain(), Optional: true, Rules: []nft.Rule{
-			nft.NewRule("for gangway drops", words, nft.Return()),
+			nft.NewRule("for gangway drops", nft.Limit(reportRate, reportBurst), r.Log(), nft.Return()),
 			nft.NewRule("left out", nft.Counter()),
 		}})
 	}
