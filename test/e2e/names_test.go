@@ -246,6 +246,7 @@ func TestNamesUnderEgressPolicy(t *testing.T) {
 	policies := func(host string) {
 		n.WritePolicy("egress.json", fmt.Sprintf(`{"policies": [
 			{"name": "closed", "select": {"namespace": "team-a", "job": "closed"}, "egress": [{"ports": ["443"]}, {"to": [{"cidr": "198.18.0.0/24"}], "ports": ["53"]}]},
+			{"name": "trial", "audit": true, "select": {"namespace": "team-a", "job": "db"}, "egress": [{"ports": ["443"]}]},
 			{"name": "host", "select": {"namespace": "team-a", "job": "host"}, "egress": [{"to": [{"host": true}], "ports": [%q]}]},
 			{"name": "resolver", "select": {"namespace": "team-a", "job": "resolver"}, "egress": [{"to": [{"cidr": "%s/32"}], "ports": ["53"]}]}]}`, host, s.Internet.IPv4))
 		n.MustGangway("repair")
@@ -255,10 +256,19 @@ func TestNamesUnderEgressPolicy(t *testing.T) {
 	db := n.Allocation("db", "team-a", "db")
 	s.nomad.Register("team-a", "db", registration(db, db.IPv4, 80))
 	s.nomad.Register("team-a", "leak", registration(closed, "secret.example.test", 80))
-	for job, other := range map[*rig.Container]string{closed: "NXDOMAIN", host: publicAnswer, resolver: publicAnswer, db: publicAnswer} {
+	others := map[*rig.Container]string{closed: "NXDOMAIN", host: publicAnswer, resolver: publicAnswer, db: publicAnswer}
+	drops, quiet := n.Drops(), n.Allocation("quiet", "team-a", "closed")
+	s.await(quiet, dbName, dns.TypeA, db.IPv4)
+	for job, other := range others {
 		s.await(job, dbName, dns.TypeA, db.IPv4)
 		s.await(job, "example.test", dns.TypeA, other)
 	}
+	drops.Await(fmt.Sprintf(" refused team-a/closed (%s) -> host (169.254.46.53) port 53/udp: egress under closed", closed.IPv4))
+	drops.Await(fmt.Sprintf(" would refuse team-a/db (%s) -> host (169.254.46.53) port 53/udp: egress under trial", db.IPv4))
+	if lines := drops.Lines(); len(lines) != 3 {
+		t.Errorf("drops shows a lookup twice, or one that is allowed:\n%s", strings.Join(lines, "\n"))
+	}
+	quiet.MustDel(n.Conflist())
 	s.await(closed, "leak.team-a.service.nomad", dns.TypeA, "NXDOMAIN")
 	s.await(db, "example.test", dns.TypeAXFR, "REFUSED")
 

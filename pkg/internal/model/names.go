@@ -91,7 +91,8 @@ func (p *Part) addNames(s State) {
 	r, resolver := p.Record, fallback(s.Cluster.Member)
 	p.asker = nat.Asker{Owner: r.Name}
 	if r.Network.Bridge == ClusterBridge && r.OwnsLink() {
-		p.asker.Addrs, p.asker.Forwarded = kernel.Addrs(r.Addresses), mayForward(s, r)
+		p.asker.Addrs = kernel.Addrs(r.Addresses)
+		p.asker.Forwarded, p.asker.Audited = mayForward(s, r)
 		if resolver.Addr.IsLoopback() && p.Loopback == nil {
 			p.Loopback = []string{ClusterBridge}
 		}
@@ -108,20 +109,24 @@ func (p *Part) addNames(s State) {
 	}
 }
 
-// mayForward reports whether r's policies allow port 53 to the host or to one of the client's resolvers.
-func mayForward(s State, r *store.Record) bool {
-	p, names := s.Policies, s.Cluster.Member.DNS
+// mayForward reports whether r's policies allow port 53 to the host or to one of the
+// client's resolvers, and whether that is so only because they are audited.
+func mayForward(s State, r *store.Record) (allowed, audited bool) {
+	p := s.Policies
 	if p.Set == nil {
-		return !p.Lost
+		return !p.Lost, false
 	}
 	host := policy.Destination{Host: true, Protocol: policy.UDP, Port: kernel.DNSPort}
-	policies := limiting(p.Set, r)
-	return p.program().AllowsEgress(policies, host) || slices.ContainsFunc(names.Resolvers, func(resolver store.Resolver) bool {
+	servers := []policy.Destination{host}
+	for _, resolver := range s.Cluster.Member.DNS.Resolvers {
 		to := host
 		to.Addr, to.Host = resolver.Addr, resolver.Local
 		to.Outside = !resolver.Local && !ipconv.Contains(s.ClusterRanges(), resolver.Addr)
-		return p.program().AllowsEgress(policies, to)
-	})
+		servers = append(servers, to)
+	}
+	policies := p.Workload(r).Policies
+	return slices.ContainsFunc(servers, func(to policy.Destination) bool { return p.program().AllowsEgress(policies, to) }),
+		!slices.ContainsFunc(servers, func(to policy.Destination) bool { return p.program().PassesAudit(policies, to) })
 }
 
 func (p Part) namesPart() []nft.Table {
@@ -144,5 +149,7 @@ func namesTables(s State, parts []Part, spared []string) []nft.Table {
 	for i, p := range parts {
 		askers[i] = p.asker
 	}
+	names.LogRefused = policy.Report{Direction: policy.Egress, Reply: true}.Log()
+	names.LogAudited = policy.Report{Direction: policy.Egress, Reply: true, Audit: true}.Log()
 	return []nft.Table{names.Describe(askers, s.Whole, spared)}
 }

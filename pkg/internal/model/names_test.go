@@ -30,31 +30,33 @@ func TestOnlyPort53ToTheHostOrItsResolverAllowsOtherNames(t *testing.T) {
 		{{Addr: netip.MustParseAddr("127.0.0.1"), Local: true}, {Addr: netip.MustParseAddr("10.46.2.9")}},
 		{},
 	}
-	// Each of want's letters is for one of resolvers.
+	// Each of want's letters is for one of resolvers: yes, no, or audited.
 	for rules, want := range map[string]string{
-		`"ingress": []`:                                                           "yyyy",
-		`"egress": []`:                                                            "nnnn",
-		`"egress": [], "audit": true`:                                             "yyyy",
-		`"egress": [{"ports": ["53"]}]`:                                           "yyyy",
-		`"egress": [{"ports": ["50-60"]}]`:                                        "yyyy",
-		`"egress": [{"ports": ["53/tcp", "54"]}]`:                                 "nnnn",
-		`"egress": [{"to": [{"host": true}]}]`:                                    "yyyy",
-		`"egress": [{"to": [{"outside": true}]}]`:                                 "ynnn",
-		`"egress": [{"to": [{"sameNamespace": true}]}]`:                           "nnnn",
-		`"egress": [{"to": [{"cidr": "0.0.0.0/0"}]}]`:                             "ynyn",
-		`"egress": [{"to": [{"cidr": "0.0.0.0/0", "except": ["192.0.2.0/24"]}]}]`: "nnyn",
+		`"ingress": []`:               "yyyy",
+		`"egress": []`:                "nnnn",
+		`"egress": [], "audit": true`: "aaaa",
+		`"egress": [{"to": [{"outside": true}]}], "audit": true`:                                     "yaaa",
+		`"ingress": [], "audit": true`:                                                               "yyyy",
+		`"egress": [{"ports": ["53"]}]`:                                                              "yyyy",
+		`"egress": [{"ports": ["50-60"]}]`:                                                           "yyyy",
+		`"egress": [{"ports": ["53/tcp", "54"]}]`:                                                    "nnnn",
+		`"egress": [{"to": [{"host": true}]}]`:                                                       "yyyy",
+		`"egress": [{"to": [{"outside": true}]}]`:                                                    "ynnn",
+		`"egress": [{"to": [{"sameNamespace": true}]}]`:                                              "nnnn",
+		`"egress": [{"to": [{"cidr": "0.0.0.0/0"}]}]`:                                                "ynyn",
+		`"egress": [{"to": [{"cidr": "0.0.0.0/0", "except": ["192.0.2.0/24"]}]}]`:                    "nnyn",
 		`"egress": [{"to": [{"host": true}], "ports": ["80"]}, {"to": [{"cidr": "198.18.0.0/24"}]}]`: "nnnn",
 	} {
 		set, err := files.Parse([]files.Source{{Path: "a.json", Data: []byte(`{"policies": [{"name": "p", "select": {"namespace": "a"}, ` + rules + `}]}`)}})
 		must(t, err)
 		for i, resolver := range resolvers {
 			s := State{Policies: NewPolicies(set, "digest"), Cluster: Cluster{Member: memberWith(resolver...)}}
-			if got := mayForward(s, clusterJob("a")); got != (want[i] == 'y') {
-				t.Errorf("with %s and the resolvers %v: %v", rules, resolver, got)
+			if allowed, audited := mayForward(s, clusterJob("a")); allowed != (want[i] != 'n') || audited != (want[i] == 'a') {
+				t.Errorf("with %s and the resolvers %v: allowed %v, audited %v", rules, resolver, allowed, audited)
 			}
 		}
 	}
-	if mayForward(State{Policies: Policies{Lost: true}, Cluster: Cluster{Member: memberWith(resolvers[0]...)}}, clusterJob("a")) {
+	if allowed, _ := mayForward(State{Policies: Policies{Lost: true}, Cluster: Cluster{Member: memberWith(resolvers[0]...)}}, clusterJob("a")); allowed {
 		t.Error("lost policies allow other names")
 	}
 }

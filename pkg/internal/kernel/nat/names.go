@@ -38,14 +38,17 @@ type Names struct {
 	Fallback netip.Addr
 	// Off says that no agent will answer.
 	Off bool
+	// LogRefused and LogAudited end the rules that take the agent's notice of a lookup.
+	LogRefused, LogAudited nft.Phrase
 }
 
 // Asker is one attachment's share of NamesTable.
 type Asker struct {
 	Owner string
 	// Addrs are those that may ask for the cluster's names, and Forwarded says that they may ask for others too.
-	Addrs     []netip.Addr
-	Forwarded bool
+	// Audited says that it could not if its audited policies were enforced.
+	Addrs              []netip.Addr
+	Forwarded, Audited bool
 	// Resolver has the ports by which it is itself the fallback.
 	Resolver []Binding
 }
@@ -54,6 +57,7 @@ var dnsProtocols = []config.Protocol{config.UDP, config.TCP}
 
 func askersSet(f family) string    { return "containers" + f.Suffix() }
 func forwardedSet(f family) string { return "forwarded" + f.Suffix() }
+func auditedSet(f family) string   { return "audited" + f.Suffix() }
 
 func resolverMap(f family, p config.Protocol) string { return p.String() + "_resolver" + f.Suffix() }
 
@@ -67,7 +71,10 @@ var nfproto = nft.Meta(expr.MetaKeyNFPROTO, 1)
 func (n Names) Part(askers ...Asker) nft.Table {
 	f := familyOf(n.Agent)
 	endpoint := nft.Type{f.AddrType, nftables.TypeInetService}
-	table := nft.Table{ID: NamesTable, Sets: []nft.Set{{Name: askersSet(f), Key: nft.Type{f.AddrType}}, {Name: forwardedSet(f), Key: nft.Type{f.AddrType}}}}
+	table := nft.Table{ID: NamesTable}
+	for _, name := range []string{askersSet(f), forwardedSet(f), auditedSet(f)} {
+		table.Sets = append(table.Sets, nft.Set{Name: name, Key: nft.Type{f.AddrType}})
+	}
 	for _, p := range dnsProtocols {
 		table.Sets = append(table.Sets, nft.Set{Name: resolverMap(f, p), Key: endpoint, Data: endpoint})
 	}
@@ -82,6 +89,9 @@ func (n Names) Part(askers ...Asker) nft.Table {
 			e := nft.Element{Key: string(addr.AsSlice()), Comment: a.Owner}
 			if add(askersSet(familyOf(addr)), e); a.Forwarded {
 				add(forwardedSet(familyOf(addr)), e)
+			}
+			if a.Audited {
+				add(auditedSet(familyOf(addr)), e)
 			}
 		}
 		for _, b := range a.Resolver {
@@ -135,7 +145,30 @@ func (n Names) Describe(askers []Asker, whole bool, spared []string) nft.Table {
 			nft.NewRule("the fallback sees the host", steered, nft.Masquerade()),
 		}},
 	}
+	n.addNotices(&table)
 	return table
+}
+
+// addNotices logs the lookups that policy refuses or audits. Only the agent can tell that one is
+// for a name outside the cluster. It then sends the container an empty datagram, from and to kernel.NamesPort.
+func (n Names) addNotices(table *nft.Table) {
+	const refusedChain, auditedChain, lengthOffset, udpHeader = "refused", "audited", 4, 8
+	f := familyOf(n.Agent)
+	reported := nft.Set{Name: "reported" + f.Suffix(), Key: nft.Type{f.AddrType}, Dynamic: true, Expires: true, Size: 65535}
+	// One container's notices are all alike, so none is missed.
+	once := nft.Update(reported.Name, f.Dst(), time.Minute, &expr.Limit{Type: expr.LimitTypePkts, Rate: 1, Unit: expr.LimitTimeSecond, Burst: 1})
+	notice := slices.Concat(f.Only(), f.Src().Compare(is, n.Agent.AsSlice()...), nft.Protocol(unix.IPPROTO_UDP),
+		nft.Sport.Compare(is, nft.Port(kernel.NamesPort)...), toPort(kernel.NamesPort),
+		nft.Payload(expr.PayloadBaseTransportHeader, lengthOffset, 2).Compare(is, 0, udpHeader))
+	table.Sets = append(table.Sets, reported)
+	table.Chains = append(table.Chains,
+		nft.Chain{Name: refusedChain, Optional: true, Rules: []nft.Rule{nft.NewRule("for gangway drops", n.LogRefused)}},
+		nft.Chain{Name: auditedChain, Optional: true, Rules: []nft.Rule{nft.NewRule("for gangway drops", n.LogAudited)}},
+		nft.Chain{Name: "notices", Type: "filter", Hook: unix.NF_INET_LOCAL_OUT, Priority: -290, Rules: []nft.Rule{
+			nft.NewRule("a refused lookup", notice, nft.NotIn(forwardedSet(f), f.Dst()), once, nft.Jump(refusedChain)),
+			nft.NewRule("an audited lookup", notice, nft.In(auditedSet(f), f.Dst()), once, nft.Jump(auditedChain)),
+			nft.NewRule("not for the container", notice, nft.Drop()),
+		}})
 }
 
 func toPort(port uint16) nft.Phrase { return nft.Dport.Compare(is, nft.Port(port)...) }

@@ -11,6 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/gangway-cni/gangway/pkg/internal/attach"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nflog"
 	"github.com/gangway-cni/gangway/pkg/internal/policy"
 )
@@ -51,6 +52,9 @@ func connectionOf(p nflog.Packet) (connection, bool) {
 	c := connection{report, p.Protocol, p.Source, p.Destination, !p.Forwarded}
 	if report.Reply {
 		c.report.Reply, c.client, c.server = false, c.server, c.client
+	}
+	if report.Reply && c.toHost && c.client.Port() == kernel.NamesPort && c.server.Port() == kernel.NamesPort { // the agent's notice of a lookup
+		c.client, c.server = netip.AddrPortFrom(c.client.Addr(), 0), netip.AddrPortFrom(kernel.NameServer(c.client.Addr().Is6()), kernel.DNSPort)
 	}
 	return c, ours
 }

@@ -20,6 +20,7 @@ const (
 
 // forward asks the client's resolvers in turn.
 func (s *Server) forward(q query) (*dns.Msg, result) {
+	q.notice()
 	if !s.check((*nat.Tables).MayForward, q.from) { // musl would sit out its timeout after a REFUSED
 		return q.refuse(dns.RcodeNameError, dns.ExtendedErrorCodeProhibited, "the job's egress policy does not allow port 53"), denied
 	}

@@ -126,7 +126,7 @@ func (s *Server) Listen(ctx context.Context, gateway netip.Addr) error {
 	}
 	servers := []*dns.Server{{PacketConn: udp, UDPSize: largestUDP}, {Listener: fairListener{tcp, &s.connections}}}
 	for _, server := range servers {
-		server.Handler = dns.HandlerFunc(s.serve)
+		server.Handler = dns.HandlerFunc(func(w dns.ResponseWriter, m *dns.Msg) { s.serve(w, m, udp) })
 		go func() { _ = server.ActivateAndServe() }() // which ends when its socket is closed
 	}
 	go s.beat(ctx, pulse, gateway)
@@ -184,6 +184,8 @@ type query struct {
 	from netip.Addr
 	// network is "udp" or "tcp".
 	network string
+	// notice has nat.NamesTable report the lookup, if policy refuses or audits it.
+	notice func()
 }
 
 // reply returns an answer with no records.
@@ -204,8 +206,11 @@ func (q query) refuse(rcode int, code uint16, reason string) *dns.Msg {
 	return m
 }
 
-func (s *Server) serve(w dns.ResponseWriter, m *dns.Msg) {
-	q := query{m, addrOf(w.RemoteAddr()), w.RemoteAddr().Network()}
+func (s *Server) serve(w dns.ResponseWriter, m *dns.Msg, notices net.PacketConn) {
+	q := query{Msg: m, from: addrOf(w.RemoteAddr()), network: w.RemoteAddr().Network()}
+	q.notice = func() {
+		_, _ = notices.WriteTo(nil, net.UDPAddrFromAddrPort(netip.AddrPortFrom(q.from, kernel.NamesPort))) // which is dropped, and so fails
+	}
 	if len(m.Question) != 1 || !s.check((*nat.Tables).MayAsk, q.from) {
 		return
 	}
