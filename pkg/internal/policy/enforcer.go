@@ -4,7 +4,6 @@ import (
 	"net/netip"
 	"slices"
 
-	"github.com/gangway-cni/gangway/pkg/internal/drift"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nft"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/ruleset"
 )
@@ -24,13 +23,6 @@ func (e *Enforcer) Exists(reader ruleset.Reader) (bool, error) {
 	return table.Exists, err
 }
 
-// Verify compares the kernel with rs. The faults share one mend, which writes
-// the difference in one transaction. An empty ruleset wants no tables.
-func (e *Enforcer) Verify(rs Ruleset) ([]drift.Fault, error) {
-	d, err := e.conn.Diff(e.Describe(rs)...)
-	return d.Faults, err
-}
-
 // Sync brings the kernel to rs, in one transaction, and cuts the open connections
 // that rs forbids. So rs must be whole: never what is known so far of a cluster.
 func (e *Enforcer) Sync(rs Ruleset) error { return e.conn.Apply(e.Describe(rs)...) }
@@ -42,15 +34,31 @@ func (e *Enforcer) Sync(rs Ruleset) error { return e.conn.Apply(e.Describe(rs)..
 // It refuses an address that the kernel has for another workload than these. A new
 // owner would inherit that one's groups, and an old one would take its rules away.
 //
-// If a workload loses anything, open connections are judged again. That is spared for
+// If a workload loses anything, every packet is judged until Trust or Sync. That is spared for
 // one that leaves this host, and for a remote one whose addresses are among released:
 // ending the flows of an address that changes hands is up to ADD, and to the caller.
 func (e *Enforcer) Update(p *Program, before, after []Workload, released ...netip.Addr) error {
+	d, err := e.diffWorkloads(p, before, after, released)
+	if err != nil {
+		return err
+	}
+	return d.Write()
+}
+
+func (e *Enforcer) diffWorkloads(p *Program, before, after []Workload, released []netip.Addr) (nft.Difference, error) {
 	inet, bridge := e.part(p, after)
 	if anyLivesOn(before, after, released) {
 		inet.addAllowedChains()
 	}
-	d, err := e.conn.DiffPart(e.Part(p, before...), []nft.Table{inet.Table, bridge.Table})
+	return e.conn.DiffPart(e.Part(p, before...), []nft.Table{inet.Table, bridge.Table})
+}
+
+// Trust lets allowed connections pass unjudged again, if an Update has stopped
+// that. It then costs a walk of conntrack's table.
+func (e *Enforcer) Trust() error {
+	inet, _ := e.part(nil, nil)
+	inet.addAllowedChains()
+	d, err := e.conn.DiffPart(nil, []nft.Table{inet.Table})
 	if err != nil {
 		return err
 	}

@@ -48,10 +48,17 @@ func (e enforced) sync(rs Ruleset) {
 	e.host.MustDo(func() error { return e.Sync(rs) })
 }
 
+// update is Update and Trust in one, which a checksum can follow.
 func (e enforced) update(rs Ruleset, before, after []Workload) error {
 	e.t.Helper()
 	sum := e.checksum()
-	err := e.host.Do(func() error { return e.Update(Compile(rs.Policies), before, after) })
+	err := e.host.Do(func() error {
+		d, err := e.diffWorkloads(Compile(rs.Policies), before, after, nil)
+		if err != nil {
+			return err
+		}
+		return d.Mend()
+	})
 	if want, got := sum+e.conn.Written(e.IDs()...), e.checksum(); got != want {
 		e.t.Errorf("the checksum is %x, and what was written makes it %x", got, want)
 	}
@@ -69,9 +76,9 @@ func (e enforced) checksum() uint64 {
 
 func (e enforced) wantInStep(rs Ruleset) {
 	e.t.Helper()
-	faults, err := e.Verify(rs)
-	if err != nil || len(faults) > 0 {
-		e.t.Fatalf("the kernel differs: %v %+v", err, faults)
+	d, err := e.conn.Diff(e.Describe(rs)...)
+	if err != nil || len(d.Faults) > 0 {
+		e.t.Fatalf("the kernel differs: %v %+v", err, d.Faults)
 	}
 }
 
@@ -151,18 +158,27 @@ func TestAPeerThatLosesItsGroupLosesItsConnections(t *testing.T) {
 
 	loser := rs.Workloads[1]
 	rs.Workloads = slices.Delete(rs.Workloads, 1, 2)
-	if err := e.update(rs, []Workload{loser}, nil); err != nil {
-		t.Fatal(err)
+	e.host.MustDo(func() error { return e.Update(Compile(rs.Policies), []Workload{loser}, nil) })
+	wantCut := func(when string) {
+		for i, lost := range conns[servers[0]] {
+			if _, err := lost.Ask(200 * time.Millisecond); err == nil {
+				t.Errorf("%s, the connection to %v goes on", when, lost.RemoteAddr())
+			}
+			if _, err := conns[servers[1]][i].Ask(10 * time.Second); err != nil {
+				t.Errorf("%s, an allowed connection is cut: %v", when, err)
+			}
+		}
 	}
+	// A gain must leave the chains empty, since the lost connections still have their label.
+	gainer := Workload{Name: "gainer", Remote: true, Addrs: []netip.Addr{netip.MustParseAddr("10.9.9.9")}}
+	gained := gainer
+	gained.Groups = []string{"db"}
+	rs.Workloads = append(rs.Workloads, gained)
+	e.host.MustDo(func() error { return e.Update(Compile(rs.Policies), []Workload{gainer}, []Workload{gained}) })
+	wantCut("before Trust")
+	e.host.MustDo(e.Trust)
 	e.wantInStep(rs)
-	for i, lost := range conns[servers[0]] {
-		if _, err := lost.Ask(200 * time.Millisecond); err == nil {
-			t.Errorf("the connection to %v goes on", lost.RemoteAddr())
-		}
-		if _, err := conns[servers[1]][i].Ask(10 * time.Second); err != nil {
-			t.Errorf("an allowed connection was cut: %v", err)
-		}
-	}
+	wantCut("after Trust")
 }
 
 func TestUnknownVethIsClosed(t *testing.T) {

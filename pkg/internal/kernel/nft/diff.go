@@ -19,6 +19,8 @@ type Difference struct {
 	Missing, Extra map[string][]Element
 	// Mend writes all of the difference in one transaction, once.
 	Mend func() error
+	// Write, in place of Mend, takes only the first step of labels.go. Written does not count it.
+	Write func() error
 }
 
 // Diff compares whole tables with their descriptions.
@@ -118,6 +120,7 @@ func (c *Conn) difference(all []*comparison, finish func(error) error) Differenc
 			}
 		}
 	}
+	d.Write = func() error { return changed(c.write(patches)) }
 	d.Mend = sync.OnceValue(func() error {
 		err := c.write(patches)
 		if err == nil {

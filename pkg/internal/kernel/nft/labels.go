@@ -19,8 +19,9 @@ import (
 //  2. The label is taken off every flow.
 //  3. A second transaction fills the chain again.
 //
-// If the writer dies between them, the empty chain is a difference, and whoever
-// mends it takes all three steps again.
+// The first step alone cuts what is forbidden. The second walks all of conntrack's
+// table, so a writer may stop after the first, and let many changes share one walk.
+// The empty chain is a difference, and whoever mends it takes all three steps.
 
 const (
 	conntrackUpdate = unix.NFNL_SUBSYS_CTNETLINK << 8

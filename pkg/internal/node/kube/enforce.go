@@ -10,6 +10,7 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/kernel"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/link"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nat"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel/nft"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/overlay"
 	"github.com/gangway-cni/gangway/pkg/internal/policy"
 	"github.com/gangway-cni/gangway/pkg/internal/store"
@@ -77,6 +78,17 @@ func (e *enforcer) write(d delta) error {
 		e.program = policy.Compile(rules.Policies)
 	}
 	return nil
+}
+
+// trust leaves tables that are not known to be right to the next sync.
+func (e *enforcer) trust() error {
+	if e.program == nil || !e.enforcing {
+		return nil
+	}
+	if err := e.kernel.Trust(); !errors.Is(err, nft.ErrChanged) {
+		return err
+	}
+	return nil // the other program's commit leads to a sync
 }
 
 func (e *enforcer) podPolicies() daemon.PodPolicies {

@@ -19,6 +19,7 @@ const (
 	taskList       = "list"
 	taskModule     = "module"
 	taskPolicy     = "policy"
+	taskTrust      = "connections"
 	taskTopology   = "nodes"
 	taskGuard      = "guard"
 	taskRoutes     = "routes"
@@ -32,6 +33,8 @@ const (
 const (
 	// resync is how often the agent looks for damage that raises no event.
 	resync = time.Minute
+	// trustAfter is how long pods' changes collect, to share one walk of conntrack's table.
+	trustAfter = time.Second
 	// patience is how long the agent waits for the API server before it says so.
 	patience = 5 * time.Second
 )
@@ -50,6 +53,7 @@ func (a *agent) tasks(ctx context.Context) []loop.Task {
 		{Name: taskTopology, Run: a.syncTopology, Needs: begun},
 		{Name: taskForeign, Run: a.findForeignPods, Needs: begun, Every: resync},
 		{Name: taskPolicy, Run: a.syncPolicy, Needs: begun},
+		{Name: taskTrust, Run: a.enforcer.trust, Needs: []string{taskPolicy}},
 		{Name: taskGuard, Run: a.syncGuard, Needs: []string{taskTopology, taskPolicy}, Every: resync},
 		{Name: taskRoutes, Run: a.syncRoutes, Needs: []string{taskGuard}, Every: resync},
 		{Name: taskNetwork, Run: a.syncNetwork, Needs: []string{taskGuard}, Every: resync, Paths: []string{a.ConfDir}},
@@ -94,6 +98,7 @@ func (a *agent) syncPolicy() error {
 	if err := e.sync(); err != nil {
 		return err
 	}
+	a.loop.RequestAfter(trustAfter, taskTrust)
 	_ = e.podPolicies().Save() // only ls would miss it
 	return nil
 }
