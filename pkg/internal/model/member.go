@@ -51,7 +51,7 @@ func Join(r, cluster *config.Request) *config.Request {
 // admitToCluster refuses an address that may be another client's.
 func (a *admission) admitToCluster() []Conflict {
 	r, m := a.Record, a.state.Cluster.Member
-	if !a.request.MakesLink() || r.Network.Bridge != ClusterBridge {
+	if a.request.Network.Bridge != ClusterBridge {
 		return nil
 	}
 	const remedy = "if this lasts, read the log of the job gangway on this client"

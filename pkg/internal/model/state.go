@@ -114,10 +114,11 @@ type Presence struct {
 }
 
 // LifeOf goes by the host veth, which the kernel removes with the container's
-// namespace. That one test covers reboots and lost DELs.
+// namespace. That one test covers reboots and lost DELs. hasVeth says that gangway
+// made one for r, and that it is there.
 func LifeOf(r *store.Record, here kernel.Origin, hasVeth bool) Life {
 	switch {
-	case r.OwnsLink() && hasVeth:
+	case hasVeth:
 		return Alive
 	case r.Origin.Boot != here.Boot:
 		return Dead

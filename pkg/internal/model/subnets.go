@@ -95,7 +95,8 @@ func (a *admission) withGrant() *store.Record {
 // unsafeOnLAN reports whether the request leaves gangway's defaults in force on a
 // bridge that has an uplink. Only a network that had containers there first may.
 func (a *admission) unsafeOnLAN() bool {
-	return a.request.MakesLink() && !a.Network.Link.Deliberate && a.facts.Links[a.Network.Bridge].Uplink != ""
+	asked := a.request.Network
+	return !asked.Link.Deliberate && a.facts.Links[asked.Bridge].Uplink != ""
 }
 
 // refuseAbsentSNAT refuses a new address in snatAddresses that is not the host's. One

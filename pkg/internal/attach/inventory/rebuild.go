@@ -206,7 +206,7 @@ func (tx *Tx) rebuildFromPorts(name string, elements []nat.Element) *store.Recor
 			}
 		}
 	}
-	if r.Parts == 0 {
+	if len(r.Addresses) == 0 {
 		return nil
 	}
 	return r

@@ -59,7 +59,7 @@ func workloads(h *attach.Host, page *Page, view attach.View) error {
 	received := page.Metric("workload_receive_packets_total", Counter, "Packets that a workload has received.")
 	sent := page.Metric("workload_transmit_packets_total", Counter, "Packets that a workload has sent.")
 	for _, a := range view.Attachments {
-		if veth, labels := counted[a.Name], labelsOf(a); veth != nil && a.OwnsLink() {
+		if veth, labels := counted[a.Name], labelsOf(a); veth != nil {
 			receivedBytes.Add(float64(veth.TxBytes), labels...)
 			sentBytes.Add(float64(veth.RxBytes), labels...)
 			received.Add(float64(veth.TxPackets), labels...)
