@@ -1,6 +1,7 @@
 package test
 
 import (
+	"bytes"
 	"fmt"
 	"net/netip"
 	"sync"
@@ -45,6 +46,32 @@ func TestIPAMPluginsAddressIsAskedForToo(t *testing.T) {
 	_, err := web.Add(static(s.client.IPv4))
 	wantCNIError(t, err, "belongs to the machine")
 	web.MustAdd(static(netip.MustParseAddr("192.0.2.200")))
+}
+
+// The other machine asks for the address whenever it hears the host do so.
+func TestOfTwoMachinesThatAskAtOnceTheHigherMACWins(t *testing.T) {
+	t.Parallel()
+	for first, want := range map[byte]string{0x00: "192.0.2.200", 0xfe: "192.0.2.201"} {
+		t.Run(want, func(t *testing.T) {
+			s := newSite(t)
+			s.bridgeTheLAN()
+			const sourceAt, senderAt = 6, 22
+			rival, mac := newTap(t, s.client, "eth0"), []byte{first, 0, 0, 0, 0, 1}
+			go func() {
+				for frame := make([]byte, 42); ; {
+					if _, err := rival.socket.Read(frame); err != nil {
+						return
+					}
+					if bytes.HasSuffix(frame, []byte{10: 192, 0, 2, 200}) {
+						copy(frame[sourceAt:], mac)
+						copy(frame[senderAt:], mac)
+						_, _ = rival.socket.Write(frame)
+					}
+				}
+			}()
+			wantAddrs(t, s.attach("web", mynetWith(onTheLAN, lanRanges)), want, "2001:db8:1::200")
+		})
+	}
 }
 
 func TestTwoHostsShareARangeOfTheLAN(t *testing.T) {

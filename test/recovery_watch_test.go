@@ -147,3 +147,15 @@ func TestWatcherRestsBesideAFaultItCannotMend(t *testing.T) {
 	s.wantWorking(web, 8080)
 	w.awaitSleep()
 }
+
+func TestWatcherWritesNothingAfterALaterRelease(t *testing.T) {
+	s := newSite(t)
+	web := s.attach("web", mynet, rig.Publish(8080, 80))
+	w := startWatcher(t, s.host)
+	w.awaitSleep()
+	s.host.Sh(`sed -i -E 's/"release": ?"[^"]*"/"release":"99.0.0"/' /run/gangway/plan-*.json; nft flush ruleset`)
+	w.awaitText("gangway 99.0.0 has changed this host")
+	wantNoText(t, s.host.Nft("ruleset"), "gangway")
+	s.host.MustGangway("repair")
+	s.wantWorking(web, 8080)
+}
