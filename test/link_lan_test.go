@@ -52,20 +52,31 @@ func TestContainersAsMachinesOfTheLAN(t *testing.T) {
 }
 
 func TestLANKeepsItsOwnRouteLocalnet(t *testing.T) {
+	t.Parallel()
+	const losePlan = "rm -r /run/gangway"
 	for _, before := range []string{"0", "1"} {
-		t.Run(before, func(t *testing.T) {
-			s := newSite(t)
-			s.bridgeTheLAN()
-			s.host.SetSysctl("ipv4/conf/br0/route_localnet", before)
-			conflist := mynetWith(onTheLAN, `"isGateway": true`, ipamV4)
-			web := s.attach("web", conflist, rig.Publish(8080, 80))
-			s.host.Reaches(rig.TCP(rig.Localhost4, 8080), "web")
-			web.MustDel(conflist)
-			s.host.MustGangway("repair")
-			if after := s.host.Sysctl("ipv4/conf/br0/route_localnet"); after != before {
-				t.Errorf("route_localnet is %s", after)
-			}
-		})
+		for name, loss := range map[string]struct{ inUse, idle string }{
+			"nothing lost":          {"true", "true"},
+			"the plan lost in use":  {losePlan + "; nft flush ruleset", "true"},
+			"the plan lost at rest": {"true", losePlan},
+		} {
+			t.Run(before+", "+name, func(t *testing.T) {
+				s := newSite(t)
+				s.bridgeTheLAN()
+				s.host.SetSysctl("ipv4/conf/br0/route_localnet", before)
+				conflist := mynetWith(onTheLAN, `"isGateway": true`, ipamV4)
+				web := s.attach("web", conflist, rig.Publish(8080, 80))
+				s.host.Sh("%s", loss.inUse)
+				s.host.MustGangway("repair")
+				s.host.Reaches(rig.TCP(rig.Localhost4, 8080), "web")
+				web.MustDel(conflist)
+				s.host.Sh("%s", loss.idle)
+				s.host.MustGangway("repair")
+				if after := s.host.Sysctl("ipv4/conf/br0/route_localnet"); after != before {
+					t.Errorf("route_localnet is %s", after)
+				}
+			})
+		}
 	}
 }
 

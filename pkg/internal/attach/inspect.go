@@ -119,7 +119,7 @@ func (d *diff) compareNamed(tx *inventory.Tx, changes Changes) error {
 			d.compareBridges(tx, []*kernel.Network{n})
 			d.take(link.VerifyRouting(n), nil)
 			if slices.Contains(tx.Plan.Undo.Loopback, n.HostLink()) {
-				d.take(link.VerifyLoopback(n.Name, n.HostLink()), nil)
+				d.take(link.VerifyLoopback(n, n.HostLink()), nil)
 			}
 		}
 	}

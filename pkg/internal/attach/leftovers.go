@@ -76,9 +76,9 @@ func verifyLoopback(tx *inventory.Tx, part model.Part) (faults []drift.Fault) {
 		return nil
 	}
 	for _, name := range part.Loopback {
-		off := link.VerifyLoopback(n.Name, name)
+		off := link.VerifyLoopback(n, name)
 		// On the LAN, a setting that was on before is the operator's. Another plugin's own link goes with its container.
-		if mine := n.Bridge != "" && (len(off) > 0 || !n.LAN()); mine && !slices.Contains(undo.Loopback, name) {
+		if mine := n.Bridge != "" && (len(off) > 0 || !n.LAN() || link.OpenedLoopback(name)); mine && !slices.Contains(undo.Loopback, name) {
 			undo.Loopback = append(undo.Loopback, name)
 			_ = tx.SavePlan() // with a full /run, a later diff notes it
 		}

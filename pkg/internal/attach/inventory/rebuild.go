@@ -145,7 +145,7 @@ func (tx *Tx) RecallLoopback() error {
 		if err != nil {
 			return err
 		}
-		if undo := &tx.Plan.Undo; (l.Made || l.Type == "bridge" && l.Uplink == "") && !slices.Contains(undo.Loopback, name) {
+		if undo := &tx.Plan.Undo; (l.Made || l.Type == "bridge" && l.Uplink == "" || link.OpenedLoopback(name)) && !slices.Contains(undo.Loopback, name) {
 			undo.Loopback = append(undo.Loopback, name)
 		}
 	}

@@ -12,6 +12,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/gangway-cni/gangway/pkg/internal/drift"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel"
 )
 
 // Sysctl is the path of one of the host's settings under /proc/sys/net. Paths
@@ -182,13 +183,25 @@ func verifySettings(network string, minor bool, settings ...setting) []drift.Fau
 
 // VerifyLoopback checks that packets from 127.0.0.1 may leave by a link. Mend that
 // only once the network's rules, with their guard, are in place.
-func VerifyLoopback(network, link string) []drift.Fault {
-	return verifyOptional(network, false, setting{ipv4(link, "route_localnet"), "1"})
+func VerifyLoopback(n *kernel.Network, link string) []drift.Fault {
+	on := setting{routeLocalnet(link), "1"}
+	if on.Get() != "0" {
+		return nil
+	}
+	if n.LAN() { // where the operator may turn it on too
+		on.value = forContainers
+	}
+	return verifyOptional(n.Name, false, on)
 }
+
+// OpenedLoopback reports whether it was gangway that turned route_localnet on for a link on the LAN.
+func OpenedLoopback(link string) bool { return routeLocalnet(link).Get() == forContainers }
+
+func routeLocalnet(link string) Sysctl { return ipv4(link, "route_localnet") }
 
 // CloseLoopback undoes the mend of VerifyLoopback.
 func CloseLoopback(link string) error {
-	if err := ipv4(link, "route_localnet").set("0"); !errors.Is(err, unix.EROFS) {
+	if err := routeLocalnet(link).set("0"); !errors.Is(err, unix.EROFS) {
 		return err
 	}
 	return nil // it was not gangway that opened it
