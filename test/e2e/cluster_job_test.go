@@ -37,14 +37,7 @@ func newJobCluster(t *testing.T, variables ...string) *jobCluster {
 	kubeMust(t, err)
 	c := &jobCluster{nomadCluster: &nomadCluster{LAN: rig.NewLAN(t), t: t, release: "1.11", program: program}}
 	c.server = c.newAgent("server")
-	c.server.configure(`
-		acl { enabled = true }
-		server {
-			enabled          = true
-			bootstrap_expect = 1
-			raft_multiplier  = 1
-			heartbeat_grace  = "10m" # a client that is cut off keeps its allocations
-		}`)
+	c.server.configure(rig.NomadServerRole + rig.NomadACL)
 	c.server.launch()
 	c.n1, c.n2 = c.newDockerClient("n1"), c.newClient("n2")
 	c.n3 = &nomadClient{nomadAgent: &nomadAgent{Host: c.RemoteHost("n3"), cluster: c.nomadCluster, dir: t.TempDir()}, binDir: t.TempDir(), confDir: t.TempDir()}
@@ -63,7 +56,7 @@ func newJobCluster(t *testing.T, variables ...string) *jobCluster {
 		c.admin("namespace", "apply", namespace)
 	}
 	for _, n := range c.clients() {
-		n.WriteFile(filepath.Join(n.dir, "acl.hcl"), "acl { enabled = true }")
+		n.WriteFile(filepath.Join(n.dir, "acl.hcl"), rig.NomadACL)
 		n.settings += fmt.Sprintf("\nmeta {\nbin = %q\nconf = %q\n}", n.binDir, n.confDir)
 		n.install("--drop-in")
 		n.start()

@@ -51,13 +51,7 @@ func newNomadCluster(t *testing.T, release string) *nomadCluster {
 	c := &nomadCluster{LAN: rig.NewLAN(t), t: t, release: release, program: program}
 	c.Internet.Serve(443)
 	c.server = c.newAgent("server")
-	c.server.configure(`
-		server {
-			enabled          = true
-			bootstrap_expect = 1
-			raft_multiplier  = 1
-			heartbeat_grace  = "10m" # a client that restarts keeps its allocations
-		}`)
+	c.server.configure(rig.NomadServerRole)
 	c.server.launch()
 	return c
 }
@@ -92,32 +86,13 @@ func (a *nomadAgent) logged(texts ...string) []string {
 	return rig.Snapshot(slices.Collect(strings.Lines(string(log)))).Matching(texts...)
 }
 
-// configure writes the agent's configuration. Left to itself, Nomad would look
-// for updates, Consul, Vault and the metadata services of clouds.
+// configure writes the agent's configuration.
 func (a *nomadAgent) configure(role string) {
-	drivers := "raw_exec"
+	var drivers []string
 	if a.inCgroups != nil {
-		drivers += ",exec,docker"
+		drivers = []string{"exec", "docker"}
 	}
-	a.WriteFile(filepath.Join(a.dir, "agent.hcl"), fmt.Sprintf(`
-		data_dir             = %q
-		disable_update_check = true
-		advertise {
-			http = "%[2]s"
-			rpc  = "%[2]s"
-			serf = "%[2]s"
-		}
-		consul {
-			auto_advertise   = false
-			server_auto_join = false
-			client_auto_join = false
-		}
-		client {
-			options {
-				"fingerprint.denylist" = "env_aws,env_gce,env_azure,env_digitalocean,consul,vault"
-				"driver.allowlist"     = %[3]q
-			}
-		}`, filepath.Join(a.dir, "data"), a.IPv4, drivers))
+	a.WriteFile(filepath.Join(a.dir, "agent.hcl"), a.NomadSettings(a.dir, drivers...))
 	a.WriteFile(filepath.Join(a.dir, "role.hcl"), role)
 }
 
@@ -185,7 +160,7 @@ func (c *nomadCluster) nomad(args ...string) string {
 // A nomadClient is a host for workloads, with FORWARD at DROP.
 type nomadClient struct {
 	*nomadAgent
-	// binDir is cni_path and confDir is cni_config_dir.
+	// binDir is cni_path and confDir is cni_config_dir. Left empty, they are Nomad's defaults.
 	binDir, confDir string
 	// settings are further lines of the client block, read by start.
 	settings string
@@ -216,23 +191,22 @@ func (n *nomadClient) addReference(plugins ...string) {
 	}
 }
 
-// start starts the agent and waits until it can take jobs.
-func (n *nomadClient) start() {
-	c := n.cluster
-	c.t.Helper()
-	noCgroups := ""
-	if c.release == "1.6" {
+// role returns the client's own settings.
+func (n *nomadClient) role() string {
+	settings, noCgroups := n.settings, ""
+	if n.binDir != "" {
+		settings += fmt.Sprintf("\ncni_path = %q\ncni_config_dir = %q", n.binDir, n.confDir)
+	}
+	if n.cluster.release == "1.6" {
 		noCgroups = "no_cgroups = true"
 	}
-	n.configure(fmt.Sprintf(`
+	return fmt.Sprintf(`
 		log_level = "trace"
 		client {
 			enabled           = true
 			servers           = ["%s"]
 			network_interface = %q
 			cpu_total_compute = 4000
-			cni_path          = %q
-			cni_config_dir    = %q
 			%s
 		}
 		plugin "raw_exec" {
@@ -240,7 +214,15 @@ func (n *nomadClient) start() {
 				enabled = true
 				%s
 			}
-		}`, c.server.IPv4, rig.Uplink, n.binDir, n.confDir, n.settings, noCgroups))
+		}
+	`, n.cluster.server.IPv4, rig.Uplink, settings, noCgroups)
+}
+
+// start starts the agent and waits until it can take jobs.
+func (n *nomadClient) start() {
+	c := n.cluster
+	c.t.Helper()
+	n.configure(n.role())
 	// A client that finds no leader waits many seconds before it tries again.
 	rig.Eventually(c.t, nomadPatience, func() error { return c.server.get("nodes", new(any)) })
 	n.launch()

@@ -20,6 +20,44 @@ import (
 // ClusterCIDRs are the ranges that a ClusterClient's agent is given.
 const ClusterCIDRs = "10.46.0.0/16,fd00:46::/48"
 
+// NomadServerRole and NomadACL are settings to go with NomadSettings.
+const (
+	NomadServerRole = `
+		server {
+			enabled          = true
+			bootstrap_expect = 1
+			raft_multiplier  = 1
+			heartbeat_grace  = "10m" # a client that restarts or is cut off keeps its allocations
+		}
+	`
+	NomadACL = "acl { enabled = true }\n"
+)
+
+// NomadSettings returns those of any agent on the host, whose data goes below dir. Left to
+// itself, Nomad would look for updates, Consul, Vault and the metadata services of clouds.
+func (h *Host) NomadSettings(dir string, moreDrivers ...string) string {
+	return fmt.Sprintf(`
+		data_dir             = %q
+		disable_update_check = true
+		advertise {
+			http = "%[2]s"
+			rpc  = "%[2]s"
+			serf = "%[2]s"
+		}
+		consul {
+			auto_advertise   = false
+			server_auto_join = false
+			client_auto_join = false
+		}
+		client {
+			options {
+				"fingerprint.denylist" = "env_aws,env_gce,env_azure,env_digitalocean,consul,vault"
+				"driver.allowlist"     = %[3]q
+			}
+		}
+	`, filepath.Join(dir, "data"), h.IPv4, strings.Join(append(moreDrivers, "raw_exec"), ","))
+}
+
 // A NomadServer is a Nomad server with ACLs, and the namespace gangway. It has no clients.
 type NomadServer struct {
 	*Host
@@ -38,27 +76,7 @@ func (h *Host) StartNomadServer() *NomadServer {
 	id := make([]byte, 16)
 	_, _ = rand.Read(id)
 	s := &NomadServer{Host: h, dir: h.t.TempDir(), root: fmt.Sprintf("%x-%x-%x-%x-%x", id[:4], id[4:6], id[6:8], id[8:10], id[10:])}
-	// Left to itself, Nomad would look for updates and for Consul.
-	h.WriteFile(filepath.Join(s.dir, "server.hcl"), fmt.Sprintf(`
-		data_dir             = %q
-		disable_update_check = true
-		advertise {
-			http = "%[2]s"
-			rpc  = "%[2]s"
-			serf = "%[2]s"
-		}
-		consul {
-			auto_advertise   = false
-			server_auto_join = false
-			client_auto_join = false
-		}
-		limits { http_max_conns_per_client = 0 }
-		acl { enabled = true }
-		server {
-			enabled          = true
-			bootstrap_expect = 1
-			raft_multiplier  = 1
-		}`, filepath.Join(s.dir, "data"), h.IPv4))
+	h.WriteFile(filepath.Join(s.dir, "server.hcl"), h.NomadSettings(s.dir)+NomadServerRole+NomadACL+"limits { http_max_conns_per_client = 0 }")
 	transport := h.Transport()
 	h.own(closerFunc(transport.CloseIdleConnections))
 	s.client = http.Client{Transport: transport, Timeout: time.Minute}
