@@ -35,7 +35,7 @@ func (c *agentCluster) keepsOtherJobsOut(t *testing.T, old, fixed *rig.Container
 	}
 	calls := []call{
 		{own, toNear, "near"}, {own, toFar, "far"}, {fixed, rig.Targets(8090, c.n3.IPv4), "far"}, {old, rig.Targets(8090, c.n2.IPv4), "near"},
-		{docker, rig.Targets(8090, c.n2.IPv4), "near"}, {fixed, toOld, "old"}, {rival, toOld, "old"},
+		{docker, rig.Targets(8090, c.n2.IPv4), "near"}, {docker, toOld, "old"}, {fixed, toOld, "old"}, {rival, toOld, "old"},
 	}
 	allReach := func() {
 		t.Helper()
@@ -51,6 +51,7 @@ func (c *agentCluster) keepsOtherJobsOut(t *testing.T, old, fixed *rig.Container
 	t.Log("jobs off the cluster's bridge reach what no policy guards, and what is open to every job")
 	c.putPolicy("elsewhere", `"select": {"namespace": "team-z"}, "ingress": [{"ports": ["1"]}]`, c.clients()...)
 	allReach()
+	c.n2.MustGangway("doctor", "--from", "team-b/fixed", "--to", c.n3.IPv4.String()+":8090")
 	admit("anyone", `{"ports": ["80"]}`)
 	allReach()
 	admit("ranges", `{"from": [{"cidr": "10.46.0.0/16"}, {"cidr": "::/0"}]}`)

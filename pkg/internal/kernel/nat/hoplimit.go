@@ -6,6 +6,7 @@ import (
 	"github.com/google/nftables/expr"
 	"golang.org/x/sys/unix"
 
+	"github.com/gangway-cni/gangway/pkg/internal/kernel"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nft"
 )
 
@@ -23,7 +24,7 @@ const (
 	offCluster = 64
 )
 
-// MasqueradedLabel is the conntrack label of a flow from a job that has its client's address.
+// MasqueradedLabel is the conntrack label of a flow from a job that policy cannot name, as when it has its client's address.
 const MasqueradedLabel = 110
 
 // hopLimitChains mark what leaves, and judge what arrives. One cluster job's call to
@@ -54,6 +55,11 @@ func (c Cluster) hopLimitChains() []nft.Chain {
 		nft.NewRule("replies", nft.CtReply(), nft.Accept()),
 		nft.NewRule("from a job", nft.From(is, c.Bridge), nft.To(isNot, c.Bridge), nft.Goto(leavingChain)),
 		nft.NewRule("from elsewhere", nft.From(isNot, c.Bridge), nft.Jump(arrivingChain)),
+	}
+	for _, bridge := range c.OtherBridges {
+		if !slices.ContainsFunc(c.Networks, func(n *kernel.Network) bool { return n.Bridge == bridge }) {
+			forward = append(forward, nft.NewRule("a job that has no name here either", nft.From(is, bridge), nft.SetCtLabel(MasqueradedLabel)))
+		}
 	}
 	for _, from := range c.otherJobs() {
 		forward = append(forward, nft.NewRule("from a job off the cluster", from, nft.Goto(othersChain)))
