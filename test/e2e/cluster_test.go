@@ -228,8 +228,7 @@ func TestClusterIsOneNetwork(t *testing.T) {
 	rival.Reaches(rig.TCP(c.n3.IPv4, 8080), "far")
 	for _, n := range []*rig.ClusterClient{c.n2, c.n3} {
 		mustBeWhole(t, n.Host)
-		// A repair may come between the network managers' hearing of the bridge and its making.
-		if log := n.AgentLog(); strings.Count(log, "mended") > strings.Count(log, "names links that are no longer") {
+		if strings.Contains(n.AgentLog(), "mended") {
 			t.Errorf("the agent on %s took a change for damage", n.Name)
 		}
 	}

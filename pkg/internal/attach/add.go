@@ -45,6 +45,8 @@ type addition struct {
 	dns types.DNS
 	// announced says that the network managers have heard of its bridge.
 	announced bool
+	// announcement is held from then until the plan has the bridge, or the ADD fails.
+	announcement *store.Lock
 	// answers are what the LAN has said of the addresses that it was asked for.
 	answers model.Answers
 

@@ -36,9 +36,11 @@ func (d *diff) compareState(tx *inventory.Tx) bool {
 // compareHost compares everything that the host's lock guards in the kernel. What
 // restricts traffic comes before what lets it flow.
 func (d *diff) compareHost(tx *inventory.Tx, want model.Host, state model.State, facts model.Facts) {
-	unmanaged := managers.Verify(tx.Links.Origin, model.Unmanaged(state.Networks, facts))
-	tx.ManagersDue = tx.ManagersDue || d.mend && len(unmanaged) > 0
-	d.take(unmanaged, nil)
+	if !store.Announcing() { // or else the managers' files are ahead of the plan, and that ADD sees to them
+		unmanaged := managers.Verify(tx.Links.Origin, model.Unmanaged(state.Networks, facts))
+		tx.ManagersDue = tx.ManagersDue || d.mend && len(unmanaged) > 0
+		d.take(unmanaged, nil)
+	}
 	if len(state.Newer) == 0 {
 		d.take(verifyStrayLinks(tx, want))
 	}

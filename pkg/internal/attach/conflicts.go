@@ -52,6 +52,7 @@ func (a *addition) run() error {
 		if err == nil {
 			return nil
 		}
+		a.endAnnouncement()
 		a.rollBack()
 		if !errors.Is(err, nat.ErrChanged) && !errors.Is(err, store.ErrChanged) && !store.IsBusy(err) {
 			return err
@@ -92,15 +93,34 @@ func (a *addition) checkConflicts(tx *inventory.Tx, admitted model.Admission, fa
 	if admitted.Network != nil && tx.Disturbed() && rulesDiffer(tx) {
 		return nat.ErrChanged
 	}
-	// A network manager must hear of a bridge before it sees it, and telling it may take long.
-	if admitted.Changed && !a.announced {
-		a.announced = true
-		if mended, _ := drift.Mend(managers.Verify(tx.Links.Origin, model.Unmanaged(admitted.Networks, facts))); len(mended) > 0 {
-			tell := func() error { managers.Reload(); return nil }
-			return conflicts{{Conflict: model.Conflict{Action: model.Evict, Refusal: errors.New("the network managers were slow; try again")}, Clear: tell}}
-		}
+	if admitted.Changed || a.announcement != nil {
+		return a.announce(tx, model.Unmanaged(admitted.Networks, facts))
 	}
 	return nil
+}
+
+// announce has the network managers hear of a bridge before they see it. Telling them may
+// take long, so the first try ends in a conflict, and is resolved without the host's lock.
+func (a *addition) announce(tx *inventory.Tx, links []string) (err error) {
+	mended, _ := drift.Mend(managers.Verify(tx.Links.Origin, links))
+	if len(mended) == 0 || a.announced {
+		tx.ManagersDue = tx.ManagersDue || len(mended) > 0 // another new network has come in between
+		a.endAnnouncement()
+		return nil
+	}
+	a.announced = true
+	if a.announcement, err = store.LockAnnouncement(); err != nil {
+		return err
+	}
+	tell := func() error { managers.Reload(); return nil }
+	return conflicts{{Conflict: model.Conflict{Action: model.Evict, Refusal: errors.New("the network managers were slow; try again")}, Clear: tell}}
+}
+
+func (a *addition) endAnnouncement() {
+	if a.announcement != nil {
+		a.announcement.Unlock()
+		a.announcement = nil
+	}
 }
 
 // askLAN notes who answers for some addresses. It waits, so no transaction may be open.

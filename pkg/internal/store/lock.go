@@ -94,12 +94,12 @@ func TryLockFile(path string) (*Lock, error) { return acquire(path, wholeFile, t
 
 // LockAttachment is held while an ADD, CHECK or DEL of that attachment runs.
 func LockAttachment(name string) (*Lock, error) {
-	return acquire(attachmentLocks, oneByte(name), waitLock)
+	return acquire(attachmentLocks, oneByte(name, unix.F_WRLCK), waitLock)
 }
 
 // TryLockAttachment is LockAttachment, but does not wait.
 func TryLockAttachment(name string) (*Lock, error) {
-	return acquire(attachmentLocks, oneByte(name), tryLock)
+	return acquire(attachmentLocks, oneByte(name, unix.F_WRLCK), tryLock)
 }
 
 // Busy reports whether anyone holds an attachment's lock. It takes none itself.
@@ -113,6 +113,18 @@ func Busy(name string) bool {
 	return unix.FcntlFlock(uintptr(fd), unix.F_OFD_GETLK, &region) == nil && region.Type != unix.F_UNLCK
 }
 
+// announcement stands among the attachments' names, none of which has a space.
+const announcement = "a new bridge"
+
+// LockAnnouncement is held while the network managers hear of a bridge that the plan
+// does not have yet. Any number may hold it, so it never waits.
+func LockAnnouncement() (*Lock, error) {
+	return acquire(attachmentLocks, oneByte(announcement, unix.F_RDLCK), tryLock)
+}
+
+// Announcing reports whether anyone holds LockAnnouncement.
+func Announcing() bool { return Busy(announcement) }
+
 func wholeFile(fd int, how lockMode) error {
 	return unix.Flock(fd, [...]int{unix.LOCK_EX | unix.LOCK_NB, unix.LOCK_EX, unix.LOCK_UN}[how])
 }
@@ -125,9 +137,10 @@ func byteOf(name string) unix.Flock_t {
 	return unix.Flock_t{Type: unix.F_WRLCK, Start: int64(hash.Sum64() >> 2), Len: 1}
 }
 
-func oneByte(name string) lockCall {
+func oneByte(name string, kind int16) lockCall {
 	return func(fd int, how lockMode) error {
 		command, region := unix.F_OFD_SETLK, byteOf(name)
+		region.Type = kind
 		switch how {
 		case waitLock:
 			command = unix.F_OFD_SETLKW
