@@ -116,13 +116,45 @@ func TestDHCP(t *testing.T) {
 }
 
 func TestDHCPWhereBridgedTrafficMeetsFORWARD(t *testing.T) {
-	s := newDHCPSite(t)
-	s.setBridgeNetfilter("1")
-	s.sh("iptables -D FORWARD -i br0 -o br0 -j ACCEPT")
-	s.serveDHCP()
-	web := s.attach("web", dhcpAsGangway)
-	s.wantOnLAN(web)
-	s.awaitRenewal(web)
+	t.Parallel()
+	newClosedSite := func(t *testing.T) *site {
+		s := newDHCPSite(t)
+		s.setBridgeNetfilter("1")
+		s.sh("iptables -D FORWARD -i br0 -o br0 -j ACCEPT")
+		s.serveDHCP()
+		return s
+	}
+	t.Run("as gangway", func(t *testing.T) {
+		s := newClosedSite(t)
+		web := s.attach("web", dhcpAsGangway)
+		s.wantOnLAN(web)
+		s.awaitRenewal(web)
+	})
+	t.Run("under the names", func(t *testing.T) {
+		s := newClosedSite(t)
+		web := s.attach("web", dhcpUnderNames)
+		wantSeenAs(t, web.Reaches(rig.TCP(s.internet.IPv4, 443), "internet"), web.Node)
+		s.awaitRenewal(web)
+		web.MustCheck(dhcpUnderNames)
+		wantText(t, s.host.MustGangway("repair"), "nothing to mend")
+
+		// As with the reference, the LAN gets in only by a rule of the operator's.
+		s.client.Blocked(rig.TCP(web.IPv4, 80))
+		s.sh("iptables -A FORWARD -i br0 -o br0 -j ACCEPT")
+		s.wantOnLAN(web)
+	})
+	t.Run("the reference waits for that rule", func(t *testing.T) {
+		s := newClosedSite(t)
+		useReference(t, s.host)
+		add := s.host.StartCall(s.host.Container("web").Call("ADD", dhcpUnderNames))
+		s.sh("iptables -A FORWARD -p udp --dport 67")
+		s.await(s.host.Node, `iptables -vxnL FORWARD | awk '/dpt:67/ && $1 > 1 { found = 1 } END { exit !found }'`)
+		wantNoText(t, s.lan.Router.ReadFile(dhcpLog), "DHCPDISCOVER")
+		s.sh("iptables -A FORWARD -i br0 -o br0 -j ACCEPT")
+		if out := add.Wait(); out.ExitCode != 0 {
+			t.Error(out)
+		}
+	})
 }
 
 func TestDHCPLeaseIsReleasedAfterStateIsLost(t *testing.T) {

@@ -27,6 +27,8 @@ type Link struct {
 	Promisc       bool `json:"promisc,omitzero"`
 	PortIsolation bool `json:"portIsolation,omitzero"`
 	ForceAddress  bool `json:"forceAddress,omitzero"`
+	// DHCP says that the addresses come from a server on the bridge.
+	DHCP bool `json:"dhcp,omitzero"`
 	// GatewayVLAN is the VLAN that the gateway is on, or 0 for the bridge's own.
 	GatewayVLAN uint16 `json:"gatewayVLAN,omitzero"`
 	// Deliberate says that no default of gangway's decides isGateway, ipMasq

@@ -86,6 +86,7 @@ func (p *parser) request(entry gjson.Result, top fields, cniArgs string) *Reques
 	if parts.Has(PartLink) {
 		req.Network.Bridge = p.bridgeName(top["bridge"], req.Network.Name)
 		req.Network.Link = p.link(top)
+		req.Network.Link.DHCP = req.IPAM.Delegate != nil && req.IPAM.Delegate.Type == "dhcp"
 		req.Network.Egress = p.egress(top, req.Network.Link.Masquerade)
 		req.Interface = p.iface(in, req)
 		req.Network.Link.GatewayVLAN = gatewayVLAN(req, p.source(top))

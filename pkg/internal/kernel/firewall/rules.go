@@ -82,6 +82,7 @@ func wanted(networks []*kernel.Network, ipv6 bool, lost map[string]rules) rules 
 			forward = append(forward, kept[ForwardChain]...)
 			continue
 		}
+		forward = append(forward, acceptDHCP(n, ipv6)...)
 		if !usesIptables(n, ipv6) {
 			continue
 		}
@@ -116,6 +117,18 @@ func wanted(networks []*kernel.Network, ipv6 bool, lost map[string]rules) rules 
 		return rules{}
 	}
 	return rules{AdminChain: slices.Concat(sources, admin, early), ForwardChain: forward}
+}
+
+// acceptDHCP lets a container get its lease under the reference's names. Their accepts
+// go by its address, which it has yet to be given, and br_netfilter shows FORWARD the
+// broadcasts. A network of gangway's own type accepts all that stays on its bridge.
+func acceptDHCP(n *kernel.Network, ipv6 bool) []rule {
+	ownType := n.Parts.Has(config.PartFirewall) && !n.Firewall.AcceptFirst
+	if !n.Link.DHCP || ipv6 || ownType || !n.Firewall.Backend.Allows(config.BackendIptables) {
+		return nil
+	}
+	const ports = "67:68"
+	return []rule{{network: n.Name, match: []string{"-i", n.Bridge, "-o", n.Bridge, "-p", "udp", "--sport", ports, "--dport", ports}, target: "ACCEPT"}}
 }
 
 // accepts returns the accepts of one side of n, for the head of FORWARD and for its end.

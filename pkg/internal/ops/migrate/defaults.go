@@ -6,7 +6,6 @@ import (
 	"strconv"
 
 	"github.com/gangway-cni/gangway/pkg/internal/config"
-	"github.com/gangway-cni/gangway/pkg/internal/ops/validate"
 )
 
 // keep writes out the value that key had by the reference's default. A key that
@@ -34,7 +33,7 @@ func (m *migration) keepDefaults() {
 	bridge := m.request(config.RoleBridge)
 	link, routed := bridge.Network.Link, !layer2(bridge)
 	// On a LAN with a DHCP server, the router is the gateway.
-	viaHost := routed && !validate.UsesDHCP(bridge)
+	viaHost := routed && !link.DHCP
 	hasDefaultRoute := bridge.IPAM.Delegate != nil ||
 		slices.ContainsFunc(bridge.IPAM.Routes, func(r config.Route) bool { return r.Dst.Bits() == 0 })
 
@@ -72,7 +71,7 @@ func (m *migration) addressOrder() string {
 	if first := slices.Index(ipv6, true); first >= 0 && slices.Contains(ipv6[first:], false) {
 		return change
 	}
-	unknown := bridge.Request.IPAM.Delegate != nil && !validate.UsesDHCP(bridge.Request) || m.capabilities.has("ipRanges")
+	unknown := bridge.Request.IPAM.Delegate != nil && !bridge.Request.Network.Link.DHCP || m.capabilities.has("ipRanges")
 	return when(unknown, "if IPv6 comes first in what the IPAM plugin or the runtime gives, "+change)
 }
 

@@ -81,13 +81,8 @@ func TakesRuntimeLimits(e Entry) bool {
 // publishes reports whether e gets ports from the runtime, or has some written in it.
 func publishes(e Entry) bool { return portsCapability(e).Bool() || len(e.Request.Ports) > 0 }
 
-// UsesDHCP reports whether a request's addresses come from the dhcp plugin.
-func UsesDHCP(req *config.Request) bool {
-	return req.IPAM.Delegate != nil && req.IPAM.Delegate.Type == "dhcp"
-}
-
 func (f *File) ownEntry(e Entry) {
-	if UsesDHCP(e.Request) && e.Request.Network.Link.Gateway && !config.Member(e.JSON, "isGateway").Exists() {
+	if e.Request.Network.Link.DHCP && e.Request.Network.Link.Gateway && !config.Member(e.JSON, "isGateway").Exists() {
 		f.addf(Warning, e.JSON.Index, `by default the host takes the address of the router that DHCP names; on a LAN write "isGateway": false, `+
 			`"ipMasq": false and "ingressPolicy": "open", and otherwise "isGateway": true`)
 	}
