@@ -34,3 +34,36 @@ func TestWatcherGivesASubnetBackToTheHost(t *testing.T) {
 	wantText(t, s.host.Run("ip", "link"), mynetBridge)
 	s.host.ReachesAll(web.Port(80), "web")
 }
+
+// migrate writes cni0 into a conflist that names no bridge.
+func TestWatcherMakesANamedBridgeOnlyIfNobodyElseMay(t *testing.T) {
+	t.Parallel()
+	for name, c := range map[string]struct {
+		other string
+		made  bool
+	}{
+		"beside a network manager's": {rig.Conflist("other", `"bridge": "br0", `+ipamV4), true},
+		"beside flannel":             {rig.Chain("1.0.0", "other", `{"type": "flannel"}`), false},
+		"beside the reference's":     {rig.Chain("1.0.0", "other", `{"type": "bridge", "ipam": {"type": "host-local", "subnet": "10.88.0.0/16"}}`), false},
+	} {
+		t.Run(name, func(t *testing.T) {
+			s := newSite(t)
+			s.host.OwnEtc()
+			s.sh("mkdir -p /etc/cni; mount -t tmpfs tmpfs /etc/cni") // or it is the real machine's
+			migrated := rig.Conflist("migrated", `"bridge": "cni0", "ipam": {"subnet": "172.24.0.0/24"}`)
+			s.host.WriteFile("/etc/cni/net.d/migrated.conflist", migrated)
+			s.host.WriteFile("/etc/cni/net.d/other.conflist", c.other)
+			s.host.WriteFile("/etc/cni/net.d/plain.conflist", othernet)
+			startWatcher(t, s.host)
+			addresses := s.host.Run("ip", "addr")
+			wantText(t, addresses, "172.23.0.1/")
+			wantNoText(t, addresses, "br0")
+			if !c.made {
+				wantNoText(t, addresses, "cni0")
+				return
+			}
+			wantText(t, addresses, "172.24.0.1/24")
+			s.attach("web", migrated).Reaches(rig.TCP(s.internet.IPv4, 443), "internet")
+		})
+	}
+}

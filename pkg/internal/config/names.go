@@ -76,9 +76,12 @@ func (p *parser) bridgeName(v gjson.Result, network string) string {
 	case p.strict():
 		return DefaultBridge(network)
 	default:
-		return "cni0"
+		return ReferenceBridge
 	}
 }
+
+// ReferenceBridge is the reference plugin's bridge for a conflist that names none.
+const ReferenceBridge = "cni0"
 
 // DefaultBridge names a network's bridge. Running containers hang on that
 // name, so the scheme never changes.

@@ -56,10 +56,14 @@ func (l *Loop) addWithdraw() {
 
 // setUpNetworks leaves a network that the host has alone: an edit of its conflist waits for the next ADD.
 func setUpNetworks(h *attach.Host, dirs []string) (made []string, errs error) {
-	for _, file := range readConflists(dirs) {
+	files := validate.ReadDirs(dirs)
+	for _, file := range files {
+		if file.Err() != nil { // which validate reports
+			continue
+		}
 		for _, entry := range file.Find(config.RoleGangway) {
 			n := entry.Request.Network
-			if !makesOwnGateway(entry.Request) || h.Links().Exists(n.Bridge) {
+			if !n.Link.Gateway || entry.Request.IPAM.Ranges == nil || !ownsBridge(n, file, files) || h.Links().Exists(n.Bridge) {
 				continue
 			}
 			view, err := h.View()
@@ -84,22 +88,18 @@ func standsFor(have *kernel.Network, r *config.Request) bool {
 	})
 }
 
-// readConflists returns the valid files. validate and doctor report the others.
-func readConflists(dirs []string) []*validate.File {
-	var valid []*validate.File
-	for _, dir := range dirs {
-		paths, _ := validate.ConfFiles(dir) // most of the folders do not exist
-		for _, path := range slices.DeleteFunc(paths, func(path string) bool { return !validate.Loaded(path) }) {
-			if file, err := validate.Read(path); err == nil && file.Err() == nil {
-				valid = append(valid, file)
-			}
-		}
+// ownsBridge reports whether nobody else can be about to make the bridge of file's network.
+// One that the conflist names may be a network manager's. The exception is the reference's
+// default, which migrate writes out: only a plugin makes that, and only for a conflist.
+func ownsBridge(n config.Network, file *validate.File, all []*validate.File) bool {
+	if n.Bridge != config.ReferenceBridge {
+		return n.Bridge == config.DefaultBridge(n.Name)
 	}
-	return valid
-}
-
-// makesOwnGateway goes by the bridge's name. One that the conflist names may be a
-// network manager's, which has yet to make it.
-func makesOwnGateway(r *config.Request) bool {
-	return r.Network.Bridge == config.DefaultBridge(r.Network.Name) && r.Network.Link.Gateway && r.IPAM.Ranges != nil
+	onAnother := func(e validate.Entry) bool {
+		return e.Request != nil && e.Request.Network.OwnsLinks() && e.Request.Network.Bridge != n.Bridge
+	}
+	// A plugin that gangway does not know, such as flannel, may use it without naming it.
+	return !slices.ContainsFunc(all, func(other *validate.File) bool {
+		return other != file && !slices.ContainsFunc(other.Entries, onAnother)
+	})
 }

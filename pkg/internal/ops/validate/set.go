@@ -83,6 +83,19 @@ func ConfFiles(dir string) (names []string, err error) {
 	return names, err
 }
 
+// ReadDirs returns the files that runtimes load from dirs, valid or not, as far as they can be read.
+func ReadDirs(dirs []string) (files []*File) {
+	for _, dir := range dirs {
+		paths, _ := ConfFiles(dir) // a host has the folders of its own runtime alone
+		for _, path := range paths {
+			if file, err := Read(path); err == nil && Loaded(path) {
+				files = append(files, file)
+			}
+		}
+	}
+	return files
+}
+
 // collisions reports what f claims that other has claimed.
 func (f *File) collisions(other *File) {
 	if name := config.Member(f.Root, "name"); name.Str != "" && name.Str == config.Member(other.Root, "name").Str {
