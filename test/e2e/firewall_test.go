@@ -26,12 +26,14 @@ func newWalledSite(t *testing.T) *walledSite {
 	return &walledSite{t, lan, lan.Host("host"), lan.Client("client")}
 }
 
-// eachFirewalld runs a test with this machine's firewalld and with trixie's, which
-// dispatches packets in another way.
+// firewallds start this machine's firewalld, and trixie's, which dispatches packets in another way.
+var firewallds = map[string]func(h *rig.Host, backend string){"own": (*rig.Host).StartFirewalld, "trixie": (*rig.Host).StartFirewalld2}
+
+// eachFirewalld runs a test with each of them.
 func eachFirewalld(t *testing.T, backend string, test func(t *testing.T, s *walledSite)) {
 	t.Helper()
 	t.Parallel()
-	for name, start := range map[string]func(*rig.Host, string){"own": (*rig.Host).StartFirewalld, "trixie": (*rig.Host).StartFirewalld2} {
+	for name, start := range firewallds {
 		t.Run(name, func(t *testing.T) {
 			s := newWalledSite(t)
 			start(s.host, backend)

@@ -41,35 +41,35 @@ func TestFirewalldZoneThatWentFailsAlone(t *testing.T) {
 }
 
 func TestFirewalldThatHangs(t *testing.T) {
-	s := newWalledSite(t)
-	s.host.StartFirewalld("nftables")
-	s.attach("web", walledNetwork())
-	s.host.Sh("kill -STOP $(cat /run/firewalld.pid); nft add table inet other")
+	eachFirewalld(t, "nftables", func(t *testing.T, s *walledSite) {
+		s.attach("web", walledNetwork())
+		s.host.Sh("kill -STOP $(cat /run/firewalld.pid); nft add table inet other")
 
-	s.attach("db", secondNetwork(`"backend": "iptables"`))
-	next := s.host.Container("next")
-	_, err := next.Add(walledNetwork())
-	wantFailure(t, err, types.ErrTryAgainLater, "firewalld did not answer")
+		s.attach("db", secondNetwork(`"backend": "iptables"`))
+		next := s.host.Container("next")
+		_, err := next.Add(walledNetwork())
+		wantFailure(t, err, types.ErrTryAgainLater, "firewalld did not answer")
 
-	s.host.Sh("kill -CONT $(cat /run/firewalld.pid)")
-	next.MustAdd(walledNetwork())
+		s.host.Sh("kill -CONT $(cat /run/firewalld.pid)")
+		next.MustAdd(walledNetwork())
+	})
 }
 
 // So it is for a runtime in a container, which has only the folders that it was given.
 func TestFirewalldPartlyOutOfSight(t *testing.T) {
-	s := newWalledSite(t)
-	s.host.StartFirewalld("iptables")
-	s.host.Sh("mv /run/firewalld /run/hidden")
-	web := s.attach("web", walledNetwork(`"backend": "firewalld"`), rig.Publish(8080, 80))
-	s.wantSources("trusted", walledSubnets)
-	s.wantThrough(web)
+	eachFirewalld(t, "iptables", func(t *testing.T, s *walledSite) {
+		s.host.Sh("mv /run/firewalld /run/hidden")
+		web := s.attach("web", walledNetwork(`"backend": "firewalld"`), rig.Publish(8080, 80))
+		s.wantSources("trusted", walledSubnets)
+		s.wantThrough(web)
 
-	s.host.Sh("mv /run/dbus /run/hidden-bus")
-	_, err := s.host.Container("db").Add(secondNetwork(`"ipMasq": true`))
-	wantFailure(t, err, types.ErrPluginNotAvailable, "/run/dbus")
-	if out := s.host.Gangway("repair"); out.ExitCode != 1 {
-		t.Errorf("repair with no bus in reach: %v", out)
-	}
+		s.host.Sh("mv /run/dbus /run/hidden-bus")
+		_, err := s.host.Container("db").Add(secondNetwork(`"ipMasq": true`))
+		wantFailure(t, err, types.ErrPluginNotAvailable, "/run/dbus")
+		if out := s.host.Gangway("repair"); out.ExitCode != 1 {
+			t.Errorf("repair with no bus in reach: %v", out)
+		}
+	})
 }
 
 func TestFirewalldAndALongListOfClusterCIDRs(t *testing.T) {

@@ -54,15 +54,20 @@ func testReload(t *testing.T, s *walledSite) {
 }
 
 func TestFirewalldAndTheWatcher(t *testing.T) {
-	s := newWalledSite(t)
-	web := s.attach("web", walledNetwork(), rig.Publish(8080, 80))
-	s.host.Start(exec.Command(rig.Gangway(t), "repair", "--watch"))
-	s.host.StartFirewalld("nftables")
-	s.wantWalled(s.client)
-	s.wantThrough(web)
-	s.host.Run("firewall-cmd", "--reload")
-	s.wantThrough(web)
-	s.wantSources("trusted", walledSubnets)
+	t.Parallel()
+	for name, start := range firewallds {
+		t.Run(name, func(t *testing.T) {
+			s := newWalledSite(t)
+			web := s.attach("web", walledNetwork(), rig.Publish(8080, 80))
+			s.host.Start(exec.Command(rig.Gangway(t), "repair", "--watch"))
+			start(s.host, "nftables")
+			s.wantWalled(s.client)
+			s.wantThrough(web)
+			s.host.Run("firewall-cmd", "--reload")
+			s.wantThrough(web)
+			s.wantSources("trusted", walledSubnets)
+		})
+	}
 }
 
 // followRecipe runs the commands in docs/firewall.md that contain text, as that page says to.
@@ -154,22 +159,22 @@ func TestFirewalldAndAdmittedSources(t *testing.T) {
 }
 
 func TestFirewalldAndABridgeThatIsNotRouted(t *testing.T) {
-	s := newWalledSite(t)
-	if s.host.Try("test", "-d", "/proc/sys/net/bridge").ExitCode != 0 {
-		t.Skip("br_netfilter is not loaded, and loading it would change the real machine; run: sudo modprobe br_netfilter")
-	}
-	s.host.SetSysctl("bridge/bridge-nf-call-iptables", "1")
-	s.host.SetSysctl("bridge/bridge-nf-call-ip6tables", "1")
-	s.host.StartFirewalld("nftables")
-	conflist := walledNetwork(`"isGateway": false, "ipMasq": false`)
-	web, db := s.attach("web", conflist), s.attach("db", conflist)
-	s.wantSources("trusted", "")
-	// As on a LAN, the host has a route, without which firewalld's IPv6_rpfilter drops everything.
-	s.host.Sh("ip route add fd00:22::/64 dev gw-mynet")
-	web.Blocked(db.Port(80)...)
-	s.host.Sh("firewall-cmd --permanent --zone public --add-interface gw-mynet; firewall-cmd --reload")
-	s.host.MustGangway("repair")
-	web.ReachesAll(db.Port(80), "db")
+	eachFirewalld(t, "nftables", func(t *testing.T, s *walledSite) {
+		if s.host.Try("test", "-d", "/proc/sys/net/bridge").ExitCode != 0 {
+			t.Skip("br_netfilter is not loaded, and loading it would change the real machine; run: sudo modprobe br_netfilter")
+		}
+		s.host.SetSysctl("bridge/bridge-nf-call-iptables", "1")
+		s.host.SetSysctl("bridge/bridge-nf-call-ip6tables", "1")
+		conflist := walledNetwork(`"isGateway": false, "ipMasq": false`)
+		web, db := s.attach("web", conflist), s.attach("db", conflist)
+		s.wantSources("trusted", "")
+		// As on a LAN, the host has a route, without which firewalld's IPv6_rpfilter drops everything.
+		s.host.Sh("ip route add fd00:22::/64 dev gw-mynet")
+		web.Blocked(db.Port(80)...)
+		s.host.Sh("firewall-cmd --permanent --zone public --add-interface gw-mynet; firewall-cmd --reload")
+		s.host.MustGangway("repair")
+		web.ReachesAll(db.Port(80), "db")
+	})
 }
 
 func TestFirewalldTrustsOnlyTheContainersOfASharedBridge(t *testing.T) {

@@ -330,7 +330,7 @@ func TestNamesUnderEgressPolicy(t *testing.T) {
 func TestNamesUnderFirewalls(t *testing.T) {
 	t.Parallel()
 	// ufw's cluster has IPv6 alone.
-	for firewall, cidrs := range map[string]string{"ufw": "fd00:46::/48", "firewalld": rig.ClusterCIDRs} {
+	for firewall, cidrs := range map[string]string{"ufw": "fd00:46::/48", "own firewalld": rig.ClusterCIDRs, "trixie firewalld": rig.ClusterCIDRs} {
 		t.Run(firewall, func(t *testing.T) {
 			t.Parallel()
 			s := newNamesSite(t)
@@ -343,7 +343,7 @@ func TestNamesUnderFirewalls(t *testing.T) {
 				installUfw(n.Host)
 				n.Sh("ufw --force enable")
 			} else {
-				n.StartFirewalld("nftables")
+				firewallds[strings.TrimSuffix(firewall, " firewalld")](n.Host, "nftables")
 			}
 			n.RunAgent("--cidrs", cidrs)
 			db := n.Allocation("db", "team-a", "db")
