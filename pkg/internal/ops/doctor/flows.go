@@ -47,8 +47,8 @@ func (e *exam) publishedBy(r *store.Record) []published {
 // serverOf returns where the rules send another machine's connection to a port.
 func (e *exam) serverOf(b nat.Binding) netip.Addr {
 	p := trace.Packet{Protocol: b.Protocol}
-	if doors := e.doorsAt(b.Host.Addr()); len(doors) > 0 {
-		p.In, p.Src, p.Dst = doors[0].link, netip.AddrPortFrom(doors[0].peers[0], clientPort), netip.AddrPortFrom(doors[0].prefix.Addr(), b.Host.Port())
+	if external := e.externalAt(b.Host.Addr()); len(external) > 0 {
+		p.In, p.Src, p.Dst = external[0].link, netip.AddrPortFrom(external[0].peers[0], clientPort), netip.AddrPortFrom(external[0].prefix.Addr(), b.Host.Port())
 		e.redirect(&p)
 	}
 	return p.Dst.Addr()
@@ -146,33 +146,33 @@ func (e *exam) egressFlows(n *kernel.Network, live []attach.Attachment) []flow {
 	}
 	var flows []flow
 	for _, source := range sources {
-		doors, own := e.doorsAt(anyAddress(source)), e.linkOf(n, source)
-		if len(doors) == 0 || own.Index == 0 {
+		external, own := e.externalAt(anyAddress(source)), e.linkOf(n, source)
+		if len(external) == 0 || own.Index == 0 {
 			continue
 		}
-		for i, d := range doors {
-			if slices.IndexFunc(doors, func(first door) bool { return first.link == d.link }) == i {
-				flows = append(flows, e.egressBy(d, source, own))
+		for i, x := range external {
+			if slices.IndexFunc(external, func(first externalAddress) bool { return first.link == x.link }) == i {
+				flows = append(flows, e.egressBy(x, source, own))
 			}
 		}
-		flows = append(flows, slices.Concat(e.clusterFlows(n, source, own, doors[0]), e.admittedFlows(n, source, own, doors[0]))...)
+		flows = append(flows, slices.Concat(e.clusterFlows(n, source, own, external[0]), e.admittedFlows(n, source, own, external[0]))...)
 	}
 	return flows
 }
 
-// egressBy returns a container's traffic to the machines beyond one door. A routing
+// egressBy returns a container's traffic to the machines beyond one link. A routing
 // rule may well send that for the internet by another link.
-func (e *exam) egressBy(d door, source netip.Addr, own trace.Link) flow {
-	f := flow{kind: egress, name: source.String() + d.suffix(" by "), owner: e.holder(source), routed: true, forth: leaving(own), back: entering(own).established()}
-	for _, peer := range d.peers {
+func (e *exam) egressBy(x externalAddress, source netip.Addr, own trace.Link) flow {
+	f := flow{kind: egress, name: source.String() + x.suffix(" by "), owner: e.holder(source), routed: true, forth: leaving(own), back: entering(own).established()}
+	for _, peer := range x.peers {
 		distant := peer == faraway(peer.Is6())
-		if distant && !d.uplink && len(d.peers) > 1 {
+		if distant && !x.uplink && len(x.peers) > 1 {
 			continue
 		}
 		to := func(protocol config.Protocol, port uint16) *trip {
 			p := trace.Packet{Protocol: protocol, Src: netip.AddrPortFrom(source, clientPort), Dst: netip.AddrPortFrom(peer, port), In: own}
 			if !distant {
-				p.Out = d.link
+				p.Out = x.link
 			}
 			return e.travel(p)
 		}
@@ -181,26 +181,26 @@ func (e *exam) egressBy(d door, source netip.Addr, own trace.Link) flow {
 	return f
 }
 
-// suffix names a door's link, unless it is the uplink.
-func (d door) suffix(lead string) string {
-	if d.uplink {
+// suffix names x's link, unless it is the uplink.
+func (x externalAddress) suffix(lead string) string {
+	if x.uplink {
 		return ""
 	}
-	return lead + d.link.Name
+	return lead + x.link.Name
 }
 
 // clusterFlows returns a remote pod's traffic to pod, and a NodePort's to both.
-func (e *exam) clusterFlows(n *kernel.Network, pod netip.Addr, own trace.Link, d door) []flow {
+func (e *exam) clusterFlows(n *kernel.Network, pod netip.Addr, own trace.Link, x externalAddress) []flow {
 	var flows []flow
 	for _, cluster := range kernel.OfFamily(n.Firewall.ClusterCIDRs, pod.Is6()) {
 		remote, ok := remotePod(cluster, n)
 		if !ok {
 			continue
 		}
-		by := cmp.Or(traceLink(e.linkAt(e.lookup(towards(remote)).Index)), d.link)
+		by := cmp.Or(traceLink(e.linkAt(e.lookup(towards(remote)).Index)), x.link)
 		direct := trace.Packet{Protocol: config.TCP, Src: netip.AddrPortFrom(remote, clientPort), Dst: netip.AddrPortFrom(pod, httpsPort), In: by, Out: own}
 		inward := direct
-		inward.In, inward.Src, inward.Published = d.link, netip.AddrPortFrom(d.peers[0], clientPort), netip.AddrPortFrom(d.prefix.Addr(), nodePort)
+		inward.In, inward.Src, inward.Published = x.link, netip.AddrPortFrom(x.peers[0], clientPort), netip.AddrPortFrom(x.prefix.Addr(), nodePort)
 		onward := inward
 		onward.Dst, onward.Out = netip.AddrPortFrom(remote, httpsPort), by
 		from, to := addressed("saddr", "-s", cluster), addressed("daddr", "-d", cluster)
@@ -213,7 +213,7 @@ func (e *exam) clusterFlows(n *kernel.Network, pod netip.Addr, own trace.Link, d
 }
 
 // admittedFlows returns the traffic from each of ingressCIDRs to a container's own address.
-func (e *exam) admittedFlows(n *kernel.Network, container netip.Addr, own trace.Link, d door) []flow {
+func (e *exam) admittedFlows(n *kernel.Network, container netip.Addr, own trace.Link, x externalAddress) []flow {
 	var flows []flow
 	add := func(name string, peer netip.Addr, sources netip.Prefix, guessed bool) {
 		by := traceLink(e.host.Links().LinkToward(peer))
@@ -233,14 +233,14 @@ func (e *exam) admittedFlows(n *kernel.Network, container netip.Addr, own trace.
 		case admitted.Bits() > 0:
 			add(name, firstIn(admitted), admitted, false)
 		case len(n.Firewall.ClusterCIDRs) == 0:
-			add(name, d.peers[0], admitted, false)
+			add(name, x.peers[0], admitted, false)
 		default: // a cluster admits every source, for the sake of its nodes
 			nodes := e.nodes(n, container.Is6())
 			for _, node := range nodes {
 				add("node "+node.Addr().String(), node.Addr(), node.Masked(), false)
 			}
-			if lan := d.prefix.Masked(); nodes == nil && !lan.IsSingleIP() {
-				add("any nodes in "+lan.String(), d.peers[0], lan, true)
+			if lan := x.prefix.Masked(); nodes == nil && !lan.IsSingleIP() {
+				add("any nodes in "+lan.String(), x.peers[0], lan, true)
 			}
 		}
 	}
@@ -252,12 +252,12 @@ func (e *exam) admittedFlows(n *kernel.Network, container netip.Addr, own trace.
 func (e *exam) nodes(n *kernel.Network, ipv6 bool) []netip.Prefix {
 	var nodes []netip.Prefix
 	routes := e.clusterRoutes(n)
-	for _, d := range e.doors {
+	for _, x := range e.external {
 		at := slices.IndexFunc(routes, func(r link.Route) bool {
-			return d.prefix.Contains(r.Via) && isCluster(n, r.Dst) && !slices.Contains(n.Firewall.ClusterCIDRs, r.Dst)
+			return x.prefix.Contains(r.Via) && isCluster(n, r.Dst) && !slices.Contains(n.Firewall.ClusterCIDRs, r.Dst)
 		})
-		if at >= 0 && d.prefix.Addr().Is6() == ipv6 {
-			nodes = append(nodes, netip.PrefixFrom(routes[at].Via, d.prefix.Bits()))
+		if at >= 0 && x.prefix.Addr().Is6() == ipv6 {
+			nodes = append(nodes, netip.PrefixFrom(routes[at].Via, x.prefix.Bits()))
 		}
 	}
 	return nodes
@@ -288,13 +288,13 @@ func (e *exam) portFlows(n *kernel.Network, ports []published) []flow {
 			own = e.linkOf(n, p.Target.Addr())
 			links[p.Target.Addr()] = own
 		}
-		for _, d := range e.doorsAt(p.Host.Addr()) {
-			f := flow{kind: toPort, name: p.Port().String() + d.suffix(" on "), owner: p.owner, routed: true, forth: entering(own).redirected(), back: leaving(own)}
+		for _, x := range e.externalAt(p.Host.Addr()) {
+			f := flow{kind: toPort, name: p.Port().String() + x.suffix(" on "), owner: p.owner, routed: true, forth: entering(own).redirected(), back: leaving(own)}
 			if n.LAN() {
 				f.back = f.back.redirected()
 			}
 			if own.Index != 0 {
-				f.samples = e.portTrips(n, p, d, own)
+				f.samples = e.portTrips(n, p, x, own)
 			}
 			if f.samples != nil {
 				flows = append(flows, f)
@@ -306,11 +306,11 @@ func (e *exam) portFlows(n *kernel.Network, ports []published) []flow {
 
 // portTrips leaves out the clients that the conflist's conditions turn away. Any
 // other reason for the DNAT to miss has a check of its own.
-func (e *exam) portTrips(n *kernel.Network, p published, d door, own trace.Link) []*trip {
+func (e *exam) portTrips(n *kernel.Network, p published, x externalAddress, own trace.Link) []*trip {
 	var trips []*trip
-	aim := netip.AddrPortFrom(d.prefix.Addr(), p.Host.Port())
-	for _, peer := range d.peers {
-		first := trace.Packet{Protocol: p.Protocol, Src: netip.AddrPortFrom(peer, clientPort), Dst: aim, In: d.link}
+	aim := netip.AddrPortFrom(x.prefix.Addr(), p.Host.Port())
+	for _, peer := range x.peers {
+		first := trace.Packet{Protocol: p.Protocol, Src: netip.AddrPortFrom(peer, clientPort), Dst: aim, In: x.link}
 		e.redirect(&first)
 		if first.Dst == p.Target || !n.Publish.Conditions(peer.Is6()).Any() {
 			first.Published, first.Dst, first.Out, first.ToHost = aim, p.Target, own, false

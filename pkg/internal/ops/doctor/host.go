@@ -69,7 +69,7 @@ func (e *exam) bridgeNetfilter(n *kernel.Network, live []attach.Attachment) []Fi
 
 // mtu finds containers that send larger packets than the uplink takes.
 func (e *exam) mtu(n *kernel.Network, live []attach.Attachment) []Finding {
-	if !n.Link.Gateway || n.LAN() || len(e.doors) == 0 || !e.doors[0].uplink {
+	if !n.Link.Gateway || n.LAN() || len(e.external) == 0 || !e.external[0].uplink {
 		return nil
 	}
 	const nomadMTU = `mode = "bridge" has no setting for it, so move the jobs to a network of mode = "cni/NAME"`
@@ -84,7 +84,7 @@ func (e *exam) mtu(n *kernel.Network, live []attach.Attachment) []Finding {
 			if inner != nil && inner.Attrs().MTU > limit {
 				found = append(found, Finding{
 					Check: "mtu", Severity: Fault, Network: n.Name,
-					Message:  fmt.Sprintf("%s has MTU %d, above the %d of the uplink %s", a, inner.Attrs().MTU, limit, e.doors[0].link.Name),
+					Message:  fmt.Sprintf("%s has MTU %d, above the %d of the uplink %s", a, inner.Attrs().MTU, limit, e.external[0].link.Name),
 					Effect:   "large packets are lost wherever ICMP is filtered, so connections open and then hang",
 					Remedy:   remedyFor(n.Network, "remove the conflist's mtu key or lower it", nomadMTU) + ", and restart the containers or lower theirs now",
 					Commands: []string{shell("nsenter", "--net="+a.Sandbox.Path, "ip", "link", "set", "dev", a.IfName, "mtu", strconv.Itoa(limit))},
@@ -99,13 +99,13 @@ func (e *exam) mtu(n *kernel.Network, live []attach.Attachment) []Finding {
 // transit finds pairs of the host's other links between which it forwards, as someone has asked it to.
 func (e *exam) transit() []Finding {
 	var pairs, elements []string
-	for _, from := range e.doors {
+	for _, from := range e.external {
 		ipv6 := from.prefix.Addr().Is6()
 		routes := slices.ContainsFunc(e.view.Networks, func(n *kernel.Network) bool { return n.Forwards(ipv6) && n.Transit(ipv6).All })
 		if !routes || from.isTunnel() {
 			continue
 		}
-		for _, to := range e.doorsAt(anyAddress(from.prefix.Addr())) {
+		for _, to := range e.externalAt(anyAddress(from.prefix.Addr())) {
 			sample := trace.Packet{
 				Protocol: config.TCP, Src: netip.AddrPortFrom(from.peers[0], clientPort), Dst: netip.AddrPortFrom(to.peers[0], httpsPort), In: from.link, Out: to.link,
 			}
@@ -130,4 +130,4 @@ func (e *exam) transit() []Finding {
 }
 
 // isTunnel holds for the link of a VPN or an overlay, which is there to be routed to.
-func (d door) isTunnel() bool { return !d.uplink && d.prefix.IsSingleIP() }
+func (x externalAddress) isTunnel() bool { return !x.uplink && x.prefix.IsSingleIP() }

@@ -20,14 +20,14 @@ import (
 type layout struct {
 	links     []netlink.Link
 	addresses []link.Address
-	// doors are the host's addresses on links that lead to other machines, the
-	// default route's first.
-	doors []door
+	// external has the default route's first.
+	external []externalAddress
 	// nodeSubnets holds, by network, what clusterRoutes found.
 	nodeSubnets map[string][]link.Route
 }
 
-type door struct {
+// externalAddress is an address of the host's at which other machines reach it.
+type externalAddress struct {
 	link   trace.Link
 	prefix netip.Prefix
 	// uplink says that the default route leaves here.
@@ -55,47 +55,47 @@ func (e *exam) readLayout() (err error) {
 	if e.addresses, err = h.Addresses(0); err != nil {
 		return err
 	}
-	var floating, others []door
+	var floating, others []externalAddress
 	for _, a := range e.addresses {
 		on, addr := e.linkAt(a.Index), a.Prefix.Addr()
 		if on == nil || !addr.IsGlobalUnicast() {
 			continue
 		}
-		d := door{link: traceLink(on), prefix: a.Prefix, uplink: e.reachesWorld(a.Index, anyAddress(addr))}
-		if d.uplink {
-			d.peers = append(e.neighbour(a.Prefix), faraway(addr.Is6()))
-			e.doors = append(e.doors, d)
-		} else if routed, ok := e.floatingDoor(on, addr); ok {
+		x := externalAddress{link: traceLink(on), prefix: a.Prefix, uplink: e.reachesWorld(a.Index, anyAddress(addr))}
+		if x.uplink {
+			x.peers = append(e.neighbour(a.Prefix), faraway(addr.Is6()))
+			e.external = append(e.external, x)
+		} else if routed, ok := e.floating(on, addr); ok {
 			floating = append(floating, routed)
 		} else if e.leadsOut(on) && !e.isGateway(addr) {
-			if d.peers = e.peersBeyond(d); d.peers != nil {
-				others = append(others, d)
+			if x.peers = e.peersBeyond(x); x.peers != nil {
+				others = append(others, x)
 			}
 		}
 	}
-	e.doors = slices.Concat(e.doors, floating, others)
+	e.external = slices.Concat(e.external, floating, others)
 	return nil
 }
 
-// floatingDoor returns the uplink as the door of an address on lo or on a dummy link, as routed
-// hosts have them. Of the many there may be, only the host's own source and those of ports count.
-func (e *exam) floatingDoor(on netlink.Link, addr netip.Addr) (door, bool) {
+// floating returns an address on lo or on a dummy link, as routed hosts have them, as one
+// of the uplink's. Of the many there may be, only the host's own source and those of ports count.
+func (e *exam) floating(on netlink.Link, addr netip.Addr) (externalAddress, bool) {
 	if on.Attrs().Flags&net.FlagLoopback == 0 && on.Type() != "dummy" {
-		return door{}, false
+		return externalAddress{}, false
 	}
 	world := towards(faraway(addr.Is6()))
 	if e.lookup(world).Source != addr && !slices.ContainsFunc(e.view.Attachments, func(a attach.Attachment) bool { return publishesOn(a.Record, addr) }) {
-		return door{}, false
+		return externalAddress{}, false
 	}
 	world.Src = netip.AddrPortFrom(addr, 0)
-	d := door{link: traceLink(e.linkAt(e.lookup(world).Index)), prefix: ipconv.Single(addr), uplink: true}
+	x := externalAddress{link: traceLink(e.linkAt(e.lookup(world).Index)), prefix: ipconv.Single(addr), uplink: true}
 	for _, a := range e.addresses {
-		if own := a.Prefix.Addr(); a.Index == d.link.Index && own.Is6() == addr.Is6() && own.IsGlobalUnicast() && d.peers == nil {
-			d.peers = e.neighbour(a.Prefix)
+		if own := a.Prefix.Addr(); a.Index == x.link.Index && own.Is6() == addr.Is6() && own.IsGlobalUnicast() && x.peers == nil {
+			x.peers = e.neighbour(a.Prefix)
 		}
 	}
-	d.peers = append(d.peers, world.Dst.Addr())
-	return d, d.link.Index != 0
+	x.peers = append(x.peers, world.Dst.Addr())
+	return x, x.link.Index != 0
 }
 
 func publishesOn(r *store.Record, addrs ...netip.Addr) bool {
@@ -130,21 +130,21 @@ func (e *exam) neighbour(own netip.Prefix) []netip.Addr {
 	return nil
 }
 
-// peersBeyond finds machines past a door that is not the uplink. A VPN's link has
+// peersBeyond finds machines past a link that is not the uplink. A VPN's link has
 // no subnet, and only its routes show where it leads.
-func (e *exam) peersBeyond(d door) []netip.Addr {
-	peers, ipv6 := e.neighbour(d.prefix), d.prefix.Addr().Is6()
+func (e *exam) peersBeyond(x externalAddress) []netip.Addr {
+	peers, ipv6 := e.neighbour(x.prefix), x.prefix.Addr().Is6()
 	if peers == nil {
-		routes, err := e.host.Links().SomeRoutes(ipv6, unix.RTN_UNICAST, d.link.Index)
+		routes, err := e.host.Links().SomeRoutes(ipv6, unix.RTN_UNICAST, x.link.Index)
 		e.failed(err)
 		for _, r := range routes {
 			peer := firstIn(r.Dst)
-			if peers == nil && peer.IsGlobalUnicast() && !e.isOwn(peer) && e.lookup(towards(peer)).Index == d.link.Index {
+			if peers == nil && peer.IsGlobalUnicast() && !e.isOwn(peer) && e.lookup(towards(peer)).Index == x.link.Index {
 				peers = append(peers, peer)
 			}
 		}
 	}
-	if e.reachesWorld(d.link.Index, d.prefix.Addr()) {
+	if e.reachesWorld(x.link.Index, x.prefix.Addr()) {
 		peers = append(peers, faraway(ipv6))
 	}
 	return peers
@@ -231,10 +231,10 @@ func traceLink(on netlink.Link) trace.Link {
 	return trace.Link{Name: on.Attrs().Name, Index: on.Attrs().Index}
 }
 
-// doorsAt returns the doors with an address, or with 0.0.0.0 or :: all of a family.
-func (l layout) doorsAt(addr netip.Addr) []door {
-	return slices.DeleteFunc(slices.Clone(l.doors), func(d door) bool {
-		return d.prefix.Addr().Is6() != addr.Is6() || !addr.IsUnspecified() && d.prefix.Addr() != addr
+// externalAt returns the external addresses that are addr, or for 0.0.0.0 or :: all of a family.
+func (l layout) externalAt(addr netip.Addr) []externalAddress {
+	return slices.DeleteFunc(slices.Clone(l.external), func(x externalAddress) bool {
+		return x.prefix.Addr().Is6() != addr.Is6() || !addr.IsUnspecified() && x.prefix.Addr() != addr
 	})
 }
 

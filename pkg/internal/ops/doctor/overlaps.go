@@ -116,8 +116,8 @@ func (e *exam) detours(n *kernel.Network, live []*store.Record) []Finding {
 				found = append(found, f)
 				continue
 			}
-			for _, d := range e.doorsAt(anyAddress(addr)) {
-				own := d.prefix.Addr()
+			for _, x := range e.externalAt(anyAddress(addr)) {
+				own := x.prefix.Addr()
 				fromOwn := link.Query{Src: netip.AddrPortFrom(e.lookup(towards(own)).Source, 0), Dst: netip.AddrPortFrom(addr, 0)}
 				if publishesOn(r, own, anyAddress(own), netip.Addr{}) && e.lookup(fromOwn).Index != bridge.Index {
 					f.Check, f.Effect = routeCheck, "the host cannot reach its own published ports at that address"

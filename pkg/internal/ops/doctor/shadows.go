@@ -23,15 +23,15 @@ func (e *exam) redirects(protocol config.Protocol, host netip.AddrPort, priority
 			verdicts = append(verdicts, *v)
 		}
 	}
-	doors := e.doorsAt(host.Addr())
-	for _, d := range doors {
-		for _, peer := range d.peers {
-			try(trace.Prerouting, trace.Packet{In: d.link}, peer, d.prefix.Addr())
+	external := e.externalAt(host.Addr())
+	for _, x := range external {
+		for _, peer := range x.peers {
+			try(trace.Prerouting, trace.Packet{In: x.link}, peer, x.prefix.Addr())
 		}
 	}
 	own := host.Addr()
-	if len(doors) > 0 {
-		own = doors[0].prefix.Addr()
+	if len(external) > 0 {
+		own = external[0].prefix.Addr()
 	}
 	if !own.IsUnspecified() {
 		try(trace.Output, trace.Packet{Out: loopback, FromHost: true}, own, own)

@@ -38,13 +38,13 @@ func (e *exam) entrance(client, aim netip.Addr) trace.Link {
 	if e.isNeighbour(routed, client) {
 		return routed
 	}
-	for _, leadsIn := range []func(door) bool{
-		func(d door) bool { return d.prefix.Contains(client) },
-		func(d door) bool { return d.isTunnel() && d.link == routed },
-		func(d door) bool { return d.prefix.Addr() == aim },
+	for _, leadsIn := range []func(externalAddress) bool{
+		func(x externalAddress) bool { return x.prefix.Contains(client) },
+		func(x externalAddress) bool { return x.isTunnel() && x.link == routed },
+		func(x externalAddress) bool { return x.prefix.Addr() == aim },
 	} {
-		if at := slices.IndexFunc(e.doors, leadsIn); at >= 0 {
-			return e.doors[at].link
+		if at := slices.IndexFunc(e.external, leadsIn); at >= 0 {
+			return e.external[at].link
 		}
 	}
 	return routed
