@@ -78,7 +78,10 @@ func TestDoctorWithFirewalldInACluster(t *testing.T) {
 		s.host.Diagnose().Want("note", "firewalld-zone", "any nodes in "+rig.LAN4.String())
 
 		s.host.Sh("ip route add 172.22.1.0/24 via %s; ip route add fd00:22:0:1::/64 via %s", node.IPv4, node.IPv6)
-		s.host.Mend(s.host.Diagnose().Want("fault", "firewalld-zone", "node "+node.IPv4.String(), "node "+node.IPv6.String()))
+		diagnosis := s.host.Diagnose()
+		for _, addr := range node.Addrs() { // firewalld 2 has a rule for each family
+			s.host.Mend(diagnosis.Want("fault", "firewalld-zone", "node "+addr.String()))
+		}
 		node.ReachesAll(pod.Port(80), "pod")
 		s.wantWalled(node)
 		for _, f := range s.host.Diagnose().Findings {
