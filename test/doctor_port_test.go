@@ -34,7 +34,7 @@ func TestDoctorFollowsAPortToItsListener(t *testing.T) {
 	web.ServeOn(rig.TCP(web.IPv6, 80))
 	follow("8080").WantNone()
 	follow("8080/udp").Want("fault", "listener", "nothing listens on port 80/udp")
-	wantText(t, s.host.MustGangway("doctor", "--port", "8080"), "port 8080/tcp\n", "172.22.0.2:80", "listens on 0.0.0.0:80", "8080/udp is published too", "no faults")
+	wantText(t, s.host.MustGangway("doctor", "--port", "8080"), "port 8080/tcp\n", "172.22.0.2:80", "listens on 0.0.0.0:80", "no faults")
 
 	web.Run("iptables", "-P", "INPUT", "DROP")
 	s.client.Blocked(port)

@@ -51,7 +51,7 @@ container ID or an address. Whatever would stop that connection is a fault.`,
 	from := cmd.Flags().String("from", "", "follow a connection from this `workload`, container ID or address")
 	var to serverFlag
 	cmd.Flags().Var(&to, "to", "and to this one's port, such as default/db:5432 or [2001:db8::1]:53/udp")
-	completeFlag(cmd, "from", func(a attach.Attachment) []string { return []string{doctor.WorkloadName(a.Record)} })
+	completeFlag(cmd, "from", func(a attach.Attachment) []string { return []string{attach.WorkloadName(a.Record)} })
 	confDirs := cmd.Flags().StringArray("conf-dir", install.UsualConfDirs, "a `folder` of conflists to compare with what is running")
 	asJSON := jsonFlag(cmd)
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {

@@ -132,9 +132,3 @@ func (h *Host) RoutesByMark(ipv6 bool) (bool, error) {
 	}
 	return slices.ContainsFunc(rules, func(r netlink.Rule) bool { return r.Mark != 0 || r.Mask != nil }), nil
 }
-
-// LinkToward returns the link by which the host would send to addr, or nil.
-func (h *Host) LinkToward(addr netip.Addr) netlink.Link {
-	_, link := h.routeTo(addr)
-	return link
-}

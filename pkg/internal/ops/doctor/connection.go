@@ -12,7 +12,6 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/ipconv"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nat"
-	"github.com/gangway-cni/gangway/pkg/internal/kernel/sockets"
 	"github.com/gangway-cni/gangway/pkg/internal/model"
 	"github.com/gangway-cni/gangway/pkg/internal/ops/trace"
 	"github.com/gangway-cni/gangway/pkg/internal/store"
@@ -29,15 +28,7 @@ type Question struct {
 // Connect follows a connection from each container that q.From names to each that
 // q.To does. Whatever would stop one is a fault, even a drop that is meant.
 func Connect(h *attach.Host, confDirs []string, q Question) ([]Path, error) {
-	type answer struct {
-		paths []Path
-		err   error
-	}
-	a, err := steadily(h, confDirs, func(e *exam) (a answer) {
-		a.paths, a.err = e.connections(q)
-		return a
-	}, func(answer) bool { return false })
-	return a.paths, cmp.Or(err, a.err)
+	return steadily(h, confDirs, func(e *exam) ([]Path, error) { return e.connections(q) }, func([]Path) bool { return false })
 }
 
 func (e *exam) connections(q Question) (paths []Path, err error) {
@@ -50,38 +41,36 @@ func (e *exam) connections(q Question) (paths []Path, err error) {
 	if err = cmp.Or(fromErr, toErr); err != nil {
 		return nil, err
 	}
-	elsewhere := func(from, to end) bool { return from.remote != nil && to.remote != nil }
-	here := func(e end) bool { return e.remote == nil }
-	switch pairs := len(clients)*len(servers) - len(slices.DeleteFunc(slices.Clone(clients), here))*len(slices.DeleteFunc(slices.Clone(servers), here)); {
-	case pairs == 0:
-		return nil, EndError{fmt.Errorf("neither %s nor %s is on this client; run doctor on one of theirs", clients[0], servers[0])}
-	case pairs > mostPairs:
-		return nil, EndError{fmt.Errorf("those workloads have %d pairs of containers, and doctor follows at most %d; give a container's ID", pairs, mostPairs)}
+	var pairs [][2]end
+	for _, from := range clients {
+		for _, to := range servers {
+			if !from.remote || !to.remote {
+				pairs = append(pairs, [2]end{from, to})
+			}
+		}
 	}
-	if len(e.view.Networks) == 0 {
+	switch {
+	case pairs == nil:
+		return nil, EndError{fmt.Errorf("neither %s nor %s is on this client; run doctor on one of theirs", clients[0].name, servers[0].name)}
+	case len(pairs) > mostPairs:
+		return nil, EndError{fmt.Errorf("those workloads have %d pairs of containers, and doctor follows at most %d; give a container's ID", len(pairs), mostPairs)}
+	case len(e.view.Networks) == 0:
 		if err := e.readRules(); err != nil {
 			return nil, err
 		}
 	}
-	for _, from := range clients {
-		for _, to := range servers {
-			if elsewhere(from, to) {
-				continue
-			}
-			addr, err := aim(from, to)
-			if err != nil {
-				return nil, err
-			}
-			c := connection{exam: e, remotes: remotes, first: trace.Packet{Protocol: q.Protocol, Dst: netip.AddrPortFrom(addr, q.Port)}}
-			c.Path = Path{Port: config.Port{Protocol: q.Protocol, HostPort: q.Port}.String(), From: from.String(), To: c.first.Dst.String() + "/" + q.Protocol.String()}
-			c.follow(from, to)
-			paths = append(paths, c.Path)
+	for _, pair := range pairs {
+		from, to := pair[0], pair[1]
+		addr, err := aim(from, to)
+		if err != nil {
+			return nil, err
 		}
+		c := connection{exam: e, remotes: remotes, first: trace.Packet{Protocol: q.Protocol, Dst: netip.AddrPortFrom(addr, q.Port)}}
+		c.Path = Path{Port: config.Port{Protocol: q.Protocol, HostPort: q.Port}.String(), From: from.name, To: c.first.Dst.String() + "/" + q.Protocol.String()}
+		c.follow(from, to)
+		paths = append(paths, c.Path)
 	}
-	if unread := e.unread(); unread != nil {
-		paths[len(paths)-1].step("unread", "", unread...)
-	}
-	return paths, nil
+	return e.withUnread(paths), nil
 }
 
 // connection is one that is being followed.
@@ -97,24 +86,14 @@ type connection struct {
 
 func (c *connection) follow(from, to end) {
 	for _, a := range slices.Concat(from.attachments, to.attachments) {
-		if slices.Contains(c.running, a) {
-			c.step("source", "", leftOut(a)...)
-			return
-		}
-		if a.Life != attach.Alive {
-			gone := absence(a)[0]
-			gone.Severity = Fault
-			c.step("source", "", gone)
+		if why := c.unavailable(a); why != nil {
+			c.step("source", "", why...)
 			return
 		}
 	}
 	start := c.fromContainer
 	if len(from.attachments) == 0 {
 		start = c.fromAddress
-	}
-	if from.remote != nil { // aim has found that it has an address of that family
-		own := from.addresses()
-		from.addr = own[slices.IndexFunc(own, func(addr netip.Addr) bool { return addr.Is6() == c.first.Dst.Addr().Is6() })]
 	}
 	if !start(from) {
 		return
@@ -198,9 +177,8 @@ func (c *connection) cross() *trip {
 }
 
 func between(l *leg) passage {
-	single := func(at netip.AddrPort) netip.Prefix { return ipconv.Single(at.Addr()) }
-	to := addressed("daddr", "-d", single(l.Dst))
-	return addressed("saddr", "-s", single(l.Src)).and(to.nft, to.iptables...)
+	to := addressed("daddr", "-d", ipconv.Single(l.Dst.Addr()))
+	return addressed("saddr", "-s", ipconv.Single(l.Src.Addr())).and(to.nft, to.iptables...)
 }
 
 // bridgeFaults finds what the bridge itself does to a connection between two of its ports.
@@ -227,10 +205,10 @@ func (c *connection) bridgeFaults(n *kernel.Network, t *trip) []Finding {
 
 // policyDrops explains the verdicts of gangway's own tables.
 func (c *connection) policyDrops(t *trip) []Finding {
-	drops := t.forth.dropsBy(true)
+	drops := ownedBy(true, t.forth.drops)
 	// A connection that is surely refused has no reply.
-	if !slices.ContainsFunc(drops, func(v trace.Verdict) bool { return !v.Unsure }) {
-		drops = append(drops, t.back.dropsBy(true)...)
+	if !stops(drops) {
+		drops = append(drops, ownedBy(true, t.back.drops)...)
 	}
 	var found []Finding
 	for _, v := range drops {
@@ -261,17 +239,15 @@ func (c *connection) arrive(t *trip) {
 	at := slices.IndexFunc(c.view.Networks, func(n *kernel.Network) bool {
 		return kernel.InSubnets(n.Subnets, p.Dst.Addr())
 	})
-	switch {
+	switch remote := remoteAt(c.remotes, p.Dst.Addr()); {
 	case c.server != nil:
-		ways := c.waysBack([]flow{{kind: asked, owner: c.server, routed: true, samples: []*trip{t}}})
-		c.followInside(&c.Path, c.server, []trace.Packet{p}, append(c.inside(c.server), ways...))
+		c.followInside(&c.Path, c.server, []trace.Packet{p}, c.inside(c.server, flow{kind: asked, owner: c.server, routed: true, samples: []*trip{t}}))
 	case p.ToHost:
-		listeners, err := sockets.Listeners(p.Protocol, p.Dst.Port(), p.Dst.Port())
-		c.failed(err)
-		holds, found := listening("the host", []trace.Packet{p}, listeners)
+		holds, found := listening("the host", []trace.Packet{p}, c.listeners(p.Protocol))
 		c.step("listener", holds, found...)
-	case remoteAt(c.remotes, p.Dst.Addr()) != nil:
-		c.step("beyond", "", c.beyondClient(remoteAt(c.remotes, p.Dst.Addr()), p.Dst))
+	case remote != nil:
+		c.step("beyond", "", unjudged("beyond", "it goes on to "+describeRemote(remote), "that client judges what the server lets in",
+			fmt.Sprintf("on %s, run `gangway doctor --from %s --to %s`", remote.Client, c.first.Src.Addr(), p.Dst)))
 	case at >= 0:
 		c.step("listener", "", c.vacant(c.view.Networks[at], p.Dst.Addr()))
 	case !t.forth.route.Discards:

@@ -15,6 +15,7 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/overlay"
 	"github.com/gangway-cni/gangway/pkg/internal/model"
 	"github.com/gangway-cni/gangway/pkg/internal/ops/trace"
+	"github.com/gangway-cni/gangway/pkg/internal/ops/validate"
 	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
@@ -48,6 +49,14 @@ func unjudged(check, message, effect, remedy string) Finding {
 	return Finding{Check: check, Severity: Note, Message: message, Effect: effect, Remedy: remedy, Unjudged: true}
 }
 
+// about says that findings concern a network.
+func about(network string, findings ...Finding) []Finding {
+	for i := range findings {
+		findings[i].Network = network
+	}
+	return findings
+}
+
 // Worst returns the highest severity among findings, or OK.
 func Worst(findings []Finding) Severity {
 	worst := OK
@@ -68,14 +77,14 @@ type exam struct {
 	drift   []drift.Fault
 	tracer  *trace.Tracer
 	layout
-	conflists    []conflist
+	conflists    []*validate.File
 	networkCount int
 	// errs holds what could not be read. The other checks go on.
 	errs []error
 }
 
 func begin(h *attach.Host, view attach.View, running []attach.Attachment, confDirs []string) (*exam, error) {
-	e := &exam{host: h, view: view, running: running, networkCount: len(view.Networks), conflists: readConflists(confDirs)}
+	e := &exam{host: h, view: view, running: running, networkCount: len(view.Networks), conflists: validate.ReadDirs(confDirs)}
 	err := e.readLayout()
 	if err != nil {
 		return nil, err
@@ -112,7 +121,7 @@ func (e *exam) unread() []Finding {
 			})
 		}
 	}
-	add(Fault, errors.Join(append(e.errs, e.tracer.Err())...))
+	add(Fault, errors.Join(append(e.errs, e.tracer.Err)...))
 	add(Note, errors.Join(e.tracer.Unread...))
 	return found
 }
@@ -129,7 +138,7 @@ func Examine(h *attach.Host, confDirs []string) (Report, error) {
 	return steadily(h, confDirs, (*exam).report, func(r Report) bool { return len(r.Findings) == 0 })
 }
 
-func (e *exam) report() Report {
+func (e *exam) report() (Report, error) {
 	found := append(drifted(e.drift), unreadPolicies()...)
 	for _, n := range e.view.Networks {
 		live := slices.DeleteFunc(e.view.On(n), func(a attach.Attachment) bool { return a.Life != attach.Alive })
@@ -141,18 +150,19 @@ func (e *exam) report() Report {
 		flows := append(e.egressFlows(n, live), e.portFlows(n, ports)...)
 		drops := e.obstacles(n, flows)
 		routing, _ := e.routing(n, records, flows)
-		found = slices.Concat(found, routing, e.waysBack(flows), drops, e.adminDrops(n, drops), e.shadows(ports), e.closedFlows(n, flows),
-			e.noDefaultRoute(n, records), broadcastPorts(n, ports), outsideCluster(n), e.unapplied(n),
-			e.bridgeNetfilter(n, live), e.mtu(n, live), e.fullness(n, live), e.snatAddresses(n))
-		for _, a := range live {
-			found = slices.Concat(found, e.inside(a.Record), e.deadPorts(a.Record, flows))
+		var inside []Finding
+		for _, r := range records {
+			inside = append(inside, append(e.inside(r, flows...), e.deadPorts(r, flows)...)...)
 		}
+		found = slices.Concat(found, routing, drops, e.adminDrops(n, drops), e.shadows(ports), e.closedFlows(n, flows),
+			e.noDefaultRoute(n, records), broadcastPorts(n, ports), outsideCluster(n), e.unapplied(n),
+			e.bridgeNetfilter(n, live), e.fullness(n, live), e.snatAddresses(n), fold(inside))
 	}
-	found = slices.Concat(e.missingModules(), conntrackTable(), found, e.departed(), e.dockerJobs(), Installed(), e.resolvers(), e.agents(), e.nodeRoutes(), e.closedPods(e.view.Attachments...), e.transit(), e.refusedTransit(),
+	found = slices.Concat(e.missingModules(), conntrackTable(), found, e.departed(), Installed(), e.resolvers(), e.agents(), e.nodeRoutes(), e.closedPods(e.view.Attachments...), e.transit(), e.refusedTransit(),
 		leftOut(slices.DeleteFunc(slices.Clone(e.running), func(a attach.Attachment) bool { return !a.Busy })...))
 	found = complete(append(found, e.unread()...))
 	slices.SortStableFunc(found, func(a, b Finding) int { return cmp.Compare(a.Severity, b.Severity) })
-	return Report{e.networkCount, len(e.view.Attachments) + len(e.running), found}
+	return Report{e.networkCount, len(e.view.Attachments) + len(e.running), found}, nil
 }
 
 // complete replaces nil lists, which JSON would show as null.

@@ -21,7 +21,7 @@ const adminCheck = "admin-chain"
 // obstacle is one rule or policy, with the flows that it stops.
 type obstacle struct {
 	trace.Verdict
-	// cut holds the flows of which nothing gets through, and narrowed the others.
+	// cut holds the flows of which nothing gets through, and narrowed the others. A flow may recur.
 	cut, narrowed []flow
 	passages      []passage
 }
@@ -30,9 +30,10 @@ type obstacle struct {
 func (e *exam) drops(n *kernel.Network, flows []flow) []Finding {
 	var obstacles []*obstacle
 	for _, f := range flows {
-		var met []*obstacle
-		meet := func(verdicts []trace.Verdict, way passage) (sure bool) {
-			for _, v := range verdicts {
+		getsThrough := func(t *trip) bool { return !stops(ownedBy(false, slices.Concat(t.forth.drops, t.back.drops))) }
+		cut := !f.guessed && !slices.ContainsFunc(f.samples, getsThrough)
+		meet := func(l *leg, way passage, cuts bool) {
+			for _, v := range ownedBy(false, l.drops) {
 				at := slices.IndexFunc(obstacles, func(o *obstacle) bool { return samePlace(o.Verdict, v) })
 				if at < 0 {
 					at, obstacles = len(obstacles), append(obstacles, &obstacle{Verdict: v})
@@ -41,29 +42,16 @@ func (e *exam) drops(n *kernel.Network, flows []flow) []Finding {
 				if !slices.ContainsFunc(o.passages, func(p passage) bool { return p.nft == way.nft }) {
 					o.passages = append(o.passages, way)
 				}
-				if !slices.Contains(met, o) {
-					met = append(met, o)
+				if o.Unsure = o.Unsure && v.Unsure; cuts && !v.Unsure {
+					o.cut = append(o.cut, f)
+				} else {
+					o.narrowed = append(o.narrowed, f)
 				}
-				o.Unsure, sure = o.Unsure && v.Unsure, sure || !v.Unsure
 			}
-			return sure
 		}
-		cut := !f.guessed
-		for _, sample := range f.samples {
-			forth, back := meet(sample.forth.dropsBy(false), f.forth), meet(sample.back.dropsBy(false), f.back)
-			cut = cut && (forth || back)
-		}
-		cutting := len(met)
-		for _, extra := range f.extras {
-			meet(extra.forth.dropsBy(false), f.forth)
-			meet(extra.back.dropsBy(false), f.back)
-		}
-		for i, o := range met {
-			if cut && i < cutting && !o.Unsure {
-				o.cut = append(o.cut, f)
-			} else {
-				o.narrowed = append(o.narrowed, f)
-			}
+		for i, t := range slices.Concat(f.samples, f.extras) {
+			meet(&t.forth, f.forth, cut && i < len(f.samples))
+			meet(&t.back, f.back, cut && i < len(f.samples))
 		}
 	}
 	var found []Finding
@@ -117,7 +105,7 @@ func (e *exam) explain(n *kernel.Network, o *obstacle) Finding {
 	case o.Hook != trace.Forward:
 		f.Remedy = "accept the network's traffic and its published ports in that chain"
 	default:
-		f.Remedy, f.Commands = "gangway edits no other program's table; add these rules, and also to the file that it is loaded from", insertions(o)
+		f.Remedy, f.Commands = "gangway edits no other program's table; add these rules, and also to the file that it is loaded from", insertions(o.Verdict, o.passages...)
 	}
 	return f
 }
@@ -144,80 +132,10 @@ func (e *exam) explainDefault(f *Finding, n *kernel.Network, o *obstacle) {
 	case skipped:
 		// repair puts the admin chain back above the new rules.
 		f.Remedy = "nothing after a -g or a RETURN is read; use -j, narrow the rule, or add these and save them with the host's rules"
-		f.Commands = append(insertions(o), repairCommand)
+		f.Commands = append(insertions(o.Verdict, o.passages...), repairCommand)
 	default:
-		f.Remedy, f.Commands = "gangway writes no accepts there for this network; add these, and save them with the host's rules", insertions(o)
+		f.Remedy, f.Commands = "gangway writes no accepts there for this network; add these, and save them with the host's rules", insertions(o.Verdict, o.passages...)
 	}
-}
-
-func (e *exam) explainFirewalld(f *Finding, n *kernel.Network, o *obstacle) {
-	if passes(o.Verdict, "filter_FORWARD_dnat") {
-		f.Check, f.Message = "firewalld-strict", "firewalld has StrictForwardPorts=yes, so it rejects every port that it did not forward itself"
-		f.Remedy = "allow each port with `firewall-cmd --add-forward-port`, or turn the setting off"
-		f.Commands = []string{
-			shell("sed", "-i", "s/^StrictForwardPorts=.*/StrictForwardPorts=no/", "/etc/firewalld/firewalld.conf"), "firewall-cmd --reload", repairCommand,
-		}
-		return
-	}
-	f.Check, f.Remedy = "firewalld-zone", "allow it in a firewalld policy; `firewall-cmd --list-all-policies` shows them, and gangway's docs/firewall.md has recipes"
-	if e.pending(firewall.FirewalldPlace) {
-		f.Remedy, f.Commands = "put the network back in its zone, which a reload of firewalld undoes", []string{repairCommand}
-		return
-	}
-	// If only admitted sources are kept out, a policy is enough, and the network stays in the zone that its conflist names.
-	blocked, target := slices.Concat(o.cut, o.narrowed), "trusted"
-	onlyAdmitted := !slices.ContainsFunc(blocked, func(f flow) bool { return !f.admitted.IsValid() })
-	var d firewall.Firewalld
-	defer d.Close()
-	subnets := slices.Concat(n.Openings(false), n.Openings(true), firewall.ClusterSources(n, false), firewall.ClusterSources(n, true))
-	for _, subnet := range subnets {
-		zone, err := d.ZoneOf(subnet)
-		if firewall.Stopped(err) || e.failed(err) {
-			return
-		}
-		if onlyAdmitted && zone == n.Firewall.Zone {
-			target = zone
-		}
-		if zone == target || zone == "trusted" || n.LAN() && !n.Link.Gateway {
-			continue
-		}
-		if zone == "" {
-			f.Details = append(f.Details, fmt.Sprintf("%s is in no firewalld zone", subnet))
-		} else {
-			f.Details = append(f.Details, fmt.Sprintf("%s is in firewalld zone %s", subnet, zone))
-		}
-		f.Remedy = "let that zone forward, or move the network to the zone trusted, here and in the conflist's firewalldZone"
-		move := shell("--zone=trusted", "--change-source="+subnet.String())
-		f.Commands = append(f.Commands, "firewall-cmd "+move, "firewall-cmd --permanent "+move)
-	}
-	if f.Commands == nil && !onlyAdmitted {
-		e.explainOverlap(f, &d, subnets)
-	}
-	if policy := firewalldPolicy(blocked, target); policy != nil {
-		if f.Commands == nil {
-			f.Remedy = "gangway cannot make a firewalld policy; add one that lets those sources reach containers, and nothing else"
-		}
-		f.Commands = append(f.Commands, policy...)
-	}
-}
-
-// firewalldPolicy returns the commands that have firewalld forward from the
-// admitted sources among flows to a zone, or nil if there are none.
-func firewalldPolicy(flows []flow, zone string) []string {
-	const edit = "firewall-cmd --permanent --policy containers-in "
-	var rules []string
-	for _, f := range flows {
-		if family := map[bool]string{false: "ipv4", true: "ipv6"}[f.admitted.Addr().Is6()]; f.admitted.IsValid() {
-			rules = appendNew(rules, edit+shell("--add-rich-rule", fmt.Sprintf("rule family=%s source address=%s accept", family, f.admitted)))
-		}
-	}
-	if rules == nil {
-		return nil
-	}
-	return slices.Concat([]string{
-		"firewall-cmd --permanent --get-policies | grep -qw containers-in || firewall-cmd --permanent --new-policy containers-in",
-		edit + "--add-ingress-zone ANY", edit + shell("--add-egress-zone", zone),
-	}, rules, []string{"firewall-cmd --reload", repairCommand})
 }
 
 // pending reports whether repair has work to do in one of the firewalls.
@@ -322,14 +240,14 @@ func deletion(v trace.Verdict) []string {
 	return []string{shell(append([]string{v.Table.Program, "-t", v.Table.Name, "-D", place.Chain}, place.Words...)...)}
 }
 
-// insertions returns the commands that accept o's flows at the head of its base chain.
-func insertions(o *obstacle) []string {
+// insertions returns the commands that accept passages at the head of v's base chain.
+func insertions(v trace.Verdict, passages ...passage) []string {
 	var commands []string
-	for _, p := range o.passages {
-		if chain := o.Path[0].Chain; o.Table.Program == "" {
-			commands = append(commands, shell("nft", fmt.Sprintf("insert rule %s %s %s accept", o.Table.Table, chain, p.nft)))
+	for _, p := range passages {
+		if chain := v.Path[0].Chain; v.Table.Program == "" {
+			commands = append(commands, shell("nft", fmt.Sprintf("insert rule %s %s %s accept", v.Table.Table, chain, p.nft)))
 		} else {
-			commands = append(commands, shell(slices.Concat([]string{o.Table.Program, "-t", o.Table.Name, "-I", chain}, p.iptables, []string{"-j", "ACCEPT"})...))
+			commands = append(commands, shell(slices.Concat([]string{v.Table.Program, "-t", v.Table.Name, "-I", chain}, p.iptables, []string{"-j", "ACCEPT"})...))
 		}
 	}
 	return commands

@@ -96,7 +96,7 @@ func TestDriftWithOneRemedyIsOneFinding(t *testing.T) {
 func TestRemotePodIsInTheClusterAndNotHere(t *testing.T) {
 	n := &kernel.Network{Subnets: []kernel.Subnet{{Prefix: netip.MustParsePrefix("10.244.0.0/24")}}}
 	for cluster, want := range map[string]string{
-		"10.244.0.0/16": "10.244.128.2", "10.0.0.0/8": "10.0.0.2", "10.244.0.0/24": "invalid IP", "10.9.9.9/32": "invalid IP", "fd00::/48": "fd00::2",
+		"10.244.0.0/16": "10.244.1.2", "10.0.0.0/8": "10.0.0.2", "10.244.0.0/24": "invalid IP", "10.9.9.9/32": "invalid IP", "fd00::/48": "fd00::2",
 	} {
 		if got, _ := remotePod(netip.MustParsePrefix(cluster), n); got.String() != want {
 			t.Errorf("%s: got %v, want %s", cluster, got, want)

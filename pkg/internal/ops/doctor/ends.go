@@ -21,15 +21,13 @@ type EndError struct{ error }
 
 // end is a container, with each of its attachments, or an address, or both.
 type end struct {
+	name        string
 	attachments []attach.Attachment
-	addr        netip.Addr
-	// remote is set in place of attachments for an allocation on another client.
-	remote *model.Remote
-}
-
-// WorkloadName returns what `gangway ls` calls the workload of r.
-func WorkloadName(r *store.Record) string {
-	return cmp.Or(strings.Trim(r.Workload.Namespace+"/"+r.Workload.Name, "/"), r.ShortID(), r.Name)
+	// addresses are all that it has, unless the question gave one as addr.
+	addresses []netip.Addr
+	addr      netip.Addr
+	// remote says that it is an allocation on another client, and so has no attachments here.
+	remote bool
 }
 
 // resolve returns the ends that text names. Containers that are alive hide those that are not.
@@ -45,63 +43,54 @@ func resolve(view attach.View, remotes []model.Remote, text string) ([]end, erro
 		if addr = addr.Unmap(); addr.Zone() != "" || !addr.IsGlobalUnicast() && !addr.IsLoopback() && (addr.Is6() || !addr.IsLinkLocalUnicast()) {
 			return nil, EndError{fmt.Errorf("doctor cannot follow %s; give one machine's address, and for IPv6 not a link-local one", text)}
 		}
-		return []end{{matching(func(a attach.Attachment) bool { return a.Holds(addr) }), addr, remoteAt(remotes, addr)}}, nil
+		e := end{name: addr.String(), attachments: matching(func(a attach.Attachment) bool { return a.Holds(addr) }), addresses: []netip.Addr{addr}, addr: addr}
+		if len(e.attachments) > 0 {
+			e.name = withGroup(e.attachments[0].Record)
+		} else if r := remoteAt(remotes, addr); r != nil {
+			e.name, e.remote = describeRemote(r), true
+		}
+		return []end{e}, nil
 	}
 	identified, err := view.Identify(text)
 	if err != nil {
 		return nil, EndError{err}
 	}
 	found := matching(func(a attach.Attachment) bool {
-		return WorkloadName(a.Record) == text || isCalled(a.Record, text) || len(identified) > 0 && a.ContainerID == identified[0].ContainerID
+		return isCalled(a.Record, text) || len(identified) > 0 && a.ContainerID == identified[0].ContainerID
 	})
 	var ends []end
 	for _, a := range found {
 		at := slices.IndexFunc(ends, func(e end) bool { return e.attachments[0].ContainerID == a.ContainerID })
 		if at < 0 {
-			at, ends = len(ends), append(ends, end{})
+			at, ends = len(ends), append(ends, end{name: withGroup(a.Record)})
 		}
-		ends[at].attachments = append(ends[at].attachments, a)
+		ends[at].attachments, ends[at].addresses = append(ends[at].attachments, a), append(ends[at].addresses, kernel.Addrs(a.Addresses)...)
 	}
-	if ends = append(ends, remoteEnds(remotes, text, ends == nil)...); ends == nil {
+	for _, r := range remotes {
+		if isCalled(r.Record(), text) || len(found) == 0 && text != "" && strings.HasPrefix(r.ID, text) {
+			ends = append(ends, end{name: describeRemote(&r), addresses: r.Addrs, remote: true})
+		}
+	}
+	if ends == nil {
 		return nil, EndError{fmt.Errorf("%q is no address, and no workload or container that `gangway ls` lists", text)}
 	}
 	return ends, nil
 }
 
-func (e end) String() string {
-	if len(e.attachments) > 0 {
-		return withGroup(e.attachments[0].Record)
+// addressFor returns the first of e's addresses in peer's family, if it has one.
+func (e end) addressFor(peer netip.Addr) netip.Addr {
+	if at := slices.IndexFunc(e.addresses, func(own netip.Addr) bool { return own.Is6() == peer.Is6() }); at >= 0 {
+		return e.addresses[at]
 	}
-	if e.remote != nil {
-		return describeRemote(e.remote)
-	}
-	return e.addr.String()
-}
-
-func (e end) addresses() []netip.Addr {
-	if e.addr.IsValid() {
-		return []netip.Addr{e.addr}
-	}
-	if e.remote != nil {
-		return slices.Clone(e.remote.Addrs)
-	}
-	var all []netip.Addr
-	for _, a := range e.attachments {
-		for _, held := range a.Addresses {
-			all = append(all, held.Prefix.Addr())
-		}
-	}
-	return all
+	return netip.Addr{}
 }
 
 // aim picks the address of to that from would use: one on a network that they
 // share before any other, and IPv4 before IPv6.
 func aim(from, to end) (netip.Addr, error) {
-	usable := slices.DeleteFunc(to.addresses(), func(addr netip.Addr) bool {
-		return !slices.ContainsFunc(from.addresses(), func(own netip.Addr) bool { return own.Is6() == addr.Is6() })
-	})
+	usable := slices.DeleteFunc(slices.Clone(to.addresses), func(addr netip.Addr) bool { return from.addressFor(addr) == netip.Addr{} })
 	if len(usable) == 0 {
-		return netip.Addr{}, EndError{fmt.Errorf("%s and %s have no addresses of one family; see `gangway ls`", from, to)}
+		return netip.Addr{}, EndError{fmt.Errorf("%s and %s have no addresses of one family; see `gangway ls`", from.name, to.name)}
 	}
 	rank := func(addr netip.Addr) int {
 		shared := slices.ContainsFunc(from.attachments, func(a attach.Attachment) bool {
@@ -113,4 +102,28 @@ func aim(from, to end) (netip.Addr, error) {
 		return addr.BitLen()
 	}
 	return slices.MinFunc(usable, func(a, b netip.Addr) int { return cmp.Compare(rank(a), rank(b)) }), nil
+}
+
+// isCalled reports whether text is r's workload, or that and its group, as in team-a/shop/db.
+func isCalled(r *store.Record, text string) bool {
+	name := attach.WorkloadName(r)
+	return text == name || r.Workload.Group != "" && text == name+"/"+r.Workload.Group
+}
+
+// withGroup names r and its group.
+func withGroup(r *store.Record) string {
+	if r.Workload.Group == "" {
+		return r.String()
+	}
+	return fmt.Sprintf("group %q of %s", r.Workload.Group, r)
+}
+
+func describeRemote(r *model.Remote) string { return withGroup(r.Record()) + " on client " + r.Client }
+
+// remoteAt returns the allocation on another client that has an address, or nil.
+func remoteAt(remotes []model.Remote, addr netip.Addr) *model.Remote {
+	if at := slices.IndexFunc(remotes, func(r model.Remote) bool { return slices.Contains(r.Addrs, addr) }); at >= 0 {
+		return &remotes[at]
+	}
+	return nil
 }

@@ -8,6 +8,7 @@ import (
 
 	"github.com/gangway-cni/gangway/pkg/internal/attach"
 	"github.com/gangway-cni/gangway/pkg/internal/config"
+	"github.com/gangway-cni/gangway/pkg/internal/ipconv"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/link"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nat"
@@ -30,28 +31,22 @@ type published struct {
 	owner *store.Record
 }
 
-// publishedBy leaves out the ports that lead to another attachment of r's container.
+// publishedBy leaves out the ports that the rules lead to another attachment of r's container.
 // A runtime asks for them on each network, and one serves.
 func (e *exam) publishedBy(r *store.Record) []published {
 	var all []published
-	siblings := e.siblings(r)
 	for _, element := range nat.PortElements(&r.Attachment) {
 		b, _ := element.Binding()
-		if !slices.ContainsFunc(siblings, func(other attach.Attachment) bool { return other.Holds(e.serverOf(b)) }) {
-			all = append(all, published{b, r})
+		if at := e.externalAt(b.Host.Addr()); len(at) > 0 {
+			p := at[0].packet(b.Protocol, at[0].peers[0], b.Host.Port())
+			e.redirect(&p)
+			if server := e.holder(p.Dst.Addr()); server != nil && server.ContainerID == r.ContainerID && server.Name != r.Name {
+				continue
+			}
 		}
+		all = append(all, published{b, r})
 	}
 	return all
-}
-
-// serverOf returns where the rules send another machine's connection to a port.
-func (e *exam) serverOf(b nat.Binding) netip.Addr {
-	p := trace.Packet{Protocol: b.Protocol}
-	if external := e.externalAt(b.Host.Addr()); len(external) > 0 {
-		p.In, p.Src, p.Dst = external[0].link, netip.AddrPortFrom(external[0].peers[0], clientPort), netip.AddrPortFrom(external[0].prefix.Addr(), b.Host.Port())
-		e.redirect(&p)
-	}
-	return p.Dst.Addr()
 }
 
 type flowKind int
@@ -123,7 +118,7 @@ func (e *exam) linkOf(n *kernel.Network, addr netip.Addr) trace.Link {
 	if n.Bridge == "" {
 		return traceLink(e.host.Links().LinkTo(addr))
 	}
-	return trace.Link{Name: n.HostLink(), Index: traceLink(e.linkCalled(n.HostLink())).Index}
+	return trace.Link{Name: n.HostLink(), Index: traceLink(e.byName[n.HostLink()]).Index}
 }
 
 // egressFlows returns n's traffic to the world, and from its cluster and ingressCIDRs. For a
@@ -140,7 +135,7 @@ func (e *exam) egressFlows(n *kernel.Network, live []attach.Attachment) []flow {
 		}
 	}
 	for _, s := range n.Subnets {
-		if len(live) == 0 && !n.ByAddress() && !s.Retired && s.Gateway.IsValid() && e.linkCalled(n.Bridge) != nil {
+		if len(live) == 0 && !n.ByAddress() && !s.Retired && s.Gateway.IsValid() && e.byName[n.Bridge] != nil {
 			sources = append(sources, s.Gateway.Next())
 		}
 	}
@@ -163,7 +158,7 @@ func (e *exam) egressFlows(n *kernel.Network, live []attach.Attachment) []flow {
 // egressBy returns a container's traffic to the machines beyond one link. A routing
 // rule may well send that for the internet by another link.
 func (e *exam) egressBy(x externalAddress, source netip.Addr, own trace.Link) flow {
-	f := flow{kind: egress, name: source.String() + x.suffix(" by "), owner: e.holder(source), routed: true, forth: leaving(own), back: entering(own).established()}
+	f := flow{kind: egress, name: source.String() + x.label, owner: e.holder(source), routed: true, forth: leaving(own), back: entering(own).established()}
 	for _, peer := range x.peers {
 		distant := peer == faraway(peer.Is6())
 		if distant && !x.uplink && len(x.peers) > 1 {
@@ -181,14 +176,6 @@ func (e *exam) egressBy(x externalAddress, source netip.Addr, own trace.Link) fl
 	return f
 }
 
-// suffix names x's link, unless it is the uplink.
-func (x externalAddress) suffix(lead string) string {
-	if x.uplink {
-		return ""
-	}
-	return lead + x.link.Name
-}
-
 // clusterFlows returns a remote pod's traffic to pod, and a NodePort's to both.
 func (e *exam) clusterFlows(n *kernel.Network, pod netip.Addr, own trace.Link, x externalAddress) []flow {
 	var flows []flow
@@ -197,7 +184,7 @@ func (e *exam) clusterFlows(n *kernel.Network, pod netip.Addr, own trace.Link, x
 		if !ok {
 			continue
 		}
-		by := cmp.Or(traceLink(e.linkAt(e.lookup(towards(remote)).Index)), x.link)
+		by := cmp.Or(e.routeLink(towards(remote)), x.link)
 		direct := trace.Packet{Protocol: config.TCP, Src: netip.AddrPortFrom(remote, clientPort), Dst: netip.AddrPortFrom(pod, httpsPort), In: by, Out: own}
 		inward := direct
 		inward.In, inward.Src, inward.Published = x.link, netip.AddrPortFrom(x.peers[0], clientPort), netip.AddrPortFrom(x.prefix.Addr(), nodePort)
@@ -216,7 +203,7 @@ func (e *exam) clusterFlows(n *kernel.Network, pod netip.Addr, own trace.Link, x
 func (e *exam) admittedFlows(n *kernel.Network, container netip.Addr, own trace.Link, x externalAddress) []flow {
 	var flows []flow
 	add := func(name string, peer netip.Addr, sources netip.Prefix, guessed bool) {
-		by := traceLink(e.host.Links().LinkToward(peer))
+		by := e.routeLink(towards(peer))
 		if by.Index == 0 || by == own || e.isOwn(peer) {
 			return
 		}
@@ -251,27 +238,22 @@ func (e *exam) admittedFlows(n *kernel.Network, container netip.Addr, own trace.
 // part of n's cluster is routed.
 func (e *exam) nodes(n *kernel.Network, ipv6 bool) []netip.Prefix {
 	var nodes []netip.Prefix
-	routes := e.clusterRoutes(n)
+	routes := e.clusterRoutes(n, ipv6)
 	for _, x := range e.external {
 		at := slices.IndexFunc(routes, func(r link.Route) bool {
 			return x.prefix.Contains(r.Via) && isCluster(n, r.Dst) && !slices.Contains(n.Firewall.ClusterCIDRs, r.Dst)
 		})
-		if at >= 0 && x.prefix.Addr().Is6() == ipv6 {
+		if at >= 0 {
 			nodes = append(nodes, netip.PrefixFrom(routes[at].Via, x.prefix.Bits()))
 		}
 	}
 	return nodes
 }
 
-// remotePod returns an address in one half of cluster that is not on n.
+// remotePod returns an address in cluster that is not on n, and is no subnet's gateway.
 func remotePod(cluster netip.Prefix, n *kernel.Network) (netip.Addr, bool) {
-	upper := cluster.Addr().AsSlice()
-	if !cluster.IsSingleIP() {
-		upper[cluster.Bits()/8] |= 0x80 >> (cluster.Bits() % 8)
-	}
-	half, _ := netip.AddrFromSlice(upper)
-	for _, addr := range []netip.Addr{cluster.Addr().Next().Next(), half.Next().Next()} {
-		if cluster.Contains(addr) && !kernel.InSubnets(n.Subnets, addr) {
+	for _, rest := range ipconv.Set([]netip.Prefix{cluster}, n.Prefixes(cluster.Addr().Is6())...).Prefixes() {
+		if addr := rest.Addr().Next().Next(); rest.Contains(addr) {
 			return addr, true
 		}
 	}
@@ -281,22 +263,17 @@ func remotePod(cluster netip.Prefix, n *kernel.Network) (netip.Addr, bool) {
 // portFlows returns the traffic from other machines to each port, at each of the host's addresses.
 func (e *exam) portFlows(n *kernel.Network, ports []published) []flow {
 	var flows []flow
-	links := map[netip.Addr]trace.Link{}
 	for _, p := range ports {
-		own, known := links[p.Target.Addr()]
-		if !known {
-			own = e.linkOf(n, p.Target.Addr())
-			links[p.Target.Addr()] = own
+		own := e.linkOf(n, p.Target.Addr())
+		if own.Index == 0 {
+			continue
 		}
 		for _, x := range e.externalAt(p.Host.Addr()) {
-			f := flow{kind: toPort, name: p.Port().String() + x.suffix(" on "), owner: p.owner, routed: true, forth: entering(own).redirected(), back: leaving(own)}
+			f := flow{kind: toPort, name: p.Port().String() + x.label, owner: p.owner, routed: true, forth: entering(own).redirected(), back: leaving(own)}
 			if n.LAN() {
 				f.back = f.back.redirected()
 			}
-			if own.Index != 0 {
-				f.samples = e.portTrips(n, p, x, own)
-			}
-			if f.samples != nil {
+			if f.samples = e.portTrips(n, p, x, own); f.samples != nil {
 				flows = append(flows, f)
 			}
 		}
@@ -308,9 +285,9 @@ func (e *exam) portFlows(n *kernel.Network, ports []published) []flow {
 // other reason for the DNAT to miss has a check of its own.
 func (e *exam) portTrips(n *kernel.Network, p published, x externalAddress, own trace.Link) []*trip {
 	var trips []*trip
-	aim := netip.AddrPortFrom(x.prefix.Addr(), p.Host.Port())
 	for _, peer := range x.peers {
-		first := trace.Packet{Protocol: p.Protocol, Src: netip.AddrPortFrom(peer, clientPort), Dst: aim, In: x.link}
+		first := x.packet(p.Protocol, peer, p.Host.Port())
+		aim := first.Dst
 		e.redirect(&first)
 		if first.Dst == p.Target || !n.Publish.Conditions(peer.Is6()).Any() {
 			first.Published, first.Dst, first.Out, first.ToHost = aim, p.Target, own, false

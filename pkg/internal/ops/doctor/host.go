@@ -5,13 +5,13 @@ import (
 	"net/netip"
 	"slices"
 	"strconv"
-	"strings"
 
 	"github.com/gangway-cni/gangway/pkg/internal/attach"
 	"github.com/gangway-cni/gangway/pkg/internal/config"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/link"
-	"github.com/gangway-cni/gangway/pkg/internal/ops/trace"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel/modules"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // conntrackTable reports a table with a tenth or less to spare. A full one makes
@@ -67,67 +67,33 @@ func (e *exam) bridgeNetfilter(n *kernel.Network, live []attach.Attachment) []Fi
 	return fold(found)
 }
 
-// mtu finds containers that send larger packets than the uplink takes.
-func (e *exam) mtu(n *kernel.Network, live []attach.Attachment) []Finding {
-	if !n.Link.Gateway || n.LAN() || len(e.external) == 0 || !e.external[0].uplink {
+// mtu finds a container that sends larger packets than the uplink takes.
+func (e *exam) mtu(sandbox *link.Sandbox, r *store.Record, flows []flow) []Finding {
+	n := e.networkOf(r)
+	leaves := slices.ContainsFunc(flows, func(f flow) bool { return f.owner == r && f.kind != asked })
+	if !leaves || !n.Link.Gateway || n.LAN() || !r.HasDefaultRoute() || !e.external[0].uplink {
 		return nil
 	}
 	const nomadMTU = `mode = "bridge" has no setting for it, so move the jobs to a network of mode = "cni/NAME"`
+	inner, err := sandbox.Link(r.IfName)
 	limit := e.host.Links().UplinkMTU(n)
-	var found []Finding
-	for _, a := range live {
-		if !a.HasDefaultRoute() {
-			continue
-		}
-		e.enter(a.Record, func(sandbox *link.Sandbox) error {
-			inner, err := sandbox.Link(a.IfName)
-			if inner != nil && inner.Attrs().MTU > limit {
-				found = append(found, Finding{
-					Check: "mtu", Severity: Fault, Network: n.Name,
-					Message:  fmt.Sprintf("%s has MTU %d, above the %d of the uplink %s", a, inner.Attrs().MTU, limit, e.external[0].link.Name),
-					Effect:   "large packets are lost wherever ICMP is filtered, so connections open and then hang",
-					Remedy:   remedyFor(n.Network, "remove the conflist's mtu key or lower it", nomadMTU) + ", and restart the containers or lower theirs now",
-					Commands: []string{shell("nsenter", "--net="+a.Sandbox.Path, "ip", "link", "set", "dev", a.IfName, "mtu", strconv.Itoa(limit))},
-				})
-			}
-			return err
-		})
-	}
-	return fold(found)
-}
-
-// transit finds pairs of the host's other links between which it forwards, as someone has asked it to.
-func (e *exam) transit() []Finding {
-	var pairs, elements []string
-	for _, from := range e.external {
-		ipv6 := from.prefix.Addr().Is6()
-		routes := slices.ContainsFunc(e.view.Networks, func(n *kernel.Network) bool { return n.Forwards(ipv6) && n.Transit(ipv6).All })
-		if !routes || from.isTunnel() {
-			continue
-		}
-		for _, to := range e.externalAt(anyAddress(from.prefix.Addr())) {
-			sample := trace.Packet{
-				Protocol: config.TCP, Src: netip.AddrPortFrom(from.peers[0], clientPort), Dst: netip.AddrPortFrom(to.peers[0], httpsPort), In: from.link, Out: to.link,
-			}
-			if from.link != to.link && !to.isTunnel() && !slices.ContainsFunc(e.travel(sample).forth.drops, func(v trace.Verdict) bool { return !v.Unsure }) {
-				pairs = appendNew(pairs, from.link.Name+" to "+to.link.Name)
-				elements = appendNew(elements, fmt.Sprintf("%q . %q", from.link.Name, to.link.Name))
-			}
-		}
-	}
-	if pairs == nil {
+	if e.failed(err) || inner == nil || inner.Attrs().MTU <= limit {
 		return nil
 	}
 	return []Finding{{
-		Check: "router", Severity: Note, Message: "forwarding is on for the whole host, and no firewall keeps it from routing " + some(pairs),
-		Effect: "a machine on one of those networks can reach the other through this host",
-		Remedy: "if it is not meant to be a router, drop that traffic, and save the rule with the host's own",
-		Commands: []string{
-			shell("nft", "add table inet no_transit { chain forward { type filter hook forward priority filter; }; }"),
-			shell("nft", fmt.Sprintf("add rule inet no_transit forward iifname . oifname { %s } ct state new ct status & dnat == 0 drop", strings.Join(elements, ", "))),
-		},
+		Check: "mtu", Severity: Fault, Network: n.Name,
+		Message:  fmt.Sprintf("%s has MTU %d, above the %d of the uplink %s", r, inner.Attrs().MTU, limit, e.external[0].link.Name),
+		Effect:   "large packets are lost wherever ICMP is filtered, so connections open and then hang",
+		Remedy:   remedyFor(n.Network, "remove the conflist's mtu key or lower it", nomadMTU) + ", and restart the containers or lower theirs now",
+		Commands: []string{shell("nsenter", "--net="+r.Sandbox.Path, "ip", "link", "set", "dev", r.IfName, "mtu", strconv.Itoa(limit))},
 	}}
 }
 
-// isTunnel holds for the link of a VPN or an overlay, which is there to be routed to.
-func (x externalAddress) isTunnel() bool { return !x.uplink && x.prefix.IsSingleIP() }
+// missingModules finds what the kernel lacks, also on a host where no ADD has worked yet.
+func (e *exam) missingModules() []Finding {
+	missing, err := modules.Missing(config.RoleGangway.Parts())
+	if e.failed(err) || len(missing) == 0 {
+		return nil
+	}
+	return []Finding{{Check: "modules", Severity: Fault, Message: modules.Describe(missing), Effect: "an ADD that needs it fails", Remedy: modules.Remedy}}
+}

@@ -1,13 +1,13 @@
 package doctor
 
 import (
+	"maps"
 	"path/filepath"
 	"slices"
-	"strings"
 
 	"github.com/gangway-cni/gangway/pkg/internal/daemon"
-	"github.com/gangway-cni/gangway/pkg/internal/kernel/procs"
 	"github.com/gangway-cni/gangway/pkg/internal/ops/install"
+	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
 // Installed reports what `gangway install` has left undone, or what has been undone since.
@@ -54,11 +54,50 @@ func startWatcher(dir string) (remedy string, commands []string) {
 	return "start the watcher, now and at every boot", append(commands, shell("systemctl", "enable", "--now", install.WatcherUnit))
 }
 
-// isWatcher counts the agent too, which repairs the host itself.
-func isWatcher(p procs.Process) bool {
-	if !strings.HasPrefix(p.Program(), "gangway") {
-		return false
+// agents passes on what the running agents say of themselves, and finds one that should run.
+func (e *exam) agents() []Finding {
+	running, err := daemon.Running()
+	e.failed(err)
+	var found []Finding
+	for _, status := range running {
+		for _, problem := range status.Problems {
+			if problem != daemon.Starting {
+				found = append(found, Finding{
+					Check: "agent", Severity: Fault, Message: "the " + string(status.Name) + " is not ready: " + problem,
+					Effect: "that part of the host is not in step with its inputs", Remedy: "remove the cause; it tries again by itself",
+				})
+			}
+		}
+		for _, name := range slices.Sorted(maps.Keys(status.Warnings)) {
+			found = append(found, warned(status.Warnings[name]))
+		}
 	}
-	args := p.Args()
-	return p.Program() == "gangway-agent" || slices.Contains(args, "repair") && slices.Contains(args, "--watch")
+	stopped := func(name daemon.Name) bool {
+		return err == nil && !slices.ContainsFunc(running, func(s daemon.Status) bool { return s.Name == name })
+	}
+	if e.hasNetworkPolicy() && stopped(daemon.Kubernetes) {
+		found = append(found, Finding{
+			Check: "agent", Severity: Fault, Message: "this node has NetworkPolicy, and gangway-agent does not run",
+			Effect: "running pods keep their rules, and no new pod can start", Remedy: "read the log of this node's pod in the DaemonSet gangway",
+		})
+	}
+	if member, _ := store.LoadMember(); member != nil && stopped(daemon.Nomad) { // the diff reports one that cannot be read
+		found = append(found, Finding{
+			Check: "agent", Severity: Fault, Message: "this client is in a Nomad cluster, and gangway-agent does not run",
+			Effect: "jobs keep their policy, and changes do not pass between this client and the others",
+			Remedy: "see `nomad job status -namespace gangway gangway`; Nomad starts no agent on a client that is ineligible",
+		})
+	}
+	return fold(found)
+}
+
+func warned(w daemon.Warning) Finding {
+	f := Finding{Check: "agent", Severity: Fault, Message: w.Message, Effect: w.Effect, Remedy: w.Remedy}
+	if w.Minor {
+		f.Severity = Note
+	}
+	if w.Command != nil {
+		f.Commands = []string{shell(w.Command...)}
+	}
+	return f
 }

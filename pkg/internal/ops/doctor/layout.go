@@ -9,6 +9,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/gangway-cni/gangway/pkg/internal/attach"
+	"github.com/gangway-cni/gangway/pkg/internal/config"
 	"github.com/gangway-cni/gangway/pkg/internal/ipconv"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/link"
@@ -19,11 +20,11 @@ import (
 // layout is how the host is joined to the world.
 type layout struct {
 	links     []netlink.Link
+	byIndex   map[int]netlink.Link
+	byName    map[string]netlink.Link
 	addresses []link.Address
 	// external has the default route's first.
 	external []externalAddress
-	// nodeSubnets holds, by network, what clusterRoutes found.
-	nodeSubnets map[string][]link.Route
 }
 
 // externalAddress is an address of the host's at which other machines reach it.
@@ -32,9 +33,16 @@ type externalAddress struct {
 	prefix netip.Prefix
 	// uplink says that the default route leaves here.
 	uplink bool
+	// label follows the name of a flow, as in "8080/tcp by eth1". It is empty for the uplink.
+	label string
 	// peers are machines beyond it: a neighbour or one that is routed there, and a
 	// distant one if the host answers the internet by this link.
 	peers []netip.Addr
+}
+
+// packet returns the first one of a peer's connection to a port at x.
+func (x externalAddress) packet(protocol config.Protocol, peer netip.Addr, port uint16) trace.Packet {
+	return trace.Packet{Protocol: protocol, Src: netip.AddrPortFrom(peer, clientPort), Dst: netip.AddrPortFrom(x.prefix.Addr(), port), In: x.link, ToHost: true}
 }
 
 // faraway stands for the internet. Reserved addresses would not do, as firewalls
@@ -48,27 +56,30 @@ func faraway(ipv6 bool) netip.Addr {
 
 func (e *exam) readLayout() (err error) {
 	h := e.host.Links()
-	e.nodeSubnets = map[string][]link.Route{}
 	if e.links, err = h.Links(); err != nil {
 		return err
+	}
+	e.byIndex, e.byName = map[int]netlink.Link{}, map[string]netlink.Link{}
+	for _, on := range e.links {
+		e.byIndex[on.Attrs().Index], e.byName[on.Attrs().Name] = on, on
 	}
 	if e.addresses, err = h.Addresses(0); err != nil {
 		return err
 	}
 	var floating, others []externalAddress
 	for _, a := range e.addresses {
-		on, addr := e.linkAt(a.Index), a.Prefix.Addr()
+		on, addr := e.byIndex[a.Index], a.Prefix.Addr()
 		if on == nil || !addr.IsGlobalUnicast() {
 			continue
 		}
-		x := externalAddress{link: traceLink(on), prefix: a.Prefix, uplink: e.reachesWorld(a.Index, anyAddress(addr))}
+		x := externalAddress{link: traceLink(on), prefix: a.Prefix, uplink: e.lookup(towards(faraway(addr.Is6()))).Index == a.Index}
 		if x.uplink {
 			x.peers = append(e.neighbour(a.Prefix), faraway(addr.Is6()))
 			e.external = append(e.external, x)
 		} else if routed, ok := e.floating(on, addr); ok {
 			floating = append(floating, routed)
 		} else if e.leadsOut(on) && !e.isGateway(addr) {
-			if x.peers = e.peersBeyond(x); x.peers != nil {
+			if x.label, x.peers = " by "+x.link.Name, e.peersBeyond(x); x.peers != nil {
 				others = append(others, x)
 			}
 		}
@@ -83,38 +94,16 @@ func (e *exam) floating(on netlink.Link, addr netip.Addr) (externalAddress, bool
 	if on.Attrs().Flags&net.FlagLoopback == 0 && on.Type() != "dummy" {
 		return externalAddress{}, false
 	}
-	world := towards(faraway(addr.Is6()))
-	if e.lookup(world).Source != addr && !slices.ContainsFunc(e.view.Attachments, func(a attach.Attachment) bool { return publishesOn(a.Record, addr) }) {
+	world := faraway(addr.Is6())
+	if e.lookup(towards(world)).Source != addr && !slices.ContainsFunc(e.view.Attachments, func(a attach.Attachment) bool { return publishesOn(a.Record, addr) }) {
 		return externalAddress{}, false
 	}
-	world.Src = netip.AddrPortFrom(addr, 0)
-	x := externalAddress{link: traceLink(e.linkAt(e.lookup(world).Index)), prefix: ipconv.Single(addr), uplink: true}
-	for _, a := range e.addresses {
-		if own := a.Prefix.Addr(); a.Index == x.link.Index && own.Is6() == addr.Is6() && own.IsGlobalUnicast() && x.peers == nil {
-			x.peers = e.neighbour(a.Prefix)
-		}
-	}
-	x.peers = append(x.peers, world.Dst.Addr())
-	return x, x.link.Index != 0
+	by := e.routeLink(fromTo(addr, world))
+	return externalAddress{link: by, prefix: ipconv.Single(addr), uplink: true, peers: append(e.neighbour(e.addressOn(by, addr.Is6())), world)}, by.Index != 0
 }
 
 func publishesOn(r *store.Record, addrs ...netip.Addr) bool {
-	for _, run := range r.Ports {
-		if slices.Contains(addrs, run.HostIP) {
-			return true
-		}
-	}
-	return false
-}
-
-// reachesWorld reports whether the host's packets from source go to the internet by
-// a link.
-func (e *exam) reachesWorld(index int, source netip.Addr) bool {
-	q := towards(faraway(source.Is6()))
-	if !source.IsUnspecified() {
-		q.Src = netip.AddrPortFrom(source, 0)
-	}
-	return e.lookup(q).Index == index
+	return slices.ContainsFunc(r.Ports, func(run kernel.PortRun) bool { return slices.Contains(addrs, run.HostIP) })
 }
 
 // neighbour returns an address beside the host's own in its subnet, if there is room for one.
@@ -144,7 +133,7 @@ func (e *exam) peersBeyond(x externalAddress) []netip.Addr {
 			}
 		}
 	}
-	if e.reachesWorld(x.link.Index, x.prefix.Addr()) {
+	if e.routeLink(fromTo(x.prefix.Addr(), faraway(ipv6))) == x.link {
 		peers = append(peers, faraway(ipv6))
 	}
 	return peers
@@ -175,13 +164,6 @@ func (e *exam) holder(addr netip.Addr) *store.Record {
 	return nil
 }
 
-// siblings returns the other live attachments of r's container.
-func (e *exam) siblings(r *store.Record) []attach.Attachment {
-	return slices.DeleteFunc(slices.Clone(e.view.Attachments), func(a attach.Attachment) bool {
-		return a.Life != attach.Alive || a.ContainerID != r.ContainerID || a.Name == r.Name
-	})
-}
-
 func (l layout) isOwn(addr netip.Addr) bool {
 	return addr.IsLoopback() || slices.ContainsFunc(l.addresses, func(a link.Address) bool { return a.Prefix.Addr() == addr })
 }
@@ -191,13 +173,13 @@ func (l layout) isNeighbour(on trace.Link, addr netip.Addr) bool {
 }
 
 // addressOn returns the host's first address of a family on a link, if it has one.
-func (l layout) addressOn(on trace.Link, ipv6 bool) netip.Addr {
+func (l layout) addressOn(on trace.Link, ipv6 bool) netip.Prefix {
 	for _, a := range l.addresses {
 		if addr := a.Prefix.Addr(); a.Index == on.Index && addr.Is6() == ipv6 && addr.IsGlobalUnicast() {
-			return addr
+			return a.Prefix
 		}
 	}
-	return netip.Addr{}
+	return netip.Prefix{}
 }
 
 // leadsOut is false for a link with no carrier, and for a bridge of containers or virtual machines.
@@ -210,19 +192,8 @@ func (l layout) leadsOut(on netlink.Link) bool {
 	})
 }
 
-func (l layout) linkAt(index int) netlink.Link {
-	if at := slices.IndexFunc(l.links, func(on netlink.Link) bool { return on.Attrs().Index == index }); at >= 0 {
-		return l.links[at]
-	}
-	return nil
-}
-
-func (l layout) linkCalled(name string) netlink.Link {
-	if at := slices.IndexFunc(l.links, func(on netlink.Link) bool { return on.Attrs().Name == name }); at >= 0 {
-		return l.links[at]
-	}
-	return nil
-}
+// routeLink returns the link by which the host would send a packet, or the zero Link.
+func (e *exam) routeLink(q link.Query) trace.Link { return traceLink(e.byIndex[e.lookup(q).Index]) }
 
 func traceLink(on netlink.Link) trace.Link {
 	if on == nil {

@@ -1,11 +1,15 @@
 package doctor
 
 import (
+	"cmp"
 	"fmt"
 	"net/netip"
 	"os"
 	"slices"
 	"strings"
+
+	"go4.org/netipx"
+	"golang.org/x/sys/unix"
 
 	"github.com/gangway-cni/gangway/pkg/internal/config"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel"
@@ -81,12 +85,9 @@ func (e *exam) lostPeers() []Finding {
 
 // blameOwnFirewall names this host's rule in f, if one drops the tunnel's packets from peer.
 func (e *exam) blameOwnFirewall(f *Finding, peer netip.Addr, tunnel netip.AddrPort) {
-	packet := trace.Packet{
-		Protocol: config.UDP, Src: netip.AddrPortFrom(peer, clientPort), Dst: tunnel,
-		In: traceLink(e.linkAt(e.match(towards(peer)).Index)), ToHost: true,
-	}
-	for _, v := range e.tracer.Drops(trace.Input, &packet) {
-		if v.Unsure || v.Table.Own {
+	packet := trace.Packet{Protocol: config.UDP, Src: netip.AddrPortFrom(peer, clientPort), Dst: tunnel, In: e.routeLink(towards(peer)), ToHost: true}
+	for _, v := range ownedBy(false, e.tracer.Drops(trace.Input, &packet)) {
+		if v.Unsure {
 			continue
 		}
 		port := fmt.Sprint(tunnel.Port(), "/udp")
@@ -104,29 +105,19 @@ func (e *exam) blameOwnFirewall(f *Finding, peer netip.Addr, tunnel netip.AddrPo
 func (e *exam) leadsNowhere(n *kernel.Network, cluster netip.Prefix) bool {
 	own := n.Prefixes(cluster.Addr().Is6())
 	roomy := slices.ContainsFunc(own, func(p netip.Prefix) bool { return cluster.Overlaps(p) && cluster.Bits() < p.Bits() })
-	bridge := traceLink(e.linkCalled(n.Bridge)).Index
-	return roomy && !slices.ContainsFunc(e.clusterRoutes(n), func(r link.Route) bool { return r.Dst.Overlaps(cluster) && r.Index != bridge })
+	bridge := traceLink(e.byName[n.Bridge]).Index
+	return roomy && !slices.ContainsFunc(e.clusterRoutes(n, cluster.Addr().Is6()), func(r link.Route) bool { return r.Dst.Overlaps(cluster) && r.Index != bridge })
 }
 
-// clusterRoutes returns routes to other nodes' parts of n's cluster. It asks for the
-// first subnets of n's own size, for those after n's, and for some throughout.
-func (e *exam) clusterRoutes(n *kernel.Network) []link.Route {
-	if routes, asked := e.nodeSubnets[n.Name]; asked {
-		return routes
+// clusterRoutes returns routes into one of n's clusterCIDRs. A table may be too long
+// to read, so it takes the first routes, and those to either side of n's own subnets.
+func (e *exam) clusterRoutes(n *kernel.Network, ipv6 bool) []link.Route {
+	routes, err := e.host.Links().SomeRoutes(ipv6, unix.RTN_UNICAST, 0)
+	e.failed(err)
+	for _, own := range n.Prefixes(ipv6) {
+		routes = append(routes, e.match(towards(cmp.Or(own.Addr().Prev(), own.Addr()))), e.match(towards(cmp.Or(netipx.PrefixLastIP(own).Next(), own.Addr()))))
 	}
-	var routes []link.Route
-	for _, cluster := range n.Firewall.ClusterCIDRs {
-		probes := spread(cluster)
-		for _, own := range n.Prefixes(cluster.Addr().Is6()) {
-			around := max(cluster.Bits(), own.Bits()-spreadBits)
-			probes = slices.Concat(probes, spread(netip.PrefixFrom(cluster.Addr(), around)), spread(netip.PrefixFrom(own.Addr(), around)))
-		}
-		for _, addr := range probes {
-			if r := e.match(towards(addr)); !r.Discards && !r.Local && r.Dst.Bits() > 1 && !slices.Contains(routes, r) {
-				routes = append(routes, r)
-			}
-		}
-	}
-	e.nodeSubnets[n.Name] = routes
-	return routes
+	return slices.DeleteFunc(routes, func(r link.Route) bool {
+		return r.Discards || r.Local || r.Dst.Bits() <= 1 || !slices.ContainsFunc(n.Firewall.ClusterCIDRs, r.Dst.Overlaps)
+	})
 }

@@ -14,26 +14,6 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
-// spreadBits makes spread return 256 addresses at most.
-const spreadBits = 8
-
-// spread returns an address in each of a subnet's equal parts.
-func spread(subnet netip.Prefix) []netip.Addr {
-	base := subnet.Masked().Addr()
-	bits := min(spreadBits, base.BitLen()-subnet.Bits())
-	var addrs []netip.Addr
-	for part := range 1 << bits {
-		raw := base.AsSlice()
-		for i := range bits {
-			at := subnet.Bits() + i
-			raw[at/8] |= byte(part>>(bits-1-i)&1) << (7 - at%8)
-		}
-		addr, _ := netip.AddrFromSlice(raw)
-		addrs = append(addrs, firstIn(netip.PrefixFrom(addr, subnet.Bits()+bits)))
-	}
-	return addrs
-}
-
 // competing returns the main table's routes that overlap a subnet. A table may be too
 // long to read, so it takes the first of each kind, and the route to each container.
 func (e *exam) competing(subnet netip.Prefix, live []*store.Record) []link.Route {
@@ -61,7 +41,7 @@ func (e *exam) overlaps(n *kernel.Network, live []*store.Record) []Finding {
 	if !n.Link.Gateway || n.LAN() {
 		return nil
 	}
-	bridge := traceLink(e.linkCalled(n.HostLink()))
+	bridge := traceLink(e.byName[n.HostLink()])
 	move := remedyFor(n.Network, "give the network another subnet", otherNomadSubnet)
 	var found []Finding
 	for _, subnet := range append(n.Prefixes(false), n.Prefixes(true)...) {
@@ -72,7 +52,7 @@ func (e *exam) overlaps(n *kernel.Network, live []*store.Record) []Finding {
 				continue
 			}
 			route, words := "to "+r.Dst.String(), []string{"ip", "route", "del", r.Dst.String(), "metric", strconv.Itoa(r.Metric)}
-			if by := e.linkAt(r.Index); by != nil && !r.Discards {
+			if by := e.byIndex[r.Index]; by != nil && !r.Discards {
 				route, words = route+" by "+by.Attrs().Name, append(words, "dev", by.Attrs().Name)
 			}
 			f := Finding{
@@ -97,7 +77,7 @@ func isCluster(n *kernel.Network, dst netip.Prefix) bool {
 // detours finds the packets to containers that policy routing takes away from their bridge:
 // all of them, or else the host's own to published ports. Its caller has found the main table right.
 func (e *exam) detours(n *kernel.Network, live []*store.Record) []Finding {
-	bridge := traceLink(e.linkCalled(n.HostLink()))
+	bridge := traceLink(e.byName[n.HostLink()])
 	if !n.Link.Gateway || n.LAN() || bridge.Index == 0 {
 		return nil
 	}
@@ -118,7 +98,7 @@ func (e *exam) detours(n *kernel.Network, live []*store.Record) []Finding {
 			}
 			for _, x := range e.externalAt(anyAddress(addr)) {
 				own := x.prefix.Addr()
-				fromOwn := link.Query{Src: netip.AddrPortFrom(e.lookup(towards(own)).Source, 0), Dst: netip.AddrPortFrom(addr, 0)}
+				fromOwn := fromTo(e.lookup(towards(own)).Source, addr)
 				if publishesOn(r, own, anyAddress(own), netip.Addr{}) && e.lookup(fromOwn).Index != bridge.Index {
 					f.Check, f.Effect = routeCheck, "the host cannot reach its own published ports at that address"
 					f.Message = fmt.Sprintf("a routing rule for packets from %s sends those to %s away from bridge %s", own, held.Prefix.Masked(), n.HostLink())

@@ -5,8 +5,13 @@ import (
 	"slices"
 	"strings"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/gangway-cni/gangway/pkg/internal/attach"
 	"github.com/gangway-cni/gangway/pkg/internal/config"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel/nft"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel/overlay"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel/ruleset"
 	"github.com/gangway-cni/gangway/pkg/internal/policy"
 	"github.com/gangway-cni/gangway/pkg/internal/policy/files"
 )
@@ -84,4 +89,52 @@ func describePeer(peer policy.Peer) string {
 		return fmt.Sprintf("%s except %v", peer.CIDR, peer.Except)
 	}
 	return peer.CIDR.String()
+}
+
+// hasNetworkPolicy reports whether the agent enforces that here.
+func (e *exam) hasNetworkPolicy() bool {
+	table, err := e.host.Ruleset().Table(ruleset.Table{Family: unix.NFPROTO_BRIDGE, Name: overlay.PolicyTable})
+	return !e.failed(err) && table.Exists
+}
+
+// podRules returns the zero value for an attachment that NetworkPolicy does not concern.
+func (e *exam) podRules(a attach.Attachment) policy.VethRules {
+	if a.Life != attach.Alive || a.Busy || a.Network.Bridge == "" || !e.hasNetworkPolicy() {
+		return policy.VethRules{}
+	}
+	rules, err := policy.NewEnforcer(overlay.PolicyTable, nft.New(e.host.Ruleset())).VethRules(a.Name)
+	if e.failed(err) {
+		return policy.VethRules{}
+	}
+	return rules
+}
+
+// closedPods finds the pods that the agent has not given their rules.
+func (e *exam) closedPods(attachments ...attach.Attachment) []Finding {
+	var found []Finding
+	for _, a := range attachments {
+		if e.podRules(a).Unknown {
+			found = append(found, Finding{
+				Check: "network-policy", Severity: Fault, Network: a.Network.Name, Message: fmt.Sprintf("gangway-agent has not applied NetworkPolicy to %s", a),
+				Effect: "it is closed in both directions until then",
+				Remedy: "see that the agent runs on this node and reaches the API server, and that the API server has the pod",
+			})
+		}
+	}
+	return fold(found)
+}
+
+// followNetworkPolicy adds a step for a pod that NetworkPolicy limits. Only the API server has the policies.
+func (e *exam) followNetworkPolicy(path *Path, a attach.Attachment) {
+	found := e.closedPods(a)
+	if e.podRules(a).IngressLimited {
+		found = append(found, Finding{
+			Check: "network-policy", Severity: Note, Network: a.Network.Name, Message: fmt.Sprintf("a NetworkPolicy limits who may connect to %s", a),
+			Effect: "only this node, and the clients that some policy allows, can connect", Remedy: "if a client is refused, read the policies of the pod's namespace",
+			Commands: []string{shell("kubectl", "describe", "networkpolicy", "--namespace", a.Workload.Namespace)},
+		})
+	}
+	if found != nil {
+		path.step("network-policy", "a NetworkPolicy has a say in it", found...)
+	}
 }

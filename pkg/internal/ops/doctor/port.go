@@ -55,7 +55,7 @@ func (p Path) Findings() []Finding {
 // it follows those that the container listens in, or else the first that is
 // published, since Nomad publishes every port in both TCP and UDP.
 func Follow(h *attach.Host, confDirs []string, port uint16, protocol config.Protocol) ([]Path, error) {
-	return steadily(h, confDirs, func(e *exam) []Path { return e.paths(port, protocol) }, func([]Path) bool { return false })
+	return steadily(h, confDirs, func(e *exam) ([]Path, error) { return e.withUnread(e.paths(port, protocol)), nil }, func([]Path) bool { return false })
 }
 
 func (e *exam) paths(port uint16, protocol config.Protocol) []Path {
@@ -67,55 +67,38 @@ func (e *exam) paths(port uint16, protocol config.Protocol) []Path {
 				wanted = append(wanted, p)
 			}
 		}
-		switch {
-		case len(wanted) == 0:
-		case slices.Contains(e.running, a):
-			paths = append(paths, Path{Port: wanted[0].String(), ContainerID: a.ContainerID})
-			paths[len(paths)-1].step("published", "", leftOut(a)...)
-		case a.Life != attach.Alive:
-			gone := absence(a)[0]
-			if gone.Severity = Fault; a.Life == attach.Dead {
-				gone.Effect, gone.Remedy, gone.Commands = "nothing answers on its port", "start the workload again", nil
-			}
-			departed = append(departed, Path{Port: wanted[0].String(), ContainerID: a.ContainerID})
-			departed[len(departed)-1].step("published", "", gone)
-		default:
+		if wanted == nil {
+			continue
+		}
+		stopped := Path{Port: wanted[0].String(), ContainerID: a.ContainerID}
+		switch stopped.step("published", "", e.unavailable(a)...); stopped.Steps[0].Status {
+		case OK:
 			paths = append(paths, e.followAll(a, wanted)...)
+		case Note:
+			paths = append(paths, stopped)
+		case Fault:
+			departed = append(departed, stopped)
 		}
 	}
-	if paths == nil {
-		paths = departed
+	if paths != nil {
+		return paths
 	}
-	if paths == nil {
-		paths = []Path{e.unpublished(port, protocol)}
+	if departed != nil {
+		return departed
 	}
-	if unread := e.unread(); unread != nil {
-		paths[len(paths)-1].step("unread", "some of the host could not be read", unread...)
-	}
-	return paths
+	return []Path{e.unpublished(port, protocol)}
 }
 
-func (e *exam) followAll(a attach.Attachment, ports []config.Port) []Path {
+// followAll follows those of ports that a listens on, or else the first.
+func (e *exam) followAll(a attach.Attachment, ports []config.Port) (paths []Path) {
 	followed := slices.DeleteFunc(slices.Clone(ports), func(p config.Port) bool { return !e.listens(a.Record, p.Protocol, p.ContainerPort) })
 	if len(followed) == 0 {
 		followed = ports[:1]
 	}
-	var paths []Path
 	for _, p := range followed {
 		paths = append(paths, e.follow(a, p)...)
 	}
-	for _, p := range ports {
-		if paths != nil && !slices.Contains(followed, p) {
-			paths[0].Steps[len(paths[0].Steps)-1].noteIdle(p)
-		}
-	}
 	return paths
-}
-
-func (s *Step) noteIdle(p config.Port) {
-	if s.Name == "listener" && s.Message != "" {
-		s.Message += fmt.Sprintf("; %s is published too, with no listener", p)
-	}
 }
 
 // follow returns the path to a, or none if the container's other network serves the port.
@@ -137,7 +120,7 @@ func (e *exam) follow(a attach.Attachment, port config.Port) []Path {
 	flows := e.portFlows(n, ports)
 	arrivals := e.arrivals(ports, flows)
 	if flows == nil {
-		path.step("firewall", "", noClient(r, port.String()))
+		path.step("firewall", "", noClient(r, port.String())...)
 	} else {
 		e.followFirewall(&path, e.obstacles(n, flows))
 	}
@@ -152,19 +135,18 @@ func (e *exam) follow(a attach.Attachment, port config.Port) []Path {
 	if !judged {
 		path.Steps = append(path.Steps, Step{"route", Note, "doctor cannot judge the routes until the faults above are mended", []Finding{}})
 	} else if flows != nil || routing != nil {
+		astray := func(p published) bool { return e.routeLink(towards(p.Target.Addr())) != e.linkOf(n, p.Target.Addr()) }
 		path.step("route", "the host has its route to the container, and back to the client", slices.DeleteFunc(routing, func(f Finding) bool {
-			return f.Check == "overlap" && !e.astray(n, ports)
+			return f.Check == "overlap" && !slices.ContainsFunc(ports, astray)
 		})...)
 	}
-	e.followInside(&path, r, arrivals, slices.Concat(e.inside(r), e.waysBack(flows), e.mtu(n, []attach.Attachment{a})))
+	e.followInside(&path, r, arrivals, e.inside(r, flows...))
 	return []Path{path}
 }
 
-func noClient(r *store.Record, ports ...string) Finding {
-	f := unjudged("no-client", fmt.Sprintf("doctor knows of no other machine that may connect to %s, so it judged no firewall and no route", some(ports)),
-		"a fault there would go unseen", "name a client, as in `gangway doctor --from ADDRESS --to ADDRESS:PORT`")
-	f.Network = r.Network.Name
-	return f
+func noClient(r *store.Record, ports ...string) []Finding {
+	return about(r.Network.Name, unjudged("no-client", fmt.Sprintf("doctor knows of no other machine that may connect to %s, so it judged no firewall and no route", some(ports)),
+		"a fault there would go unseen", "name a client, as in `gangway doctor --from ADDRESS --to ADDRESS:PORT`"))
 }
 
 // hostAddress checks that a port published on one address can be reached there.

@@ -85,12 +85,11 @@ func ofAnyBut(f drift.Fault, records []*store.Record) bool {
 // routeFaults judges the kernel's routes for both directions of t.
 func (e *exam) routeFaults(t *trip) []Finding {
 	for _, l := range []*leg{&t.forth, &t.back} {
-		f, wrong := e.routeFault(l)
 		if _, sure := l.Mark(); !sure && !l.Bridged && e.routesByMark(l.Dst.Addr().Is6()) {
 			return []Finding{unjudged(routeCheck, "a routing rule goes by packets' marks, and a firewall rule sets a mark that doctor cannot work out",
 				fmt.Sprintf("packets to %s may take another route than they should", l.Dst.Addr()), "see `ip rule`, and watch the packets with `tcpdump -ni any`")}
 		}
-		if wrong {
+		if f, wrong := e.routeFault(l); wrong {
 			return []Finding{f}
 		}
 	}
@@ -104,7 +103,7 @@ func (e *exam) routesByMark(ipv6 bool) bool {
 }
 
 func (e *exam) routeFault(l *leg) (f Finding, wrong bool) {
-	out := e.linkAt(l.route.Index)
+	out := e.byIndex[l.route.Index]
 	f = Finding{Check: routeCheck, Severity: Fault, Effect: "those packets are lost"}
 	switch {
 	case l.route.Index != l.Out.Index && e.lacksGateway(l):
@@ -165,7 +164,7 @@ func (e *exam) refusal(l *leg) Finding {
 		f.Commands = []string{shell("sysctl", "-w", "net/"+string(forwarding)+"="+link.ForwardingOn())}
 	case filter == "1" && reverse.Index != l.In.Index && !reverse.Discards:
 		f.Check = "rp-filter"
-		f.Message = fmt.Sprintf("rp_filter drops %s: they come in by %s, and the host routes that source by %s", l, l.In.Name, traceLink(e.linkAt(reverse.Index)).Name)
+		f.Message = fmt.Sprintf("rp_filter drops %s: they come in by %s, and the host routes that source by %s", l, l.In.Name, traceLink(e.byIndex[reverse.Index]).Name)
 		f.Remedy = fmt.Sprintf("correct the route, or make the filter of %s loose and keep that in /etc/sysctl.d", l.In.Name)
 		f.Commands = []string{shell("sysctl", "-w", "net/"+string(setting(l.In.Name, "rp_filter"))+"=2")}
 	case filter > "0":
@@ -177,9 +176,9 @@ func (e *exam) refusal(l *leg) Finding {
 // wrongWayBack judges replies that leave by another link than their client came in by.
 // That is a fault where the host's own replies know better.
 func (e *exam) wrongWayBack(l *leg) Finding {
-	came, leaves := l.Out, traceLink(e.linkAt(l.route.Index))
+	came, leaves := l.Out, traceLink(e.byIndex[l.route.Index])
 	message := fmt.Sprintf("%s leave by %s, though the connection came in by %s", l, leaves.Name, came.Name)
-	aim := cmp.Or(l.Published.Addr(), e.addressOn(came, l.Dst.Addr().Is6()))
+	aim := cmp.Or(l.Published.Addr(), e.addressOn(came, l.Dst.Addr().Is6()).Addr())
 	own := link.Query{Src: netip.AddrPortFrom(aim, 0), Dst: l.Dst}
 	ours := e.match(own)
 	if ours.Index != came.Index && !e.isNeighbour(came, l.Dst.Addr()) {

@@ -1,13 +1,14 @@
 package doctor
 
 import (
+	"cmp"
 	"fmt"
-	"net/netip"
 	"slices"
 	"strings"
 
 	"github.com/gangway-cni/gangway/pkg/internal/config"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel"
+	"github.com/gangway-cni/gangway/pkg/internal/kernel/link"
 	"github.com/gangway-cni/gangway/pkg/internal/ops/validate"
 )
 
@@ -20,11 +21,10 @@ func broadcastPorts(n *kernel.Network, ports []published) []Finding {
 			f := unjudged("broadcast", fmt.Sprintf("%s publishes %s, which no DHCP broadcast or multicast reaches", p.owner, p.Port()),
 				"clients get no lease unless a relay sends their requests to the host's own address",
 				"point a DHCP relay at the host, or put the container on a LAN bridge, as docs/links.md describes")
-			f.Network = n.Name
 			found = append(found, f)
 		}
 	}
-	return fold(found)
+	return about(n.Name, fold(found)...)
 }
 
 // outsideCluster finds subnets that the other nodes, given the same clusterCIDRs, do not take for the cluster's.
@@ -48,56 +48,34 @@ func outsideCluster(n *kernel.Network) []Finding {
 	return found
 }
 
-// conflist is the network that a file on disk describes.
-type conflist struct {
-	path string
-	kernel.Network
-}
-
-// readConflists leaves out what is not valid, which is for `gangway validate`.
-func readConflists(dirs []string) []conflist {
-	var all []conflist
-	for _, dir := range dirs {
-		paths, _ := validate.ConfFiles(dir) // a host has the folders of its own runtime alone
-		for _, path := range paths {
-			c := conflist{path: path}
-			file, err := validate.Read(c.path)
-			if err != nil || file.Err() != nil || !validate.Loaded(c.path) {
-				continue
-			}
-			for _, entry := range file.Entries {
-				if entry.Request == nil {
-					continue
-				}
-				if c.Name == "" {
-					c.Network.Network = entry.Request.Network
-				}
-				c.Network.Network = c.Merge(entry.Request.Network)
-				for _, r := range slices.Concat(entry.Request.IPAM.Ranges...) {
-					c.Subnets = append(c.Subnets, kernel.Subnet{Prefix: r.Subnet})
-				}
-			}
-			all = append(all, c)
+// networkIn returns the network that a file describes.
+func networkIn(file *validate.File) *kernel.Network {
+	n := &kernel.Network{}
+	for _, entry := range file.Entries {
+		if r := entry.Request; r != nil {
+			n.Name, n.Bridge = cmp.Or(n.Name, r.Network.Name), cmp.Or(n.Bridge, r.Network.Bridge)
+			n.Network, n.Ranges = n.Merge(r.Network), append(n.Ranges, slices.Concat(r.IPAM.Ranges...)...)
 		}
 	}
-	return all
+	return n
 }
 
 // unapplied finds a network that runs as none of the files of its name describes it.
 func (e *exam) unapplied(n *kernel.Network) []Finding {
 	var found []Finding
-	for _, c := range e.conflists {
-		if c.Name != n.Name {
+	for _, file := range e.conflists {
+		described := networkIn(file)
+		if described.Name != n.Name || file.Err() != nil { // which is for `gangway validate`
 			continue
 		}
-		changed := differences(&c.Network, n)
+		changed := differences(described, n)
 		if changed == nil {
 			return nil
 		}
 		found = append(found, Finding{
-			Check: "conflist", Severity: Fault, Network: n.Name, Message: fmt.Sprintf("network %s is not running as %s describes it", n.Name, c.path), Details: changed,
+			Check: "conflist", Severity: Fault, Network: n.Name, Message: fmt.Sprintf("network %s is not running as %s describes it", n.Name, file.Path), Details: changed,
 			Effect: "traffic that the file allows may be dropped, and traffic that it forbids may pass",
-			Remedy: "start a container on the network, or apply the file now", Commands: []string{shell("gangway", "repair", "--conflist", c.path)},
+			Remedy: "start a container on the network, or apply the file now", Commands: []string{shell("gangway", "repair", "--conflist", file.Path)},
 		})
 	}
 	return found
@@ -105,15 +83,6 @@ func (e *exam) unapplied(n *kernel.Network) []Finding {
 
 // differences compares the settings that decide where traffic goes, in the sections that both networks have.
 func differences(file, running *kernel.Network) []string {
-	subnets := func(n *kernel.Network) any {
-		var current []netip.Prefix
-		for _, s := range n.Subnets {
-			if !s.Retired {
-				current = append(current, s.Prefix)
-			}
-		}
-		return listOf(current)
-	}
 	var changed []string
 	compare := func(part config.Parts, key string, value func(*kernel.Network) any) {
 		want, have := fmt.Sprint(value(file)), fmt.Sprint(value(running))
@@ -121,8 +90,11 @@ func differences(file, running *kernel.Network) []string {
 			changed = append(changed, fmt.Sprintf("%s: the file has %q, and the host %q", key, want, have))
 		}
 	}
-	if file.Subnets != nil && running.Ranges != nil {
-		compare(config.PartLink, "subnets", subnets)
+	if file.Ranges != nil && running.Ranges != nil {
+		compare(config.PartLink, "subnets", func(n *kernel.Network) any {
+			current := kernel.Network{Subnets: kernel.SubnetsIn([]config.RangeSet{n.Ranges})}
+			return listOf(append(current.Prefixes(false), current.Prefixes(true)...))
+		})
 	}
 	compare(config.PartLink, "bridge", func(n *kernel.Network) any { return n.Bridge })
 	compare(config.PartLink, "isGateway", func(n *kernel.Network) any { return n.Link.Gateway })
@@ -163,3 +135,59 @@ func remedyFor(network config.Network, usual, builtIn string) string {
 }
 
 const otherNomadSubnet = "drain the client, and set bridge_network_subnet in Nomad's client block to another subnet"
+
+// snatAddresses checks that the host still has the addresses that n's egress takes.
+func (e *exam) snatAddresses(n *kernel.Network) []Finding {
+	var found []Finding
+	for _, addr := range n.Egress.SNATAddresses {
+		if len(n.Prefixes(addr.Is6())) > 0 && !slices.ContainsFunc(e.addresses, func(a link.Address) bool { return a.Prefix.Addr() == addr }) {
+			found = append(found, Finding{
+				Check: "snat-address", Severity: Fault, Network: n.Name,
+				Message: fmt.Sprintf("snatAddresses has %s, which the host does not have", addr),
+				Effect:  "replies to the containers' egress do not come back",
+				Remedy:  "give the host that address again, or change snatAddresses",
+			})
+		}
+	}
+	return found
+}
+
+// conditions says which clients n's conditions leave to ports.
+func conditions(n *kernel.Network, ports []published) []Finding {
+	var found []Finding
+	for _, p := range ports {
+		key, ipv6 := "conditionsV4", p.Target.Addr().Is6()
+		if ipv6 {
+			key = "conditionsV6"
+		}
+		c := n.Publish.Conditions(ipv6)
+		if !c.Any() {
+			continue
+		}
+		f := Finding{
+			Check: "conditions", Severity: Note, Network: n.Name, Message: fmt.Sprintf("%s keeps the port to packets %s", key, describeConditions(c)),
+			Effect: "other packets go to the host itself", Remedy: "change " + key + " if the client is not among those",
+		}
+		if host := p.Host.Addr(); !host.IsUnspecified() && !c.Destination.Holds(host) {
+			f.Severity, f.Effect = Fault, fmt.Sprintf("nobody can connect, since the port is published on %s", host)
+		}
+		found = append(found, f)
+	}
+	return found
+}
+
+func describeConditions(c config.Conditions) string {
+	var parts []string
+	add := func(not bool, how, values string) {
+		if not {
+			how = "not " + how
+		}
+		if values != "" {
+			parts = append(parts, how+" "+values)
+		}
+	}
+	add(c.Source.Not, "from", listOf(c.Source.CIDRs))
+	add(c.Destination.Not, "to", listOf(c.Destination.CIDRs))
+	add(c.NotLink, "by", c.Link)
+	return strings.Join(parts, " and ")
+}

@@ -3,7 +3,6 @@ package doctor
 import (
 	"fmt"
 	"net/netip"
-	"strings"
 
 	"github.com/gangway-cni/gangway/pkg/internal/config"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/link"
@@ -17,24 +16,22 @@ var loopback = trace.Link{Name: "lo", Index: link.LoopbackIndex}
 // host: other machines' first, then the host's own.
 func (e *exam) redirects(protocol config.Protocol, host netip.AddrPort, priority int32) []trace.Verdict {
 	var verdicts []trace.Verdict
-	try := func(hook trace.Hook, p trace.Packet, from, to netip.Addr) {
-		p.Protocol, p.Src, p.Dst, p.ToHost = protocol, netip.AddrPortFrom(from, clientPort), netip.AddrPortFrom(to, host.Port()), true
+	try := func(hook trace.Hook, p trace.Packet) {
 		if v := e.tracer.DNAT(hook, p, priority); v != nil {
 			verdicts = append(verdicts, *v)
 		}
 	}
-	external := e.externalAt(host.Addr())
-	for _, x := range external {
+	own := host.Addr()
+	for _, x := range e.externalAt(own) {
 		for _, peer := range x.peers {
-			try(trace.Prerouting, trace.Packet{In: x.link}, peer, x.prefix.Addr())
+			try(trace.Prerouting, x.packet(protocol, peer, host.Port()))
+		}
+		if own.IsUnspecified() {
+			own = x.prefix.Addr()
 		}
 	}
-	own := host.Addr()
-	if len(external) > 0 {
-		own = external[0].prefix.Addr()
-	}
 	if !own.IsUnspecified() {
-		try(trace.Output, trace.Packet{Out: loopback, FromHost: true}, own, own)
+		try(trace.Output, trace.Packet{Protocol: protocol, Src: netip.AddrPortFrom(own, clientPort), Dst: netip.AddrPortFrom(own, host.Port()), Out: loopback, FromHost: true, ToHost: true})
 	}
 	return verdicts
 }
@@ -78,13 +75,12 @@ func isService(v trace.Verdict) bool { return passes(v, "KUBE-") || v.Table.Name
 
 // redirection says whose DNAT v is, and where it leads.
 func redirection(v trace.Verdict) string {
-	var text strings.Builder
+	text := locate(v)
 	if isService(v) {
-		text.WriteString("a Kubernetes Service, through ")
+		text = "a Kubernetes Service, through " + text
 	}
-	text.WriteString(locate(v))
 	if v.To != "" && v.Table.Program == "" {
-		text.WriteString(", which sends it to " + v.To)
+		text += ", which sends it to " + v.To
 	}
-	return text.String()
+	return text
 }

@@ -13,7 +13,7 @@ import (
 
 // fromAddress starts at the host, or at another machine.
 func (c *connection) fromAddress(from end) (arrives bool) {
-	p, addr := &c.first, from.addr
+	p, addr := &c.first, from.addressFor(c.first.Dst.Addr())
 	p.Src, p.FromHost = netip.AddrPortFrom(addr, clientPort), c.isOwn(addr)
 	if p.FromHost {
 		c.step("source", "it starts on the host")
@@ -34,7 +34,7 @@ func (c *connection) fromAddress(from end) (arrives bool) {
 // entrance returns the link by which another machine's packets are taken to come in: the one
 // whose subnet or tunnel it is in, else the one with the address that it aims at, else its route's.
 func (e *exam) entrance(client, aim netip.Addr) trace.Link {
-	routed := traceLink(e.linkAt(e.lookup(towards(client)).Index))
+	routed := e.routeLink(towards(client))
 	if e.isNeighbour(routed, client) {
 		return routed
 	}
@@ -56,23 +56,23 @@ func (c *connection) fromContainer(from end) (leaves bool) {
 	var route link.Route
 	var by trace.Link
 	var found []Finding
-	entered := c.within(r, func(sandbox *link.Sandbox, tracer *trace.Tracer) (err error) {
-		route, err = sandbox.Lookup(link.Query{Protocol: p.Protocol, Src: netip.AddrPortFrom(from.addr, clientPort), Dst: p.Dst})
-		if err != nil || route.Discards {
-			return err
+	entered := c.within(r, func(in container) {
+		var err error
+		route, err = in.sandbox.Lookup(link.Query{Protocol: p.Protocol, Src: netip.AddrPortFrom(from.addr, clientPort), Dst: p.Dst})
+		if c.failed(err) || route.Discards {
+			return
 		}
-		by, p.Src = trace.Link{Name: sandbox.Name(route.Index), Index: route.Index}, netip.AddrPortFrom(cmp.Or(from.addr, route.Source), clientPort)
+		by, p.Src = trace.Link{Name: in.sandbox.Name(route.Index), Index: route.Index}, netip.AddrPortFrom(cmp.Or(from.addr, route.Source), clientPort)
 		own := trace.Packet{Protocol: p.Protocol, Src: p.Src, Dst: p.Dst, Out: by, FromHost: true}
-		if proxy := tracer.DNAT(trace.Output, own, math.MaxInt32); proxy != nil {
+		if proxy := in.tracer.DNAT(trace.Output, own, math.MaxInt32); proxy != nil {
 			found = append(found, unjudged("dnat", "the container redirects it, by "+redirection(*proxy), "the later steps hold only if it is passed on as it is", "see the logs of the container's proxy"))
 		}
-		found = append(found, ownFirewall(r, tracer, own)...)
-		return nil
+		found = append(found, in.drops(own)...)
 	})
 	c.client = c.holder(p.Src.Addr())
 	switch {
 	case !entered:
-		c.step("source", "", outOfReach(r))
+		c.step("source", "", outOfReach(r)...)
 	case route.Discards:
 		f := noWayOut(r, p.Dst.Addr())
 		f.Severity = Fault

@@ -57,17 +57,6 @@ func drifted(faults []drift.Fault) []Finding {
 	return fold(found)
 }
 
-// departed reports the attachments whose containers are not here.
-func (e *exam) departed() []Finding {
-	var found []Finding
-	for _, a := range e.view.Attachments {
-		if !a.InDocker() || a.Life == attach.Elsewhere { // dockerJobs has the others
-			found = append(found, absence(a)...)
-		}
-	}
-	return fold(found)
-}
-
 func absence(a attach.Attachment) []Finding {
 	f := Finding{Severity: Note, Network: a.Network.Name}
 	switch {
@@ -115,13 +104,14 @@ func (e *exam) enter(r *store.Record, visit func(*link.Sandbox) error) bool {
 	return !e.failed(visit(sandbox))
 }
 
-// inside checks the container's own end of the link.
-func (e *exam) inside(r *store.Record) []Finding {
-	if !r.Parts.Has(config.PartLink) {
-		return nil
-	}
+// inside checks the container's own end of the link, its MTU, and its routes for those of flows that are r's.
+func (e *exam) inside(r *store.Record, flows ...flow) []Finding {
 	var found []Finding
 	e.enter(r, func(sandbox *link.Sandbox) error {
+		found = append(e.containerRoutes(sandbox, r, flows), e.mtu(sandbox, r, flows)...)
+		if !r.Parts.Has(config.PartLink) {
+			return nil
+		}
 		faults, err := e.host.Links().VerifyInside(&r.Attachment, sandbox, r.Routes)
 		for _, fault := range faults {
 			f := Finding{

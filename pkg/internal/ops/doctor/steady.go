@@ -24,7 +24,7 @@ const (
 
 // steadily returns the result of examine on attachments that did not change while it
 // ran. healthy says that a result needs no second look.
-func steadily[T any](h *attach.Host, confDirs []string, examine func(*exam) T, healthy func(T) bool) (result T, err error) {
+func steadily[T any](h *attach.Host, confDirs []string, examine func(*exam) (T, error), healthy func(T) bool) (result T, err error) {
 	first, err := h.View()
 	if err != nil {
 		return result, err
@@ -43,8 +43,8 @@ func steadily[T any](h *attach.Host, confDirs []string, examine func(*exam) T, h
 		if err != nil {
 			return result, err
 		}
-		if result = examine(e); healthy(result) || round == mostExams {
-			return result, nil
+		if result, err = examine(e); err != nil || healthy(result) || round == mostExams {
+			return result, err
 		}
 		after, err := h.View()
 		if err != nil || len(resting(after, view)) == len(view.Attachments) && sameNetworks(after, view) {
@@ -59,8 +59,7 @@ func leftOut(running ...attach.Attachment) []Finding {
 	var found []Finding
 	for _, a := range running {
 		f := unjudged("running", fmt.Sprintf("an ADD, CHECK or DEL of %s was running", a), "it was not examined", "run doctor again")
-		f.Network = a.Network.Name
-		found = append(found, f)
+		found = append(found, about(a.Network.Name, f)...)
 	}
 	return fold(found)
 }

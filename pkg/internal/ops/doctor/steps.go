@@ -6,6 +6,7 @@ import (
 	"net/netip"
 	"slices"
 
+	"github.com/gangway-cni/gangway/pkg/internal/attach"
 	"github.com/gangway-cni/gangway/pkg/internal/drift"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel"
 	"github.com/gangway-cni/gangway/pkg/internal/model"
@@ -22,21 +23,35 @@ func (e *exam) networkOf(r *store.Record) *kernel.Network {
 	return &kernel.Network{Network: r.Network}
 }
 
+// unavailable says why nothing can be followed to or from a, or returns nil.
+func (e *exam) unavailable(a attach.Attachment) []Finding {
+	if slices.Contains(e.running, a) {
+		return leftOut(a)
+	}
+	if a.Life == attach.Alive {
+		return nil
+	}
+	gone := absence(a)
+	if gone[0].Severity = Fault; a.Life == attach.Dead {
+		gone[0].Effect, gone[0].Remedy, gone[0].Commands = "nothing answers on its ports, and it opens no connection", "start the workload again", nil
+	}
+	return gone
+}
+
+func (e *exam) withUnread(paths []Path) []Path {
+	if unread := e.unread(); unread != nil {
+		paths[len(paths)-1].step("unread", "some of the host could not be read", unread...)
+	}
+	return paths
+}
+
 // followRules adds what is wrong with gangway's own work for records.
 func (e *exam) followRules(path *Path, records ...*store.Record) {
 	found := drifted(slices.DeleteFunc(slices.Clone(e.drift), func(f drift.Fault) bool {
 		concerns := f.Network == "" || slices.ContainsFunc(records, func(r *store.Record) bool { return r.Network.Name == f.Network })
 		return f.Minor || f.Piece == drift.Lease || f.Piece == drift.Record || !concerns || ofAnyBut(f, records)
 	}))
-	// These may be why the path ends, but the later steps judge that by what is running.
-	for _, r := range records {
-		n := e.networkOf(r)
-		for _, f := range append(e.unapplied(n), outsideCluster(n)...) {
-			f.Severity = Note
-			found = append(found, f)
-		}
-	}
-	path.step("rules", "gangway's rules, links and sysctls are in place", append(fold(found), conntrackTable()...)...)
+	path.step("rules", "gangway's rules, links and sysctls are in place", append(found, conntrackTable()...)...)
 }
 
 func (e *exam) followFirewall(path *Path, drops []Finding) {
@@ -47,13 +62,6 @@ func (e *exam) followFirewall(path *Path, drops []Finding) {
 	} else {
 		path.step("firewall", "", drops...)
 	}
-}
-
-// astray reports whether the host would send the traffic of any of ports by another link than n's.
-func (e *exam) astray(n *kernel.Network, ports []published) bool {
-	return slices.ContainsFunc(ports, func(p published) bool {
-		return e.lookup(towards(p.Target.Addr())).Index != e.linkOf(n, p.Target.Addr()).Index
-	})
 }
 
 // arrivals returns a first packet for each of ports as it leaves the host: another
@@ -78,7 +86,7 @@ func (e *exam) closedFlows(n *kernel.Network, flows []flow) []Finding {
 		return nil // the rules that drop may be someone else's
 	}
 	closed := slices.DeleteFunc(slices.Clone(flows), func(f flow) bool {
-		return f.kind == fromPeers || slices.ContainsFunc(f.samples, func(t *trip) bool { return len(t.forth.dropsBy(true)) == 0 })
+		return f.kind == fromPeers || slices.ContainsFunc(f.samples, func(t *trip) bool { return len(ownedBy(true, t.forth.drops)) == 0 })
 	})
 	if len(closed) == 0 {
 		return nil

@@ -2,12 +2,16 @@ package doctor
 
 import (
 	"fmt"
+	"net/netip"
 	"slices"
+	"strings"
 
+	"github.com/gangway-cni/gangway/pkg/internal/config"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/link"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nat"
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nft"
+	"github.com/gangway-cni/gangway/pkg/internal/ops/trace"
 )
 
 // refusedTransit names the step that a program needs if it counts on the host to route for it.
@@ -39,3 +43,39 @@ func (e *exam) refusedTransit() []Finding {
 	}
 	return found
 }
+
+// transit finds pairs of the host's other links between which it forwards, as someone has asked it to.
+func (e *exam) transit() []Finding {
+	var pairs, elements []string
+	for _, from := range e.external {
+		ipv6 := from.prefix.Addr().Is6()
+		routes := slices.ContainsFunc(e.view.Networks, func(n *kernel.Network) bool { return n.Forwards(ipv6) && n.Transit(ipv6).All })
+		if !routes || from.isTunnel() {
+			continue
+		}
+		for _, to := range e.externalAt(anyAddress(from.prefix.Addr())) {
+			sample := trace.Packet{
+				Protocol: config.TCP, Src: netip.AddrPortFrom(from.peers[0], clientPort), Dst: netip.AddrPortFrom(to.peers[0], httpsPort), In: from.link, Out: to.link,
+			}
+			if from.link != to.link && !to.isTunnel() && !stops(e.travel(sample).forth.drops) {
+				pairs = appendNew(pairs, from.link.Name+" to "+to.link.Name)
+				elements = appendNew(elements, fmt.Sprintf("%q . %q", from.link.Name, to.link.Name))
+			}
+		}
+	}
+	if pairs == nil {
+		return nil
+	}
+	return []Finding{{
+		Check: "router", Severity: Note, Message: "forwarding is on for the whole host, and no firewall keeps it from routing " + some(pairs),
+		Effect: "a machine on one of those networks can reach the other through this host",
+		Remedy: "if it is not meant to be a router, drop that traffic, and save the rule with the host's own",
+		Commands: []string{
+			shell("nft", "add table inet no_transit { chain forward { type filter hook forward priority filter; }; }"),
+			shell("nft", fmt.Sprintf("add rule inet no_transit forward iifname . oifname { %s } ct state new ct status & dnat == 0 drop", strings.Join(elements, ", "))),
+		},
+	}}
+}
+
+// isTunnel holds for the link of a VPN or an overlay, which is there to be routed to.
+func (x externalAddress) isTunnel() bool { return !x.uplink && x.prefix.IsSingleIP() }

@@ -78,7 +78,7 @@ func (e *exam) pass(p trace.Packet) leg {
 		l.route = e.lookup(queryOf(&l.Packet))
 	}
 	if l.Out.Index == 0 && !l.ToHost {
-		l.Out = traceLink(e.linkAt(l.route.Index))
+		l.Out = traceLink(e.byIndex[l.route.Index])
 	}
 	switch {
 	case l.ToHost && l.FromHost:
@@ -112,7 +112,7 @@ func (e *exam) socketLink(p trace.Packet) trace.Link {
 		return p.Out
 	}
 	p.Dst = aimed
-	return traceLink(e.linkAt(e.lookup(queryOf(&p)).Index))
+	return e.routeLink(queryOf(&p))
 }
 
 // masquerade applies any SNAT to a first packet.
@@ -122,7 +122,7 @@ func (e *exam) masquerade(p *trace.Packet) {
 	}
 	if v := e.tracer.NAT(trace.Postrouting, p); v != nil {
 		named, _ := netip.ParseAddr(v.To)
-		p.Masquerade = cmp.Or(named, e.lookup(link.Query{Dst: p.Dst, Out: p.Out.Index}).Source, e.addressOn(p.Out, p.Dst.Addr().Is6()))
+		p.Masquerade = cmp.Or(named, e.lookup(link.Query{Dst: p.Dst, Out: p.Out.Index}).Source, e.addressOn(p.Out, p.Dst.Addr().Is6()).Addr())
 	}
 }
 
@@ -155,9 +155,18 @@ func (e *exam) filters(bridge string, ipv6 bool) bool {
 	return on
 }
 
+func fromTo(src, dst netip.Addr) link.Query {
+	return link.Query{Src: netip.AddrPortFrom(src, 0), Dst: netip.AddrPortFrom(dst, 0)}
+}
+
 func towards(addr netip.Addr) link.Query { return link.Query{Dst: netip.AddrPortFrom(addr, 0)} }
 
-// dropsBy returns the verdicts of gangway's own tables, or those of other programs'.
-func (l *leg) dropsBy(own bool) []trace.Verdict {
-	return slices.DeleteFunc(slices.Clone(l.drops), func(v trace.Verdict) bool { return v.Table.Own != own })
+// ownedBy returns the verdicts of gangway's own tables, or those of other programs'.
+func ownedBy(gangway bool, verdicts []trace.Verdict) []trace.Verdict {
+	return slices.DeleteFunc(slices.Clone(verdicts), func(v trace.Verdict) bool { return v.Table.Own != gangway })
+}
+
+// stops reports whether any of verdicts surely drops its packet.
+func stops(verdicts []trace.Verdict) bool {
+	return slices.ContainsFunc(verdicts, func(v trace.Verdict) bool { return !v.Unsure })
 }

@@ -11,57 +11,24 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/store"
 )
 
-// waysBack checks the routes that each container has for its flows.
-func (e *exam) waysBack(flows []flow) []Finding {
-	type pair struct {
-		own, peer netip.Addr
-		client    bool
-	}
-	seen, pending := map[pair]bool{}, map[*store.Record][]func(*link.Sandbox) []Finding{}
-	var owners []*store.Record
+// containerRoutes checks the routes that r has for its own among flows.
+func (e *exam) containerRoutes(sandbox *link.Sandbox, r *store.Record, flows []flow) (found []Finding) {
 	for _, f := range flows {
+		if f.owner != r || !f.routed {
+			continue
+		}
 		for _, t := range f.samples {
-			p, key := &t.forth.Packet, pair{t.forth.Dst.Addr(), t.forth.Client().Addr(), false}
-			if f.kind == egress {
-				key = pair{p.Src.Addr(), p.Dst.Addr(), true}
+			if p := &t.forth.Packet; f.kind != egress {
+				found = append(found, e.wayBack(sandbox, r, p)...)
+			} else if route, err := sandbox.Lookup(link.Query{Protocol: p.Protocol, Dst: p.Dst}); !e.failed(err) && route.Discards {
+				found = append(found, noWayOut(r, p.Dst.Addr()))
 			}
-			if f.owner == nil || !f.routed || seen[key] {
-				continue
-			}
-			seen[key] = true
-			if pending[f.owner] == nil {
-				owners = append(owners, f.owner)
-			}
-			pending[f.owner] = append(pending[f.owner], func(s *link.Sandbox) []Finding {
-				if key.client {
-					return e.wayOut(s, f.owner, p)
-				}
-				return e.wayBack(s, f.owner, p)
-			})
 		}
 	}
-	var found []Finding
-	for _, r := range owners {
-		e.enter(r, func(sandbox *link.Sandbox) error {
-			for _, check := range pending[r] {
-				found = append(found, check(sandbox)...)
-			}
-			return nil
-		})
-	}
-	return fold(found)
+	return found
 }
 
 const addRoute = `set "isDefaultGateway": true in the conflist, or add those addresses to ipam.routes, and restart the container`
-
-// wayOut checks that r has a route for the first packet p, by any of its links.
-func (e *exam) wayOut(sandbox *link.Sandbox, r *store.Record, p *trace.Packet) []Finding {
-	route, err := sandbox.Lookup(link.Query{Protocol: p.Protocol, Dst: p.Dst})
-	if e.failed(err) || !route.Discards {
-		return nil
-	}
-	return []Finding{noWayOut(r, p.Dst.Addr())}
-}
 
 // noWayOut is a note for a container that was given no default route.
 func noWayOut(r *store.Record, to netip.Addr) Finding {
@@ -117,7 +84,7 @@ func (e *exam) returnsBy(sandbox *link.Sandbox, r *store.Record, p *trace.Packet
 		return false
 	}
 	reply := p.Answer()
-	reply.In = traceLink(e.linkAt(e.addresses[gateway].Index))
+	reply.In = traceLink(e.byIndex[e.addresses[gateway].Index])
 	back := e.pass(reply)
-	return !back.route.Discards && !slices.ContainsFunc(back.drops, func(v trace.Verdict) bool { return !v.Unsure })
+	return !back.route.Discards && !stops(back.drops)
 }

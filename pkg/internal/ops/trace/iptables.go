@@ -111,10 +111,8 @@ func compile(place Place, r iptables.Rule, toChain bool) rule {
 // setMark does what a MARK or a CONNMARK does.
 func setMark(p *Packet, r iptables.Rule, matched truth) {
 	mask := func(option string) uint32 {
-		if value, _ := maskedMark(r.Value(option)); r.Value(option) != "" {
-			return value
-		}
-		return math.MaxUint32
+		value, _ := maskedMark(cmp.Or(r.Value(option), allBits))
+		return value
 	}
 	set := func(m *mark, from mark, cleared uint32) {
 		unknown := from.unsure || m.unsure && cleared != math.MaxUint32
@@ -164,7 +162,7 @@ func matches(module string, o iptables.Option, p *Packet) truth {
 	switch o.Name {
 	case "-m": // the module's own options decide, if it has any
 		return max(unsure, truthOf(value != "socket"))
-	case "--comment", "--limit", "--limit-burst":
+	case "--comment", "--limit", "--limit-burst", "--nfacct-name":
 		return yes
 	case "--validmark", "--loose", "--accept-local": // rpfilter's, which the packet passes
 		return yes
@@ -172,8 +170,6 @@ func matches(module string, o iptables.Option, p *Packet) truth {
 		return no
 	case "--physdev-is-bridged", "--physdev-is-out":
 		return truthOf(p.Bridged)
-	case "--nfacct-name":
-		return yes
 	case "--pkt-type":
 		return truthOf(value == "unicast" && !p.multicast() || value == "multicast" && p.multicast())
 	case "--tcp-flags":
@@ -289,12 +285,11 @@ func typeMatches(types string, local bool) truth {
 	return truthOf(strings.Contains(types, "UNICAST"))
 }
 
+const allBits = "0xffffffff"
+
 func maskedMark(text string) (value, mask uint32) {
-	before, after, masked := strings.Cut(text, "/")
+	before, after, _ := strings.Cut(text, "/")
 	v, _ := strconv.ParseUint(before, 0, 32)
-	m, _ := strconv.ParseUint(after, 0, 32)
-	if !masked {
-		m = 1<<32 - 1
-	}
+	m, _ := strconv.ParseUint(cmp.Or(after, allBits), 0, 32)
 	return uint32(v), uint32(m)
 }

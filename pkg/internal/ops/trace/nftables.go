@@ -35,7 +35,7 @@ func (n *native) rules(chain string) []rule {
 		return rules
 	}
 	found, err := n.reader.Rules(n.table, chain)
-	n.tracer.err = cmp.Or(n.tracer.err, err)
+	n.tracer.Err = cmp.Or(n.tracer.Err, err)
 	for i, r := range found {
 		rules = append(rules, rule{
 			Place{Chain: chain, Number: i + 1, Handle: r.Handle, Comment: r.Comment},
@@ -63,7 +63,7 @@ func (n *native) element(set string, key []byte) nlquery.Attrs {
 			Nest(unix.NFTA_SET_ELEM_LIST_ELEMENTS, nlquery.Attrs{}.Nest(unix.NFTA_LIST_ELEM, query)))
 		// A kernel from before catch-all elements refuses the second query.
 		if err != nil && query.Get(unix.NFTA_SET_ELEM_KEY) != nil {
-			n.tracer.err = cmp.Or(n.tracer.err, fmt.Errorf("look in set %s of table %s: %w", set, n.table, err))
+			n.tracer.Err = cmp.Or(n.tracer.Err, fmt.Errorf("look in set %s of table %s: %w", set, n.table, err))
 		}
 		found = nlquery.NetfilterAttrs(reply).Get(unix.NFTA_SET_ELEM_LIST_ELEMENTS, unix.NFTA_LIST_ELEM)
 		if found != nil {
@@ -79,7 +79,7 @@ func (n *native) keyLength(set string) int {
 	id := [2]string{set}
 	if _, asked := n.elements[id]; !asked {
 		reply, err := n.reader.Get(ruleset.Message(unix.NFT_MSG_GETSET), n.table.Request().PutText(unix.NFTA_SET_NAME, set))
-		n.tracer.err = cmp.Or(n.tracer.err, err)
+		n.tracer.Err = cmp.Or(n.tracer.Err, err)
 		n.elements[id] = nlquery.NetfilterAttrs(reply)
 	}
 	return bounded(n.elements[id].Get(unix.NFTA_SET_KEY_LEN))

@@ -149,7 +149,8 @@ type Tracer struct {
 	bases []base
 	// Unread says why each table that is left out could not be read.
 	Unread []error
-	err    error
+	// Err is the first failure to read a rule or a set. Verdicts count only if it is nil.
+	Err error
 }
 
 // New finds the base chains of the calling thread's namespace. own names gangway's
@@ -203,13 +204,10 @@ func (t *Tracer) noteFrameFilter(reader ruleset.Reader, c ruleset.Chain) {
 		return // the reference's macspoofchk drops only forged frames
 	}
 	rules, err := reader.Rules(c.Table, c.Name)
-	t.err = cmp.Or(t.err, err)
+	t.Err = cmp.Or(t.Err, err)
 	if c.Drops || slices.ContainsFunc(rules, func(r ruleset.Rule) bool {
 		return r.Target == "DROP" || r.Target == "REJECT" || r.Jumps && c.Table.Family == unix.NFPROTO_INET
 	}) {
 		t.Unread = append(t.Unread, fmt.Errorf("chain %s of nftables table %s may drop frames, and doctor judges only what IP packets meet", c.Name, c.Table))
 	}
 }
-
-// Err returns the first failure to read a rule or a set. Verdicts count only if it is nil.
-func (t *Tracer) Err() error { return t.err }

@@ -33,6 +33,14 @@ func (t *Tracer) Drops(hook Hook, p *Packet) []Verdict {
 	return verdicts
 }
 
+// LocalDrops is Drops for both hooks of a packet that starts or ends in the namespace.
+func (t *Tracer) LocalDrops(p *Packet) []Verdict {
+	if p.FromHost {
+		return append(t.Drops(Output, p), t.Drops(Postrouting, p)...)
+	}
+	return append(t.Drops(Prerouting, p), t.Drops(Input, p)...)
+}
+
 // DNAT returns the first rule of another program's that would redirect p, in the
 // chains of a hook up to a priority, or nil.
 func (t *Tracer) DNAT(hook Hook, p Packet, priority int32) *Verdict {
