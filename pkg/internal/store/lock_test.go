@@ -6,6 +6,8 @@ import (
 	"sync/atomic"
 	"testing"
 	"time"
+
+	"golang.org/x/sys/unix"
 )
 
 func TestLockAdmitsOneAtATime(t *testing.T) {
@@ -33,7 +35,7 @@ func TestLockAdmitsOneAtATime(t *testing.T) {
 func TestAttachmentsLockApart(t *testing.T) {
 	path := filepath.Join(t.TempDir(), "lock")
 	try := func(name string) *Lock {
-		lock, err := acquire(path, oneByte(name), tryLock)
+		lock, err := acquire(path, oneByte(name, unix.F_WRLCK), tryLock)
 		if err != nil && !IsBusy(err) {
 			t.Fatal(err)
 		}
