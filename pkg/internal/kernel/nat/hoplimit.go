@@ -46,6 +46,8 @@ func (c Cluster) hopLimitChains() []nft.Chain {
 			nft.NewRule("to another client", toKnown, leave(toClient, 0)),
 			nft.NewRule("to anyone", f.Only(), leave(toAnyone, 0)))
 		others = append(others,
+			// Raising it at every turn would keep a packet in a routing loop for ever.
+			nft.NewRule("raised before", f.Only(), f.hopLimit().Between([]byte{offCluster + 1}, []byte{offCluster + toAnyone}), nft.Goto(leavingChain)),
 			nft.NewRule("to another client", toKnown, leave(toClient, offCluster)),
 			nft.NewRule("to an allocation", f.Only(), nft.In(rangesSet(f), f.Dst()), leave(toClient, offCluster)),
 			nft.NewRule("to anyone", f.Only(), leave(toAnyone, offCluster)))

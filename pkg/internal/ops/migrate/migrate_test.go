@@ -135,6 +135,7 @@ func sameSettings(t *testing.T, original *validate.File, migrated []byte) {
 	want.Network.Publish = config.Publish{SNAT: true}
 	want.Interface.BridgeMTUFirst = false // Fold writes the reference's mtu out
 	want.Interface.HearRouters = false    // a difference that Fold reports
+	want.KeepLoopbackResolvers = false    // no container can reach those
 	if firewall := m.request(config.RoleFirewall); firewall != nil {
 		// These two are among the differences that Fold reports.
 		want.Network.Firewall = firewall.Network.Firewall

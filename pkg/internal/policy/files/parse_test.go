@@ -48,7 +48,7 @@ func TestParse(t *testing.T) {
 		if err != nil {
 			t.Fatalf("%s: %v", name, err)
 		}
-		if diff := cmp.Diff(want, set.Model(), cmpopts.EquateComparable(netip.Prefix{})); diff != "" {
+		if diff := cmp.Diff(want, set.Model(), cmpopts.EquateComparable(netip.Prefix{}), cmpopts.IgnoreUnexported(policy.Policy{})); diff != "" {
 			t.Errorf("%s: %s", name, diff)
 		}
 		if got := set.Selecting(Identity{"net", "team-a", "web", "app"}); len(got) != 1 || got[0].Name != "tenants" {
