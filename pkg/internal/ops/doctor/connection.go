@@ -236,9 +236,7 @@ func (c *connection) policyDrops(t *trip) []Finding {
 // arrive adds the steps at the far end.
 func (c *connection) arrive(t *trip) {
 	p := t.forth.Packet
-	at := slices.IndexFunc(c.view.Networks, func(n *kernel.Network) bool {
-		return kernel.InSubnets(n.Subnets, p.Dst.Addr())
-	})
+	at := slices.IndexFunc(c.view.Networks, func(n *kernel.Network) bool { return kernel.InSubnets(n.Subnets, p.Dst.Addr()) })
 	switch remote := remoteAt(c.remotes, p.Dst.Addr()); {
 	case c.server != nil:
 		c.followInside(&c.Path, c.server, []trace.Packet{p}, c.inside(c.server, flow{kind: asked, owner: c.server, routed: true, samples: []*trip{t}}))

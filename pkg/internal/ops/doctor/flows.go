@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"net/netip"
 	"slices"
+	"sync"
 
 	"github.com/gangway-cni/gangway/pkg/internal/attach"
 	"github.com/gangway-cni/gangway/pkg/internal/config"
@@ -33,11 +34,11 @@ type published struct {
 
 // publishedBy leaves out the ports that the rules lead to another attachment of r's container.
 // A runtime asks for them on each network, and one serves.
-func (e *exam) publishedBy(r *store.Record) []published {
-	var all []published
+func (e *exam) publishedBy(r *store.Record) (all []published) {
+	hasAnother := slices.ContainsFunc(e.view.Attachments, func(a attach.Attachment) bool { return a.ContainerID == r.ContainerID && a.Name != r.Name })
 	for _, element := range nat.PortElements(&r.Attachment) {
 		b, _ := element.Binding()
-		if at := e.externalAt(b.Host.Addr()); len(at) > 0 {
+		if at := e.externalAt(b.Host.Addr()); hasAnother && len(at) > 0 {
 			p := at[0].packet(b.Protocol, at[0].peers[0], b.Host.Port())
 			e.redirect(&p)
 			if server := e.holder(p.Dst.Addr()); server != nil && server.ContainerID == r.ContainerID && server.Name != r.Name {
@@ -123,7 +124,7 @@ func (e *exam) linkOf(n *kernel.Network, addr netip.Addr) trace.Link {
 
 // egressFlows returns n's traffic to the world, and from its cluster and ingressCIDRs. For a
 // network with no container it imagines one, which may be why it has none.
-func (e *exam) egressFlows(n *kernel.Network, live []attach.Attachment) []flow {
+func (e *exam) egressFlows(n *kernel.Network, live []attach.Attachment) (flows []flow) {
 	routed := n.Link.Gateway || slices.ContainsFunc(n.Subnets, func(s kernel.Subnet) bool { return e.isOwn(s.Gateway) })
 	if chained := !n.Parts.Has(config.PartLink) && n.Parts.Has(config.PartFirewall); !routed && !chained || n.LAN() {
 		return nil
@@ -139,7 +140,7 @@ func (e *exam) egressFlows(n *kernel.Network, live []attach.Attachment) []flow {
 			sources = append(sources, s.Gateway.Next())
 		}
 	}
-	var flows []flow
+	nodes := sync.OnceValue(func() []netip.Prefix { return e.nodes(n) })
 	for _, source := range sources {
 		external, own := e.externalAt(anyAddress(source)), e.linkOf(n, source)
 		if len(external) == 0 || own.Index == 0 {
@@ -150,7 +151,7 @@ func (e *exam) egressFlows(n *kernel.Network, live []attach.Attachment) []flow {
 				flows = append(flows, e.egressBy(x, source, own))
 			}
 		}
-		flows = append(flows, slices.Concat(e.clusterFlows(n, source, own, external[0]), e.admittedFlows(n, source, own, external[0]))...)
+		flows = append(flows, slices.Concat(e.clusterFlows(n, source, own, external[0]), e.admittedFlows(n, source, own, external[0], nodes))...)
 	}
 	return flows
 }
@@ -177,8 +178,7 @@ func (e *exam) egressBy(x externalAddress, source netip.Addr, own trace.Link) fl
 }
 
 // clusterFlows returns a remote pod's traffic to pod, and a NodePort's to both.
-func (e *exam) clusterFlows(n *kernel.Network, pod netip.Addr, own trace.Link, x externalAddress) []flow {
-	var flows []flow
+func (e *exam) clusterFlows(n *kernel.Network, pod netip.Addr, own trace.Link, x externalAddress) (flows []flow) {
 	for _, cluster := range kernel.OfFamily(n.Firewall.ClusterCIDRs, pod.Is6()) {
 		remote, ok := remotePod(cluster, n)
 		if !ok {
@@ -200,8 +200,7 @@ func (e *exam) clusterFlows(n *kernel.Network, pod netip.Addr, own trace.Link, x
 }
 
 // admittedFlows returns the traffic from each of ingressCIDRs to a container's own address.
-func (e *exam) admittedFlows(n *kernel.Network, container netip.Addr, own trace.Link, x externalAddress) []flow {
-	var flows []flow
+func (e *exam) admittedFlows(n *kernel.Network, container netip.Addr, own trace.Link, x externalAddress, allNodes func() []netip.Prefix) (flows []flow) {
 	add := func(name string, peer netip.Addr, sources netip.Prefix, guessed bool) {
 		by := e.routeLink(towards(peer))
 		if by.Index == 0 || by == own || e.isOwn(peer) {
@@ -222,11 +221,11 @@ func (e *exam) admittedFlows(n *kernel.Network, container netip.Addr, own trace.
 		case len(n.Firewall.ClusterCIDRs) == 0:
 			add(name, x.peers[0], admitted, false)
 		default: // a cluster admits every source, for the sake of its nodes
-			nodes := e.nodes(n, container.Is6())
+			nodes := kernel.OfFamily(allNodes(), container.Is6())
 			for _, node := range nodes {
 				add("node "+node.Addr().String(), node.Addr(), node.Masked(), false)
 			}
-			if lan := x.prefix.Masked(); nodes == nil && !lan.IsSingleIP() {
+			if lan := x.prefix.Masked(); len(nodes) == 0 && !lan.IsSingleIP() {
 				add("any nodes in "+lan.String(), x.peers[0], lan, true)
 			}
 		}
@@ -236,9 +235,11 @@ func (e *exam) admittedFlows(n *kernel.Network, container netip.Addr, own trace.
 
 // nodes returns, for each of the host's subnets, one machine there to which a
 // part of n's cluster is routed.
-func (e *exam) nodes(n *kernel.Network, ipv6 bool) []netip.Prefix {
-	var nodes []netip.Prefix
-	routes := e.clusterRoutes(n, ipv6)
+func (e *exam) nodes(n *kernel.Network) (nodes []netip.Prefix) {
+	var routes []link.Route
+	for _, cluster := range n.Firewall.ClusterCIDRs {
+		routes = appendNew(routes, e.clusterRoutes(n, cluster)...)
+	}
 	for _, x := range e.external {
 		at := slices.IndexFunc(routes, func(r link.Route) bool {
 			return x.prefix.Contains(r.Via) && isCluster(n, r.Dst) && !slices.Contains(n.Firewall.ClusterCIDRs, r.Dst)
@@ -261,8 +262,7 @@ func remotePod(cluster netip.Prefix, n *kernel.Network) (netip.Addr, bool) {
 }
 
 // portFlows returns the traffic from other machines to each port, at each of the host's addresses.
-func (e *exam) portFlows(n *kernel.Network, ports []published) []flow {
-	var flows []flow
+func (e *exam) portFlows(n *kernel.Network, ports []published) (flows []flow) {
 	for _, p := range ports {
 		own := e.linkOf(n, p.Target.Addr())
 		if own.Index == 0 {
@@ -283,8 +283,7 @@ func (e *exam) portFlows(n *kernel.Network, ports []published) []flow {
 
 // portTrips leaves out the clients that the conflist's conditions turn away. Any
 // other reason for the DNAT to miss has a check of its own.
-func (e *exam) portTrips(n *kernel.Network, p published, x externalAddress, own trace.Link) []*trip {
-	var trips []*trip
+func (e *exam) portTrips(n *kernel.Network, p published, x externalAddress, own trace.Link) (trips []*trip) {
 	for _, peer := range x.peers {
 		first := x.packet(p.Protocol, peer, p.Host.Port())
 		aim := first.Dst

@@ -1,7 +1,6 @@
 package doctor
 
 import (
-	"cmp"
 	"fmt"
 	"net/netip"
 	"os"
@@ -106,18 +105,27 @@ func (e *exam) leadsNowhere(n *kernel.Network, cluster netip.Prefix) bool {
 	own := n.Prefixes(cluster.Addr().Is6())
 	roomy := slices.ContainsFunc(own, func(p netip.Prefix) bool { return cluster.Overlaps(p) && cluster.Bits() < p.Bits() })
 	bridge := traceLink(e.byName[n.Bridge]).Index
-	return roomy && !slices.ContainsFunc(e.clusterRoutes(n, cluster.Addr().Is6()), func(r link.Route) bool { return r.Dst.Overlaps(cluster) && r.Index != bridge })
+	return roomy && !slices.ContainsFunc(e.clusterRoutes(n, cluster), func(r link.Route) bool { return r.Index != bridge })
 }
 
-// clusterRoutes returns routes into one of n's clusterCIDRs. A table may be too long
-// to read, so it takes the first routes, and those to either side of n's own subnets.
-func (e *exam) clusterRoutes(n *kernel.Network, ipv6 bool) []link.Route {
-	routes, err := e.host.Links().SomeRoutes(ipv6, unix.RTN_UNICAST, 0)
+// clusterRoutes returns the routes in force into one of n's clusterCIDRs. A table may be too long to read. So it asks
+// where the first routes lead, and the 256 parts of each of: cluster, its first subnets of n's size, and those around n's.
+func (e *exam) clusterRoutes(n *kernel.Network, cluster netip.Prefix) []link.Route {
+	irrelevant := func(r link.Route) bool { return r.Discards || r.Local || r.Dst.Bits() <= 1 || !cluster.Overlaps(r.Dst) }
+	routes, err := e.host.Links().SomeRoutes(cluster.Addr().Is6(), unix.RTN_UNICAST, 0)
 	e.failed(err)
-	for _, own := range n.Prefixes(ipv6) {
-		routes = append(routes, e.match(towards(cmp.Or(own.Addr().Prev(), own.Addr()))), e.match(towards(cmp.Or(netipx.PrefixLastIP(own).Next(), own.Addr()))))
+	routes = slices.DeleteFunc(routes, irrelevant)
+	for _, own := range n.Prefixes(cluster.Addr().Is6()) {
+		around := max(cluster.Bits(), own.Bits()-8)
+		for _, span := range appendNew(nil, cluster, netip.PrefixFrom(cluster.Addr(), around), netip.PrefixFrom(own.Addr(), around).Masked()) {
+			bits := min(span.Bits()+8, span.Addr().BitLen())
+			for part := netip.PrefixFrom(span.Addr(), bits); span.Overlaps(part); part = netip.PrefixFrom(netipx.PrefixLastIP(part).Next(), bits) {
+				routes = append(routes, link.Route{Dst: part})
+			}
+		}
 	}
-	return slices.DeleteFunc(routes, func(r link.Route) bool {
-		return r.Discards || r.Local || r.Dst.Bits() <= 1 || !slices.ContainsFunc(n.Firewall.ClusterCIDRs, r.Dst.Overlaps)
-	})
+	for i, r := range routes {
+		routes[i] = e.match(towards(firstIn(r.Dst)))
+	}
+	return slices.DeleteFunc(routes, irrelevant)
 }

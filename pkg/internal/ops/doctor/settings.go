@@ -18,10 +18,9 @@ func broadcastPorts(n *kernel.Network, ports []published) []Finding {
 	var found []Finding
 	for _, p := range ports {
 		if ipv6, port := p.Target.Addr().Is6(), p.Host.Port(); p.Protocol == config.UDP && !n.LAN() && (port == dhcp4 && !ipv6 || port == dhcp6 && ipv6) {
-			f := unjudged("broadcast", fmt.Sprintf("%s publishes %s, which no DHCP broadcast or multicast reaches", p.owner, p.Port()),
+			found = append(found, unjudged("broadcast", fmt.Sprintf("%s publishes %s, which no DHCP broadcast or multicast reaches", p.owner, p.Port()),
 				"clients get no lease unless a relay sends their requests to the host's own address",
-				"point a DHCP relay at the host, or put the container on a LAN bridge, as docs/links.md describes")
-			found = append(found, f)
+				"point a DHCP relay at the host, or put the container on a LAN bridge, as docs/links.md describes"))
 		}
 	}
 	return about(n.Name, fold(found)...)

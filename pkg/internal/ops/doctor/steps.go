@@ -51,7 +51,14 @@ func (e *exam) followRules(path *Path, records ...*store.Record) {
 		concerns := f.Network == "" || slices.ContainsFunc(records, func(r *store.Record) bool { return r.Network.Name == f.Network })
 		return f.Minor || f.Piece == drift.Lease || f.Piece == drift.Record || !concerns || ofAnyBut(f, records)
 	}))
-	path.step("rules", "gangway's rules, links and sysctls are in place", append(found, conntrackTable()...)...)
+	// These may be why the path ends, but the later steps judge that by what is running.
+	for _, r := range records {
+		for _, f := range append(e.unapplied(e.networkOf(r)), outsideCluster(e.networkOf(r))...) {
+			f.Severity = Note
+			found = append(found, f)
+		}
+	}
+	path.step("rules", "gangway's rules, links and sysctls are in place", append(fold(found), conntrackTable()...)...)
 }
 
 func (e *exam) followFirewall(path *Path, drops []Finding) {
