@@ -127,8 +127,11 @@ func acceptDHCP(n *kernel.Network, ipv6 bool) []rule {
 	if !n.Link.DHCP || ipv6 || ownType || !n.Firewall.Backend.Allows(config.BackendIptables) {
 		return nil
 	}
-	const ports = "67:68"
-	return []rule{{network: n.Name, match: []string{"-i", n.Bridge, "-o", n.Bridge, "-p", "udp", "--sport", ports, "--dport", ports}, target: "ACCEPT"}}
+	const client, server = "68", "67"
+	accept := func(from, to string) rule {
+		return rule{network: n.Name, match: []string{"-i", n.Bridge, "-o", n.Bridge, "-p", "udp", "--sport", from, "--dport", to}, target: "ACCEPT"}
+	}
+	return []rule{accept(client, server), accept(server, client)}
 }
 
 // accepts returns the accepts of one side of n, for the head of FORWARD and for its end.

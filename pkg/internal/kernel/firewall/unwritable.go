@@ -123,6 +123,7 @@ func (f filter) unreadable(networks []*kernel.Network, want rules) ([]drift.Faul
 	for _, n := range networks {
 		switch hasAdmin, _ := f.table.Has(n.Firewall.AdminChain); {
 		case !lacking[n.Name]:
+		case !usesIptables(n, f.table.IPv6): // it lacks only DHCP's accepts, which the reference does without
 		case drops:
 			faults = append(faults, f.noProgram().fault(f, n.Name, false, "FORWARD drops by default"))
 		case hasAdmin && n.Firewall.AdminChain != "":
