@@ -38,11 +38,14 @@ func TestWatcherGivesASubnetBackToTheHost(t *testing.T) {
 // migrate writes cni0 into a conflist that names no bridge.
 func TestWatcherMakesANamedBridgeOnlyIfNobodyElseMay(t *testing.T) {
 	t.Parallel()
+	migrated := rig.Conflist("migrated", `"bridge": "cni0", "ipam": {"subnet": "172.24.0.0/24"}`)
 	for name, c := range map[string]struct {
 		other string
 		made  bool
 	}{
 		"beside a network manager's": {rig.Conflist("other", `"bridge": "br0", `+ipamV4), true},
+		"beside loopback":            {rig.Chain("1.0.0", "lo", `{"type": "loopback"}`), true},
+		"beside its own copy":        {migrated, true},
 		"beside flannel":             {rig.Chain("1.0.0", "other", `{"type": "flannel"}`), false},
 		"beside the reference's":     {rig.Chain("1.0.0", "other", `{"type": "bridge", "ipam": {"type": "host-local", "subnet": "10.88.0.0/16"}}`), false},
 	} {
@@ -50,7 +53,6 @@ func TestWatcherMakesANamedBridgeOnlyIfNobodyElseMay(t *testing.T) {
 			s := newSite(t)
 			s.host.OwnEtc()
 			s.sh("mkdir -p /etc/cni; mount -t tmpfs tmpfs /etc/cni") // or it is the real machine's
-			migrated := rig.Conflist("migrated", `"bridge": "cni0", "ipam": {"subnet": "172.24.0.0/24"}`)
 			s.host.WriteFile("/etc/cni/net.d/migrated.conflist", migrated)
 			s.host.WriteFile("/etc/cni/net.d/other.conflist", c.other)
 			s.host.WriteFile("/etc/cni/net.d/plain.conflist", othernet)

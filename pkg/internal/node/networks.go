@@ -98,8 +98,13 @@ func ownsBridge(n config.Network, file *validate.File, all []*validate.File) boo
 	onAnother := func(e validate.Entry) bool {
 		return e.Request != nil && e.Request.Network.OwnsLinks() && e.Request.Network.Bridge != n.Bridge
 	}
-	// A plugin that gangway does not know, such as flannel, may use it without naming it.
-	return !slices.ContainsFunc(all, func(other *validate.File) bool {
-		return other != file && !slices.ContainsFunc(other.Entries, onAnother)
-	})
+	for _, other := range all {
+		same := other.Root.Raw == file.Root.Raw // as where one folder is a link to another
+		onlyLoopback := len(other.Entries) == 1 && other.Entries[0].Role() == config.RoleLoopback
+		// A plugin that gangway does not know, such as flannel, may use it without naming it.
+		if !same && !onlyLoopback && !slices.ContainsFunc(other.Entries, onAnother) {
+			return false
+		}
+	}
+	return true
 }
