@@ -31,7 +31,7 @@ func (s *Server) forward(q query) (*dns.Msg, result) {
 
 	request, upstreams := q.Copy(), *s.upstreams.Load()
 	request.Id = dns.Id()
-	last := q.refuse(dns.RcodeServerFailure, dns.ExtendedErrorCodeNoReachableAuthority, "none of the client's resolvers answers")
+	last, outcome := q.refuse(dns.RcodeServerFailure, dns.ExtendedErrorCodeNoReachableAuthority, "none of the client's resolvers answers"), failed
 	for i, upstream := range upstreams {
 		client := dns.Client{Net: q.network, Timeout: nextAfter}
 		if i == len(upstreams)-1 {
@@ -44,8 +44,17 @@ func (s *Server) forward(q query) (*dns.Msg, result) {
 		if reply.Id, last = q.Id, reply; reply.Rcode != dns.RcodeServerFailure && reply.Rcode != dns.RcodeRefused {
 			return reply, forwarded
 		}
+		if isShortName(q.Question[0]) {
+			last, outcome = q.reply(dns.RcodeNameError), forwarded
+		}
 	}
-	return last, failed
+	return last, outcome
+}
+
+// isShortName reports whether a question is for the address of a name with no dot, which the search
+// list has not found. systemd-resolved refuses those, and musl would then sit out its timeout.
+func isShortName(q dns.Question) bool {
+	return dns.CountLabel(q.Name) == 1 && (q.Qtype == dns.TypeA || q.Qtype == dns.TypeAAAA)
 }
 
 // A quota bounds what each container holds of something.

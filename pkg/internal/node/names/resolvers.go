@@ -26,15 +26,17 @@ func ReadResolvers() (upstreams []netip.AddrPort, names store.DNS, err error) {
 	}
 	var addrs []netip.Addr
 	for _, upstream := range upstreams {
-		addr := upstream.Addr()
-		if hostOnly := addr.Is6() && ipam.HostOnly(addr.String()); !hostOnly && !ipam.IsResolvedStub(addr.String()) {
-			addrs = append(addrs, addr)
+		if takesLookups(upstream.Addr()) {
+			addrs = append(addrs, upstream.Addr())
 		}
 	}
 	if addrs == nil {
 		reachable, _ := ipam.ReadResolvers(ipam.HostResolvConf)
 		for _, server := range reachable.Nameservers {
 			addrs = append(addrs, netip.MustParseAddr(server).Unmap()) // what does not parse is not reachable
+		}
+		if slices.ContainsFunc(listed.Nameservers, ipam.IsResolvedStub) {
+			addrs = append(addrs, loopbackServers()...) // last, since such a one may serve a single zone
 		}
 	}
 	own, err := net.InterfaceAddrs()
@@ -43,4 +45,23 @@ func ReadResolvers() (upstreams []netip.AddrPort, names store.DNS, err error) {
 		names.Resolvers = append(names.Resolvers, store.Resolver{Addr: addr, Local: local})
 	}
 	return upstreams, names, err
+}
+
+// takesLookups reports whether a container's lookup can be translated to addr.
+func takesLookups(addr netip.Addr) bool {
+	if addr.Is6() {
+		return !ipam.HostOnly(addr.String())
+	}
+	return !ipam.IsResolvedStub(addr.String())
+}
+
+// loopbackServers returns the servers that systemd-resolved asks on the client's loopback.
+func loopbackServers() (addrs []netip.Addr) {
+	listed, _ := ipam.ReadResolvConf(ipam.UpstreamResolvConf) // absent while systemd-resolved is stopped
+	for _, server := range listed.Nameservers {
+		if addr, _ := netip.ParseAddr(server); addr.IsLoopback() && takesLookups(addr) {
+			addrs = append(addrs, addr)
+		}
+	}
+	return addrs
 }
