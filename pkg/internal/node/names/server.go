@@ -32,6 +32,9 @@ const (
 	heartbeat = 200 * time.Millisecond
 	// receiveBuffer holds the bursts of several floods beside the others' lookups.
 	receiveBuffer = 8 << 20
+	// mostLookups is how many a container may have under way. On a busy client, the
+	// kernel lets more through than the agent can answer, and the others' would wait behind them.
+	mostLookups = 1024
 	// largestUDP is the size of answer that needs no fragments.
 	largestUDP = 1232
 )
@@ -41,9 +44,9 @@ type Server struct {
 	services  *services
 	directory atomic.Pointer[Directory]
 	upstreams atomic.Pointer[[]netip.AddrPort]
-	// forwards and connections count what each container has under way.
-	forwards, connections quota
-	lookups               [len(results)]atomic.Int64
+	// The quotas count each container's lookups, those of them at the client's resolvers, and its connections.
+	underWay, forwards, connections quota
+	lookups                         [len(results)]atomic.Int64
 
 	// at is where it listens, until stop is called.
 	at   netip.Addr
@@ -74,7 +77,7 @@ func New(ctx context.Context, nomad *api.Client, blocking int) (*Server, error) 
 	}
 	s := &Server{
 		services: newServices(ctx, nomad, blocking), reader: reader, tables: nat.New(reader),
-		forwards: quota{most: mostForwards}, connections: quota{most: mostConnections}, stop: func() {},
+		underWay: quota{most: mostLookups}, forwards: quota{most: mostForwards}, connections: quota{most: mostConnections}, stop: func() {},
 	}
 	s.SetDirectory(NewDirectory(nil, nil))
 	s.SetUpstreams(nil)
@@ -208,6 +211,10 @@ func (q query) refuse(rcode int, code uint16, reason string) *dns.Msg {
 
 func (s *Server) serve(w dns.ResponseWriter, m *dns.Msg, notices net.PacketConn) {
 	q := query{Msg: m, from: addrOf(w.RemoteAddr()), network: w.RemoteAddr().Network()}
+	if !s.underWay.take(q.from) {
+		return
+	}
+	defer s.underWay.give(q.from)
 	q.notice = func() {
 		_, _ = notices.WriteTo(nil, net.UDPAddrFromAddrPort(netip.AddrPortFrom(q.from, kernel.NamesPort))) // which is dropped, and so fails
 	}
