@@ -30,6 +30,7 @@ const (
 	// A lookup waits firstWait for a service that is not known, and storedWait for one from an earlier run.
 	firstWait, storedWait = 2 * time.Second, 500 * time.Millisecond
 	tidyEvery             = 5 * time.Second
+	complainEvery         = 10 * time.Second
 )
 
 type service struct{ namespace, name string }
@@ -49,6 +50,8 @@ type services struct {
 	entries map[service]*entry
 	limits  map[netip.Addr]*rate.Limiter
 	unsaved bool
+	// complained is when a failure was last logged.
+	complained time.Time
 }
 
 type entry struct {
@@ -165,7 +168,7 @@ func (c *services) follow(ctx context.Context, s service, e *entry) {
 		}
 		c.mu.Lock()
 		if err != nil && ctx.Err() == nil && !e.known && !e.failing {
-			slog.Error("cannot read a service", "namespace", s.namespace, "service", s.name, "err", err)
+			c.complain(s, err)
 		}
 		if e.failing = err != nil; e.failing {
 			wait = retryPause
@@ -175,6 +178,14 @@ func (c *services) follow(ctx context.Context, s service, e *entry) {
 		c.mu.Unlock()
 		tried()
 		time.Sleep(wait)
+	}
+}
+
+// complain logs a failure now and then, since jobs choose how many names fail.
+func (c *services) complain(s service, err error) {
+	if time.Since(c.complained) > complainEvery {
+		c.complained = time.Now()
+		slog.Error("cannot read a service", "namespace", s.namespace, "service", s.name, "err", err)
 	}
 }
 

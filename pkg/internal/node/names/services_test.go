@@ -2,10 +2,15 @@ package names
 
 import (
 	"fmt"
+	"log"
+	"net/http"
+	"net/http/httptest"
 	"net/netip"
+	"strings"
 	"testing"
 	"time"
 
+	"github.com/hashicorp/nomad/api"
 	"golang.org/x/time/rate"
 )
 
@@ -25,5 +30,27 @@ func TestAContainerThatFillsTheCacheLosesOnlyItsOwnNames(t *testing.T) {
 	c.limits[greedy] = rate.NewLimiter(0, 0)
 	if c.makeRoom(greedy) || !c.makeRoom(quiet) {
 		t.Error("the limit on new names is not each container's own")
+	}
+}
+
+func TestNewNamesDoNotFillTheLogWhileTheServersAreAway(t *testing.T) {
+	away := httptest.NewServer(http.NotFoundHandler())
+	defer away.Close()
+	nomad, err := api.NewClient(&api.Config{Address: away.URL})
+	if err != nil {
+		t.Fatal(err)
+	}
+	var logged strings.Builder
+	defer log.SetOutput(log.Writer())
+	log.SetOutput(&logged)
+	c := &services{ctx: t.Context(), nomad: nomad.Services(), entries: map[service]*entry{}, limits: map[netip.Addr]*rate.Limiter{}}
+	const names = 100
+	for i := range names {
+		c.get(service{"a", fmt.Sprint(i)}, netip.MustParseAddr("10.46.0.2"))
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if lines := strings.Count(logged.String(), "cannot read a service"); lines == 0 || lines > names/2 {
+		t.Errorf("%d names gave %d lines", names, lines)
 	}
 }
