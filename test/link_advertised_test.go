@@ -17,3 +17,22 @@ func TestLinkThatComesLaterHearsItsRouter(t *testing.T) {
 	s.wantEgress(web)
 	s.wantEgress(db)
 }
+
+func TestUninstallPutsAcceptRABack(t *testing.T) {
+	s := newOpenSite(t)
+	s.host.Sh("ip link add wwan0 type veth peer name wwan1; sysctl -qw net.ipv6.conf.eth0.accept_ra=1 net.ipv6.conf.wwan0.accept_ra=2 net.ipv6.conf.wwan1.accept_ra=0")
+	settings := func() string { return s.host.Sh("cd /proc/sys/net/ipv6/conf; grep . */accept_ra */forwarding") }
+	wantLearned(t, s.client, "eth0", "2001:db8:6::/64", s.host.Node)
+	before := settings()
+
+	web := s.attach("web", mynet)
+	wantText(t, s.host.Sh("ip -6 route show default proto ra"), "via fe80:")
+	wantLearned(t, s.client, "eth0", "2001:db8:7::/64", s.host.Node)
+	web.MustDel(mynet)
+	s.host.Sh("rm -rf /run/gangway")
+	s.host.MustGangway("uninstall")
+	if after := settings(); after != before {
+		t.Errorf("the settings were\n%s\nand are\n%s", before, after)
+	}
+	wantText(t, s.host.Sh("ip -6 route show default proto ra"), "via fe80:")
+}

@@ -23,8 +23,13 @@ const (
 // does not take gangway's for its own.
 const forContainers = "3"
 
+// raisedAcceptRA stands for forContainers on a link whose accept_ra gangway changed from 1 to 2.
+const raisedAcceptRA = "4"
+
 // forOthers reports whether someone other than gangway has turned s on.
-func (s Sysctl) forOthers() bool { return !slices.Contains([]string{"", "0", forContainers}, s.Get()) }
+func (s Sysctl) forOthers() bool {
+	return !slices.Contains([]string{"", "0", forContainers, raisedAcceptRA}, s.Get())
+}
 
 // ForwardingOn returns the value that turns a link's IPv4 forwarding on, and has the
 // host route for nobody new.
@@ -114,13 +119,9 @@ func forwardIPv6() error {
 		return err
 	}
 	// With accept_ra at 1, forwarding would purge the routes that a link has learned.
-	for _, name := range names {
-		if ipv6(name, "forwarding").Get() != "0" {
-			continue
-		}
-		if err := ipv6(name, "accept_ra").replace("1", "2"); err != nil {
-			return err
-		}
+	raised := having(having(names, "forwarding", "0"), "accept_ra", "1")
+	if err := replaceOn(raised, "accept_ra", "1", "2"); err != nil {
+		return err
 	}
 	if err := switchIPv6(names, "0", forContainers); err != nil {
 		return err
@@ -130,7 +131,23 @@ func forwardIPv6() error {
 		return err
 	}
 	// The kernel reports only a change to or from 0. So lo's tells the watcher when someone asks for a router.
-	return ipv6("lo", "forwarding").replace(forContainers, "0")
+	if err := ipv6("lo", "forwarding").replace(forContainers, "0"); err != nil {
+		return err
+	}
+	return replaceOn(raised, "forwarding", forContainers, raisedAcceptRA)
+}
+
+// having returns those of links that have an IPv6 setting at value.
+func having(links []string, key, value string) []string {
+	return slices.DeleteFunc(slices.Clone(links), func(name string) bool { return ipv6(name, key).Get() != value })
+}
+
+// replaceOn replaces an IPv6 setting of each of links.
+func replaceOn(links []string, key, from, to string) (errs error) {
+	for _, name := range links {
+		errs = errors.Join(errs, ipv6(name, key).replace(from, to))
+	}
+	return errs
 }
 
 // switchIPv6 changes the switch for all links, and puts back what others had set on single ones.
@@ -161,7 +178,11 @@ func StopForwarding(isIPv6 bool) error {
 		if err != nil {
 			return err
 		}
-		return switchIPv6(names, forContainers, "0")
+		raised := having(names, "forwarding", raisedAcceptRA)
+		if err := switchIPv6(names, forContainers, "0"); err != nil {
+			return err
+		}
+		return replaceOn(raised, "accept_ra", "2", "1")
 	}
 	if Forwarding4.forOthers() {
 		return nil
