@@ -20,3 +20,13 @@ func TestWordThatCouldMeanTwoThingsIsRefused(t *testing.T) {
 	s.wantPublished(web, 8080)
 	wantText(t, s.host.MustGangway("detach", "db41"), "detached job default/web")
 }
+
+func TestEveryNameThatLsShowsCouldBeMeant(t *testing.T) {
+	s := newSite(t)
+	s.attach("0123abcd", mynet, rig.Job("2024", "feed/periodic-1700000000"), rig.Arg("NOMAD_GROUP_NAME", "face"))
+	for _, word := range []string{"2024", "feed", "face"} {
+		other := s.attach(word+"7a11", mynet, rig.Job("default", "web"))
+		wantText(t, s.host.Gangway("detach", word).String(), "exit 1", "could mean job 2024/feed/periodic")
+		wantText(t, s.host.MustGangway("detach", other.ID), "detached job default/web")
+	}
+}

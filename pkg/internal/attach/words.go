@@ -26,7 +26,11 @@ func (v View) Identify(word string) ([]Attachment, error) {
 	}
 	first := found[0]
 	for _, a := range v.Attachments {
-		if w := a.Workload; a.ContainerID != first.ContainerID && slices.Contains([]string{w.Name, w.Namespace + "/" + w.Name}, word) {
+		called := a.Workload.Name == word
+		if !exact {
+			called = slices.Contains(namesOf(a), word)
+		}
+		if called && a.ContainerID != first.ContainerID {
 			return nil, fmt.Errorf("%q could mean %s or %s; give the container's whole ID, or its host veth", word, a, first)
 		}
 	}
@@ -39,4 +43,11 @@ func (v View) Identify(word string) ([]Attachment, error) {
 		return nil, fmt.Errorf("%q could be a name, or begin the ID of %s; give at least %d characters of an ID", word, first, shortestPrefix)
 	}
 	return found, nil
+}
+
+// namesOf returns the words by which an operator may know a. A run of the periodic
+// job backup is called backup/periodic-1700000000.
+func namesOf(a Attachment) []string {
+	job, _, _ := strings.Cut(a.Workload.Name, "/")
+	return []string{job, a.Workload.Group, a.Workload.Namespace}
 }
