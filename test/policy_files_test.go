@@ -19,9 +19,30 @@ func TestAFileThatIsNotReadFailsValidateAndDoctor(t *testing.T) {
 
 	host.WritePolicy("site.json.j2", `{"policies": [{{ tenants }}]}`)
 	host.Diagnose().Want("fault", "policy", "site.json.j2", "is not read")
-	if out := host.Gangway("validate", rig.PolicyDir); out.ExitCode != 1 || !strings.Contains(out.Stdout, "site.json.j2: error") {
-		t.Errorf("validate: %v", out)
+	for _, dir := range []string{rig.PolicyDir, rig.PolicyDir + "/"} {
+		out := host.Gangway("validate", dir).String()
+		wantText(t, out, "exit 1", "site.json.j2: error")
+		wantNoText(t, out, ": ok")
 	}
+}
+
+func TestAPolicyBesideItsFolderFailsValidateAndDoctor(t *testing.T) {
+	t.Parallel()
+	host := rig.NewHost(t, "host")
+	host.WritePolicy("README.md", "")
+	host.WriteFile("/etc/gangway/network.json", mynet)
+	out := host.MustGangway("validate", rig.PolicyDir+"/")
+	wantText(t, out, "the folder has no policy file")
+
+	for _, path := range []string{"/etc/gangway/policy.json", "/etc/gangway/policies.d/site.json"} {
+		host.WriteFile(path, `{"policies": []}`)
+		host.Diagnose().Want("fault", "policy", path, "is not read")
+		wantText(t, host.Gangway("validate", rig.PolicyDir).String(), "exit 1", path+": error", "move it to "+rig.PolicyDir)
+	}
+
+	// Whoever has found the folder may keep the sources of its files beside it.
+	host.WritePolicy("site.json", `{"policies": []}`)
+	host.MustGangway("validate", rig.PolicyDir)
 }
 
 func TestNoCommandPrintsAJobsControlCharacters(t *testing.T) {

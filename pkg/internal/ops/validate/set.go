@@ -22,16 +22,16 @@ func Paths(paths []string) []*File {
 	for _, path := range paths {
 		names := []string{path}
 		if info, err := os.Stat(path); err == nil && info.IsDir() {
-			list := ConfFiles
-			if holdsPolicies(path) {
-				list, unread = policyFiles, append(unread, unreadPolicies(path)...)
+			dir, list := filepath.Clean(path), ConfFiles
+			var skipped []*File
+			if holdsPolicies(dir) {
+				list, skipped = policyFiles, unreadPolicies(dir)
 			}
-			if names, err = list(path); err != nil {
-				files = append(files, unreadable(path, err))
-			} else if len(names) == 0 && isPolicyDir(path) {
-				files = append(files, &File{Path: path, Findings: []Finding{{File: path, Severity: Note, Message: "the folder has no policy file, so every workload is open"}}})
-			} else if len(names) == 0 {
-				files = append(files, unreadable(path, errors.New("the folder has no .conflist, .conf or .json file")))
+			unread = append(unread, skipped...)
+			if names, err = list(dir); err != nil {
+				files = append(files, unreadable(dir, err))
+			} else if len(names)+len(skipped) == 0 {
+				files = append(files, emptyFolder(dir))
 			}
 		}
 		for _, name := range names {
@@ -52,6 +52,13 @@ func Paths(paths []string) []*File {
 	}
 	checkPolicies(files)
 	return append(files, unread...)
+}
+
+func emptyFolder(dir string) *File {
+	if isPolicyDir(dir) {
+		return &File{Path: dir, Findings: []Finding{{File: dir, Severity: Note, Message: "the folder has no policy file, so every workload is open"}}}
+	}
+	return unreadable(dir, errors.New("the folder has no .conflist, .conf or .json file"))
 }
 
 func absolute(path string) string {

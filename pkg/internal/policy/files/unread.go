@@ -22,22 +22,43 @@ var (
 // Unread returns a fault for each file in dir, or below it, that looks like policy
 // and is not read. Its author would think that it is enforced.
 func Unread(dir string) []Fault {
-	var faults []Fault
+	faults := misplaced(dir)
 	for _, path := range visible(dir) {
 		name := filepath.Base(path)
 		if IsPolicyFile(name) {
 			continue
 		}
 		remedy := "write it as JSON, and end its name in .json"
-		found := findPolicy(path, deepest)
+		found := find(path, deepest, looksLikePolicy)
 		if found != path {
 			remedy = "gangway reads no subfolder, so move it to " + dir
 		}
 		if found != "" {
-			faults = append(faults, Fault{File: found, Message: "looks like policy, but is not read, so nothing in it is enforced; " + remedy + ", or remove it"})
+			faults = append(faults, notRead(found, remedy))
 		}
 	}
 	return faults
+}
+
+// misplaced returns a fault for each policy beside Dir, or in a folder beside it. Once Dir
+// has a file, its author knows the place, and those may be its sources.
+func misplaced(dir string) (faults []Fault) {
+	if abs, _ := filepath.Abs(dir); abs != Dir || len(Read(Dir)) > 0 {
+		return nil
+	}
+	for _, path := range visible(filepath.Dir(Dir)) {
+		if path == Dir {
+			continue
+		}
+		if found := find(path, deepest, namesPolicies); found != "" {
+			faults = append(faults, notRead(found, "move it to "+Dir))
+		}
+	}
+	return faults
+}
+
+func notRead(path, remedy string) Fault {
+	return Fault{File: path, Message: "looks like policy, but is not read, so nothing in it is enforced; " + remedy + ", or remove it"}
 }
 
 // visible returns the paths in dir that are neither hidden nor set aside.
@@ -54,16 +75,16 @@ func visible(dir string) (paths []string) {
 	return paths
 }
 
-// findPolicy returns the first file at or below path that looks like policy, or "".
-func findPolicy(path string, depth int) string {
-	if looksLikePolicy(path) {
+// find returns the first file at or below path that fits, or "".
+func find(path string, depth int, fits func(path string) bool) string {
+	if fits(path) {
 		return path
 	}
 	if depth == 0 {
 		return ""
 	}
 	for _, inner := range visible(path) {
-		if found := findPolicy(inner, depth-1); found != "" {
+		if found := find(inner, depth-1, fits); found != "" {
 			return found
 		}
 	}
@@ -72,9 +93,10 @@ func findPolicy(path string, depth int) string {
 
 func looksLikePolicy(path string) bool {
 	endings := strings.Split(strings.ToLower(filepath.Base(path)), ".")[1:]
-	if slices.ContainsFunc(endings, func(ending string) bool { return slices.Contains(formats, ending) }) {
-		return true
-	}
+	return slices.ContainsFunc(endings, func(ending string) bool { return slices.Contains(formats, ending) }) || namesPolicies(path)
+}
+
+func namesPolicies(path string) bool {
 	data, _ := readFile(path)
 	return bytes.Contains(data, []byte(`"policies"`)) || bytes.Contains(data, []byte("policies:"))
 }
