@@ -10,20 +10,31 @@ import (
 	"github.com/gangway-cni/gangway/test/rig"
 )
 
-// keepsOtherJobsOut checks that no job off the cluster's bridge passes for its client.
-// old is such a job on n1, with the port 8000, and fixed is one on n2.
-func (c *agentCluster) keepsOtherJobsOut(t *testing.T, old, fixed *rig.Container) {
-	t.Helper()
-	mynet := rig.Conflist("mynet", `"ipam": {"ranges": [[{"subnet": "172.22.0.0/24"}], [{"subnet": "fd00:22::/64"}]]}`)
-	own := c.n1.Container("own")
-	own.MustAdd(mynet, rig.Job("team-b", "own"))
-	// Docker's bridge is not gangway's.
-	docker := c.n1.Container("docker")
-	c.n1.Sh(`ip link add docker0 up type bridge; ip addr add 172.17.0.1/16 dev docker0
+var offCluster = rig.Conflist("mynet", `"ipam": {"ranges": [[{"subnet": "172.22.0.0/24"}], [{"subnet": "fd00:22::/64"}]]}`)
+
+// onDockersBridge makes docker0, which is not gangway's, and a container on it with 172.17.0.2.
+func onDockersBridge(h *rig.Host) *rig.Container {
+	docker := h.Container("docker")
+	h.Sh(`ip link add docker0 up type bridge; ip addr add 172.17.0.1/16 dev docker0
 		ip link add vethd up master docker0 type veth peer eth0 netns docker
 		ip -n docker addr add 172.17.0.2/16 dev eth0; ip -n docker link set eth0 up; ip -n docker route add default via 172.17.0.1
 		iptables -t nat -A POSTROUTING -s 172.17.0.0/16 -j MASQUERADE
 		iptables -I FORWARD -i docker0 -j ACCEPT; iptables -I FORWARD -o docker0 -j ACCEPT`)
+	return docker
+}
+
+func setHopLimit(n *rig.Node, hops int) {
+	n.SetSysctl("ipv4/ip_default_ttl", fmt.Sprint(hops))
+	n.SetSysctl("ipv6/conf/eth0/hop_limit", fmt.Sprint(hops))
+}
+
+// keepsOtherJobsOut checks that no job off the cluster's bridge passes for its client.
+// old is such a job on n1, with the port 8000, and fixed is one on n2.
+func (c *agentCluster) keepsOtherJobsOut(t *testing.T, old, fixed *rig.Container) {
+	t.Helper()
+	own := c.n1.Container("own")
+	own.MustAdd(offCluster, rig.Job("team-b", "own"))
+	docker := onDockersBridge(c.n1.Host)
 	near, far := c.n2.Allocation("near", "team-a", "db", rig.Publish(8090, 80)), c.n3.Allocation("far", "team-a", "db", rig.Publish(8090, 80))
 	rival, stranger := c.n3.Allocation("rival", "team-b", "web"), c.Client("visitor")
 	toNear, toFar := append(near.Port(80), c.n2.Port(8090)...), append(far.Port(80), c.n3.Port(8090)...)
@@ -68,9 +79,8 @@ func (c *agentCluster) keepsOtherJobsOut(t *testing.T, old, fixed *rig.Container
 	}
 
 	t.Log("whatever hop limit they choose")
-	for _, hops := range []int{20, 35, 128} {
-		own.SetSysctl("ipv4/ip_default_ttl", fmt.Sprint(hops))
-		own.SetSysctl("ipv6/conf/eth0/hop_limit", fmt.Sprint(hops))
+	for _, hops := range []int{20, 35, 100, 128} {
+		setHopLimit(own.Node, hops)
 		own.Blocked(slices.Concat(toNear, toFar)...)
 	}
 	wantTunnelOnlyFrom(t, c.n2.Host, c.n3.Node, own.Node)
@@ -82,7 +92,7 @@ func (c *agentCluster) keepsOtherJobsOut(t *testing.T, old, fixed *rig.Container
 	n4.Allocation("new", "team-a", "db", rig.Publish(8090, 80))
 	n4.Allocation("open", "team-c", "web", rig.Publish(8091, 80))
 	newcomer := n4.Container("newcomer")
-	newcomer.MustAdd(mynet, rig.Job("team-b", "own"))
+	newcomer.MustAdd(offCluster, rig.Job("team-b", "own"))
 	c.n1.ReachesAll(n4.Port(8090), "new")
 	own.ReachesAll(n4.Port(8091), "open")
 	own.Blocked(n4.Port(8090)...)

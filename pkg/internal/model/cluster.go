@@ -205,9 +205,9 @@ func acrossClients(rs policy.Ruleset, s State, remotes []Remote) policy.Ruleset 
 	if ranges == nil {
 		return rs
 	}
-	gateways := s.Cluster.Nodes().Gateways()
+	gateways, unnamed := s.Cluster.Nodes().Gateways(), policy.Unnamed{Job: nat.JobLabel, Masqueraded: nat.MasqueradedLabel}
 	for i, p := range rs.Policies {
-		rs.Policies[i] = policy.WithGateways(policy.WithCluster(p, ranges, nat.MasqueradedLabel), gateways)
+		rs.Policies[i] = policy.WithGateways(policy.WithCluster(p, ranges, unnamed), gateways)
 	}
 	rs.Workloads = append(rs.Workloads, remoteWorkloads(s.Policies.Set, remotes)...)
 	rs.Exempt = []uint8{nat.NamesLabel}

@@ -10,55 +10,80 @@ import (
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/nft"
 )
 
-// masqueraded tells the connections whose client is some workload of a cluster, under its host's address.
+// Unnamed has the conntrack labels of the connections that may be from a job that has no name here.
+type Unnamed struct {
+	// Job says that the client is a job.
+	Job uint8
+	// Masqueraded says that it may be one, under its host's address. Any sender can bring this about, so it must give no right.
+	Masqueraded uint8
+}
+
+// masqueraded has what a policy's ingress rules allow such connections. It is the zero value outside a cluster.
 type masqueraded struct {
-	// label is their conntrack label, or 0 outside a cluster.
-	label uint8
-	// admitted has the ports of each ingress rule that is open to every workload.
-	admitted []admitted
+	Unnamed
+	// anyJob admits a job at any address.
+	anyJob []Rule
+	// eitherWay admits a client that is allowed both as a job and as what its address says.
+	eitherWay []Rule
+	// byAddress admits a job that has its own address.
+	byAddress []Rule
 }
 
-type admitted struct {
-	family nft.Family
-	ports  []Port
+// holdsAll reports whether block has every address of its family in ranges or, if they have none, in that family.
+func holdsAll(block Peer, ranges []netip.Prefix) bool {
+	ranges = slices.DeleteFunc(slices.Clone(ranges), func(p netip.Prefix) bool { return p.Addr().Is6() != block.CIDR.Addr().Is6() })
+	if len(ranges) == 0 {
+		return block.CIDR.Bits() == 0 && len(block.Except) == 0
+	}
+	addrs := block.Addrs()
+	return !slices.ContainsFunc(ranges, func(p netip.Prefix) bool { return !addrs.ContainsPrefix(p) })
 }
 
-// admitsAll reports whether r allows every address of one family in ranges or, if they have none, in that family.
-func (r Rule) admitsAll(f nft.Family, ranges []netip.Prefix) bool {
-	ranges = slices.DeleteFunc(slices.Clone(ranges), func(p netip.Prefix) bool { return p.Addr().Is6() != f.IPv6 })
-	return len(r.Peers) == 0 || slices.ContainsFunc(r.Peers, func(block Peer) bool {
-		if block.Kind != Block || block.CIDR.Addr().Is6() != f.IPv6 {
-			return false
+func (m *masqueraded) add(rule Rule, ranges []netip.Prefix) {
+	if len(rule.Peers) == 0 {
+		m.eitherWay, m.byAddress = append(m.eitherWay, rule), append(m.byAddress, rule)
+		return
+	}
+	var blocks, wide, families []Peer
+	for _, peer := range rule.Peers {
+		if peer.Kind != Block {
+			continue
 		}
-		if len(ranges) == 0 {
-			return block.CIDR.Bits() == 0 && len(block.Except) == 0
+		if blocks = append(blocks, peer); holdsAll(peer, ranges) {
+			wide, families = append(wide, peer), append(families, Peer{Kind: Block, CIDR: netip.PrefixFrom(peer.CIDR.Addr(), 0).Masked()})
 		}
-		addrs := block.Addrs()
-		return !slices.ContainsFunc(ranges, func(p netip.Prefix) bool { return !addrs.ContainsPrefix(p) })
-	})
+	}
+	if blocks != nil {
+		m.byAddress = append(m.byAddress, Rule{Peers: blocks, Ports: rule.Ports})
+	}
+	if wide != nil {
+		m.eitherWay = append(m.eitherWay, Rule{Peers: wide, Ports: rule.Ports})
+		m.anyJob = append(m.anyJob, Rule{Peers: families, Ports: rule.Ports})
+	}
 }
 
-// masqueradedRules start a policy's chain, so that no rule goes by such a connection's address.
+// masqueradedRules start a policy's chain, and keep such connections from the rest of it.
 func (t *builder) masqueradedRules(v view, m masqueraded) (rules []nft.Rule) {
-	if m.label == 0 || v.Direction != Ingress {
+	if m.Unnamed == (Unnamed{}) || v.Direction != Ingress {
 		return nil
 	}
-	for _, a := range m.admitted {
-		rules = append(rules, nft.NewRule("open to every job", a.family.Only(), nft.CtLabel(m.label), t.allowPorts(v, a.ports)))
+	admit := func(purpose string, label uint8, by []Rule) {
+		for _, rule := range t.allowRules(v, by) {
+			rules = append(rules, nft.NewRule(purpose, nft.CtLabel(label), rule.Words))
+		}
 	}
-	return append(rules, nft.NewRule("a job under its client's address", nft.CtLabel(m.label), nft.Return()))
+	admit("open to every job", m.Job, m.anyJob)
+	admit("open to every job, and to this address", m.Masqueraded, m.eitherWay)
+	rules = append(rules, nft.NewRule("a job under its client's address", nft.CtLabel(m.Masqueraded), nft.Return()))
+	admit("open to this job's address", m.Job, m.byAddress)
+	return append(rules, nft.NewRule("a job with no name", nft.CtLabel(m.Job), nft.Return()))
 }
 
-// WithCluster returns p with a cluster's ranges taken out of Outside. A connection
-// with the conntrack label counts as from an unknown address in those ranges.
-func WithCluster(p Policy, ranges []netip.Prefix, label uint8) Policy {
-	p.masqueraded = masqueraded{label: label}
+// WithCluster returns p with a cluster's ranges, and the connections that have one of labels, taken out of Outside.
+func WithCluster(p Policy, ranges []netip.Prefix, labels Unnamed) Policy {
+	p.masqueraded = masqueraded{Unnamed: labels}
 	for _, rule := range p.Rules[Ingress] {
-		for _, f := range nft.Families {
-			if rule.admitsAll(f, ranges) {
-				p.masqueraded.admitted = append(p.masqueraded.admitted, admitted{f, rule.Ports})
-			}
-		}
+		p.masqueraded.add(rule, ranges)
 	}
 	for _, d := range Directions {
 		p.Rules[d] = slices.Clone(p.Rules[d])

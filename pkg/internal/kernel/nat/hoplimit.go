@@ -14,7 +14,7 @@ import (
 // masquerade, and so tells the receiver that the packet is not the client's own.
 // Either client may not have heard of the other yet, so there are two.
 const (
-	// toClient is for a packet to a known client, and counts whatever its source. It is
+	// toClient is for a packet to a known client or an allocation, and counts whatever its source. It is
 	// less than what a trip across the internet leaves of the usual 64.
 	toClient = 24
 	// toAnyone is for the rest, and counts from a known client. It is enough for such a
@@ -24,8 +24,13 @@ const (
 	offCluster = 64
 )
 
-// MasqueradedLabel is the conntrack label of a flow from a job that policy cannot name, as when it has its client's address.
-const MasqueradedLabel = 110
+// The conntrack labels of the flows from a job that policy cannot name.
+const (
+	// MasqueradedLabel is for a flow with a job's hop limit, which any machine can give its packets.
+	MasqueradedLabel = 110
+	// JobLabel is for those of them that come from a known client, and for a flow from one of OtherBridges.
+	JobLabel = 109
+)
 
 // hopLimitChains mark what leaves, and judge what arrives. One cluster job's call to
 // another is dropped until the caller's client can translate it. The rest get
@@ -37,20 +42,9 @@ func (c Cluster) hopLimitChains() []nft.Chain {
 	leaving, others := []nft.Rule{noTunnel}, []nft.Rule{noTunnel}
 	var arriving []nft.Rule
 	for _, f := range families {
-		// A lower hop limit stays, so that traceroute works.
-		leave := func(hops, offset uint8) nft.Phrase {
-			return slices.Concat(f.hopLimit().Compare(expr.CmpOpGt, hops), f.setHopLimit(hops+offset), nft.Return())
-		}
-		toKnown := slices.Concat(f.Only(), nft.In(clientsSet(f), f.Dst()))
-		leaving = append(leaving,
-			nft.NewRule("to another client", toKnown, leave(toClient, 0)),
-			nft.NewRule("to anyone", f.Only(), leave(toAnyone, 0)))
-		others = append(others,
-			// Raising it at every turn would keep a packet in a routing loop for ever.
-			nft.NewRule("raised before", f.Only(), f.hopLimit().Between([]byte{offCluster + 1}, []byte{offCluster + toAnyone}), nft.Goto(leavingChain)),
-			nft.NewRule("to another client", toKnown, leave(toClient, offCluster)),
-			nft.NewRule("to an allocation", f.Only(), nft.In(rangesSet(f), f.Dst()), leave(toClient, offCluster)),
-			nft.NewRule("to anyone", f.Only(), leave(toAnyone, offCluster)))
+		// Raising it at every turn would keep a packet in a routing loop for ever.
+		others = append(others, nft.NewRule("raised before", f.Only(), f.hopLimit().Between([]byte{offCluster + 1}, []byte{offCluster + toAnyone}), nft.Goto(leavingChain)))
+		leaving, others = append(leaving, f.leaving(0)...), append(others, f.leaving(offCluster)...)
 		arriving = append(arriving, c.arriving(f)...)
 	}
 	forward := []nft.Rule{
@@ -60,11 +54,16 @@ func (c Cluster) hopLimitChains() []nft.Chain {
 	}
 	for _, bridge := range c.OtherBridges {
 		if !slices.ContainsFunc(c.Networks, func(n *kernel.Network) bool { return n.Bridge == bridge }) {
-			forward = append(forward, nft.NewRule("a job that has no name here either", nft.From(is, bridge), nft.SetCtLabel(MasqueradedLabel)))
+			forward = append(forward, nft.NewRule("a job that has no name here either", nft.From(is, bridge), nft.SetCtLabel(JobLabel)))
 		}
 	}
-	for _, from := range c.otherJobs() {
-		forward = append(forward, nft.NewRule("from a job off the cluster", from, nft.Goto(othersChain)))
+	for _, link := range c.otherLinks() {
+		forward = append(forward, nft.NewRule("from a job off the cluster", nft.From(is, link), nft.To(isNot, link), nft.Goto(othersChain)))
+	}
+	for _, f := range families {
+		for _, from := range c.otherVeths(f) {
+			forward = append(forward, nft.NewRule("from a job off the cluster", f.Only(), from, nft.Goto(othersChain)))
+		}
 	}
 	return []nft.Chain{
 		{Name: leavingChain, Rules: leaving},
@@ -74,8 +73,27 @@ func (c Cluster) hopLimitChains() []nft.Chain {
 	}
 }
 
+// leaving marks a job's packets. A lower hop limit stays, so that traceroute works.
+func (f family) leaving(offset uint8) []nft.Rule {
+	leave := func(purpose string, to nft.Phrase, hops uint8) nft.Rule {
+		return nft.NewRule(purpose, f.Only(), to, f.hopLimit().Compare(expr.CmpOpGt, hops), f.setHopLimit(hops+offset), nft.Return())
+	}
+	return []nft.Rule{
+		leave("to another client", nft.In(clientsSet(f), f.Dst()), toClient),
+		leave("to an allocation", nft.In(rangesSet(f), f.Dst()), toClient),
+		leave("to anyone", nil, toAnyone),
+	}
+}
+
 func (c Cluster) arriving(f family) []nft.Rule {
 	rules := []nft.Rule{nft.NewRule("a job, as itself", f.Only(), nft.In(rangesSet(f), f.Src()), nft.NotIn(gatewaysSet(f), f.Src()), nft.Return())}
+	local := c.otherVeths(f)
+	for _, link := range c.otherLinks() {
+		local = append(local, nft.From(is, link))
+	}
+	for _, from := range local { // a virtual machine on a shared bridge may be a client
+		rules = append(rules, nft.NewRule("this client's job, as itself", f.Only(), from, nft.NotIn(clientsSet(f), f.Src()), nft.Return()))
+	}
 	add := func(purpose string, hops uint8, from nft.Phrase) {
 		low := slices.Concat(f.Only(), f.hopLimit().Compare(expr.CmpOpLte, hops), from)
 		high := slices.Concat(f.Only(), f.hopLimit().Between([]byte{offCluster + 1}, []byte{offCluster + hops}), from)
@@ -86,28 +104,33 @@ func (c Cluster) arriving(f family) []nft.Rule {
 	}
 	add("a job as its client", toClient, nil)
 	add("a job whose client has not heard of this one", toAnyone, nft.In(clientsSet(f), f.Src()))
+	for _, set := range []string{clientsSet(f), gatewaysSet(f)} {
+		rules = append(rules, nft.NewRule("a known client's job", f.Only(), nft.CtLabel(MasqueradedLabel), nft.In(set, f.Src()), nft.SetCtLabel(JobLabel)))
+	}
 	return rules
 }
 
-// otherJobs returns phrases of which one matches what a job off the cluster's bridge sends out of its network.
-func (c Cluster) otherJobs() (phrases []nft.Phrase) {
+// otherLinks returns the bridges of the jobs off the cluster's. A job on the LAN is one of its machines.
+func (c Cluster) otherLinks() []string {
 	links := slices.Clone(c.OtherBridges)
 	for _, n := range c.Networks {
-		switch {
-		case n.Bridge == c.Bridge, n.LAN(): // a job on the LAN is one of its machines
-		case n.Bridge != "":
+		if n.Bridge != "" && n.Bridge != c.Bridge && !n.LAN() {
 			links = append(links, n.HostLink())
-		default: // another plugin's links, one a container
-			for _, f := range families {
-				for _, subnet := range n.Prefixes(f.IPv6) {
-					phrases = append(phrases, slices.Concat(nft.FromAny(is, "veth"), f.Only(), f.Saddr(is, subnet)))
-				}
-			}
 		}
 	}
 	slices.Sort(links)
-	for _, link := range slices.Compact(links) {
-		phrases = append(phrases, slices.Concat(nft.From(is, link), nft.To(isNot, link)))
+	return slices.Compact(links)
+}
+
+// otherVeths returns phrases of which one matches what a job sends by another plugin's link, one a container.
+func (c Cluster) otherVeths(f family) (phrases []nft.Phrase) {
+	for _, n := range c.Networks {
+		if n.Bridge != "" {
+			continue
+		}
+		for _, subnet := range n.Prefixes(f.IPv6) {
+			phrases = append(phrases, slices.Concat(nft.FromAny(is, "veth"), f.Saddr(is, subnet)))
+		}
 	}
 	return phrases
 }
