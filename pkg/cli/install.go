@@ -173,6 +173,11 @@ func noteLeases(dirs []install.LeaseDir) error {
 	if len(dirs) == 0 {
 		return nil
 	}
+	// A package's script may have a network of its own, where no container is.
+	own, _ := os.Readlink("/proc/self/ns/net")
+	if first, err := os.Readlink("/proc/1/ns/net"); err == nil && first != own {
+		return errors.New("this is not the host's network namespace; run `gangway install` there")
+	}
 	host, err := attach.Open()
 	if err != nil {
 		return err

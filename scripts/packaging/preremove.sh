@@ -7,6 +7,13 @@ remove | 0) ;;
 *) exit 0 ;;
 esac
 
+# rpm's unshare plugin gives scripts a network of their own. From there, uninstall
+# would forget the host's rules and bridges, and leave them in place.
+if [ -d /run/gangway ] && [ "$(readlink /proc/self/ns/net)" != "$(readlink /proc/1/ns/net)" ]; then
+	echo "gangway: this script cannot reach the host's network; run \"gangway uninstall --keep-conflists\" first" >&2
+	exit 1
+fi
+
 # This refuses, and so stops the removal, while containers are attached: without
 # the plugin their runtime could not detach them.
 if [ -x /opt/cni/bin/gangway ]; then

@@ -181,6 +181,18 @@ func TestPackages(t *testing.T) {
 		wantFlushMended()
 		detach()
 
+		t.Log("scripts with a network of their own, as under rpm's unshare plugin, do not take it for the host's")
+		const leases = "/var/lib/cni/networks/nomad"
+		host.Sh(`mkdir -p %[1]s; printf 'other\r\neth0' >%[1]s/172.26.64.9`, leases)
+		host.Run("unshare", "--net", "dpkg", "--install", base+".deb")
+		if out := host.Sh("gangway ls"); strings.Contains(out, "elsewhere") {
+			t.Errorf("another plugin's container is noted in the script's network:\n%s", out)
+		}
+		host.Run("rm", "-r", leases)
+		if out := host.Try("unshare", "--net", "dpkg", "--remove", "gangway"); out.ExitCode == 0 || !strings.Contains(out.Stderr, "gangway uninstall") {
+			t.Fatalf("a removal that cannot reach the host's rules: %v", out)
+		}
+
 		t.Log("an upgrade leaves a disabled unit so")
 		host.Sh("systemctl disable --now %s", watcherUnit)
 		host.Run("dpkg", "--install", base+".deb")
