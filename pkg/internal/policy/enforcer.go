@@ -35,7 +35,7 @@ func (e *Enforcer) Sync(rs Ruleset) error { return e.conn.Apply(e.Describe(rs)..
 // owner would inherit that one's groups, and an old one would take its rules away.
 //
 // If a workload loses anything, every packet is judged until Trust or Sync. That is spared for
-// one that leaves this host, and for a remote one whose addresses are among released:
+// one that leaves its veth, and for any other whose addresses are among released:
 // ending the flows of an address that changes hands is up to ADD, and to the caller.
 func (e *Enforcer) Update(p *Program, before, after []Workload, released ...netip.Addr) error {
 	d, err := e.diffWorkloads(p, before, after, released)
@@ -65,6 +65,10 @@ func (e *Enforcer) Trust() error {
 	return d.Mend()
 }
 
+// Rejudge cuts the open connections that the kernel's rules forbid. It is for a
+// caller that may have failed to end the flows of an address that it released.
+func (e *Enforcer) Rejudge() error { return e.conn.Unlabel(e.labels[:]...) }
+
 // anyLivesOn reports whether one of before may still have connections.
 func anyLivesOn(before, after []Workload, released []netip.Addr) bool {
 	stays, gone := map[string]bool{}, map[netip.Addr]bool{}
@@ -75,8 +79,8 @@ func anyLivesOn(before, after []Workload, released []netip.Addr) bool {
 		gone[addr] = true
 	}
 	return slices.ContainsFunc(before, func(w Workload) bool {
-		// A remote workload is left out once no policy mentions it.
-		return stays[w.Name] || w.Remote && slices.ContainsFunc(w.Addrs, func(addr netip.Addr) bool { return !gone[addr] })
+		// A remote workload is left out once no policy mentions it. Only a veth is closed when its workload goes.
+		return stays[w.Name] || w.Veth == "" && slices.ContainsFunc(w.Addrs, func(addr netip.Addr) bool { return !gone[addr] })
 	})
 }
 

@@ -181,6 +181,24 @@ func TestAPeerThatLosesItsGroupLosesItsConnections(t *testing.T) {
 	wantCut("after Trust")
 }
 
+// Another plugin's pod has no veth that would be closed once it is unknown.
+func TestAWorkloadWithNoVethLosesItsConnectionsWhenItGoes(t *testing.T) {
+	e := enforce(t, rig.NewLAN(t).Host("host"))
+	server, limited := e.attach("server", "in")
+	client, foreign := e.attach("client")
+	foreign.Groups, foreign.Bridge, foreign.Veth = []string{"web"}, "", ""
+	rs := Ruleset{Workloads: []Workload{limited, foreign}, Policies: []Policy{limiting("in", Ingress, Rule{Peers: []Peer{{Group: "web"}}})}}
+	e.sync(rs)
+	conn := client.Dial(rig.TCP(server.IPv4, 80))
+	if _, err := conn.Ask(10 * time.Second); err != nil {
+		t.Fatal(err)
+	}
+	e.host.MustDo(func() error { return e.Update(Compile(rs.Policies), []Workload{foreign}, nil) })
+	if _, err := conn.Ask(200 * time.Millisecond); err == nil {
+		t.Error("the connection goes on")
+	}
+}
+
 func TestUnknownVethIsClosed(t *testing.T) {
 	lan := rig.NewLAN(t)
 	e := enforce(t, lan.Host("host"))

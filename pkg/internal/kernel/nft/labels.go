@@ -69,13 +69,21 @@ func (c *Conn) trust(refills []*patch) error {
 	if labels == nil {
 		return nil
 	}
+	if err := c.Unlabel(labels...); err != nil {
+		return err
+	}
+	return c.write(refills)
+}
+
+// Unlabel takes step 2 alone, so that each flow's next packet meets the rules.
+func (c *Conn) Unlabel(labels ...uint8) error {
 	err := c.unlabel(labelBits(labels...))
 	if errors.Is(err, unix.EINVAL) {
 		return fmt.Errorf("judge open connections again: %w; install the kernel's module nf_conntrack_netlink, and allow it to load", err)
 	} else if err != nil {
 		return fmt.Errorf("judge open connections again: %w", err)
 	}
-	return c.write(refills)
+	return nil
 }
 
 // unlabel takes some labels off every flow. Deleting the flows would not do, since

@@ -29,6 +29,9 @@ type enforcer struct {
 	current     bool
 	// foreign has the pods that another plugin attached.
 	foreign []attachment
+	// flowsEnded says that no deleted pod has a flow left that passes unjudged.
+	// It starts false, as the last agent may have died before it ended them.
+	flowsEnded bool
 }
 
 func newEnforcer(c *cluster, tables *nat.Tables, links *link.Host) *enforcer {
@@ -48,6 +51,7 @@ func (e *enforcer) sync() error {
 	// Under the old rules, a busy one would be allowed again at once.
 	if err := e.flows.ForgetAddresses(d.released); err != nil {
 		slog.Error("could not end the flows of pods that have gone", "err", err)
+		e.flowsEnded = false
 	}
 	return err
 }
@@ -80,9 +84,19 @@ func (e *enforcer) write(d delta) error {
 	return nil
 }
 
-// trust leaves tables that are not known to be right to the next sync.
+// trust does the walks of conntrack's table that sync puts off. It leaves tables
+// that are not known to be right to the next sync.
 func (e *enforcer) trust() error {
-	if e.program == nil || !e.enforcing {
+	if !e.enforcing {
+		return nil
+	}
+	if !e.flowsEnded {
+		if err := e.kernel.Rejudge(); err != nil {
+			return err
+		}
+		e.flowsEnded = true
+	}
+	if e.program == nil {
 		return nil
 	}
 	if err := e.kernel.Trust(); !errors.Is(err, nft.ErrChanged) {
