@@ -48,6 +48,7 @@ func TestKubernetesNodes(t *testing.T) {
 	t.Parallel()
 	s := newTwoLANs(t)
 	s.ipBlocks()
+	s.clashingLAN()
 	s.behindNAT()
 	t.Run("ufw", s.ufw)
 }
@@ -89,6 +90,28 @@ func (s *twoLANs) ipBlocks() {
 		s.t.Fatal(err)
 	}
 	s.far.ReachesAll(s.hook.Port(80), "hook")
+}
+
+// clashingLAN has a node's subnet turn out to be a LAN of the near node's.
+func (s *twoLANs) clashingLAN() {
+	const url = "http://10.244.3.2:9642/metrics"
+	kubeMust(s.t, s.api.Send(http.MethodPost, "/api/v1/nodes", `{"metadata": {"name": "clashing"}, "spec": {"podCIDR": "10.244.3.0/24"},
+		"status": {"addresses": [{"type": "InternalIP", "address": "192.0.2.77"}]}}`))
+	s.near.AwaitPage("/metrics", `gangway_agent_routes{via="link"} 1`)
+	printer := s.lan.Client("printer")
+	printer.Sh("ip addr add 10.244.3.3/24 dev eth0")
+	s.near.Sh("ip addr add 10.244.3.2/24 dev eth0")
+	refused := func() error {
+		if page := printer.Try("curl", "-sS", "--noproxy", "*", "--max-time", "20", url); !strings.Contains(page.Stdout, "outside the cluster") {
+			return fmt.Errorf("the LAN reads the metrics: %.200s", page.Stdout+page.Stderr)
+		}
+		return nil
+	}
+	s.near.AwaitPage("/metrics", `gangway_agent_unreachable_node{node="clashing",cause="subnet-clash"} 1`)
+	rig.Eventually(s.t, 10*time.Second, refused)
+	s.job.Run("curl", "-fsS", "--noproxy", "*", "--max-time", "20", fmt.Sprintf("http://%s:9642/metrics", s.near.IPv4))
+	kubeMust(s.t, s.api.Send(http.MethodDelete, "/api/v1/nodes/clashing", ""))
+	s.near.Sh("ip addr del 10.244.3.2/24 dev eth0")
 }
 
 // wantLost checks that the near node names the far one, and stays ready.

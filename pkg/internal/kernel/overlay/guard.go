@@ -1,6 +1,7 @@
 package overlay
 
 import (
+	"net/netip"
 	"slices"
 
 	"github.com/google/nftables/expr"
@@ -33,6 +34,11 @@ func podSet(f nft.Family) string           { return "pods" + f.Suffix() }
 func admittedSet(f nft.Family) string      { return "admitted" + f.Suffix() }
 func unmasqueradedSet(f nft.Family) string { return "unmasqueraded" + f.Suffix() }
 
+// Admits returns the sources that may reach the pods.
+func (c Config) Admits(u Uplink) []netip.Prefix {
+	return slices.Concat(c.NodeAddrs(), c.without(u.clashing).PodSubnets(), c.Admitted, c.Strays)
+}
+
 // Guard describes the table that lets only nodes use the tunnel, and only nodes,
 // pods and c.Admitted reach the pods. It also makes this node one that the others admit.
 func (c Config) Guard(u Uplink) nft.Table {
@@ -41,11 +47,11 @@ func (c Config) Guard(u Uplink) nft.Table {
 		relayedChain = "relayed"
 	)
 	c.Cluster = c.without(u.clashing) // their machines are no pods
-	nodes, pods, gateways := c.NodeAddrs(), c.PodSubnets(), c.Gateways()
+	nodes, pods, gateways, admitted := c.NodeAddrs(), c.PodSubnets(), c.Gateways(), c.Admits(u)
 	var sets []nft.Set
 	for _, f := range nft.Families {
 		sets = append(sets, f.PrefixSet(nodeSet(f), nodes), f.PrefixSet(podSet(f), pods),
-			f.PrefixSet(admittedSet(f), slices.Concat(nodes, pods, c.Admitted, c.Strays)), f.PrefixSet(unmasqueradedSet(f), c.Unmasqueraded), gatewayMap(f, gateways))
+			f.PrefixSet(admittedSet(f), admitted), f.PrefixSet(unmasqueradedSet(f), c.Unmasqueraded), gatewayMap(f, gateways))
 	}
 	forward := slices.Concat([]nft.Rule{
 		nft.NewRule("what may pass for a node's own", nft.L4Proto.Compare(nft.IsNot, unix.IPPROTO_TCP), nft.Jump(relayedChain)),

@@ -5,7 +5,6 @@ import (
 	"context"
 	"fmt"
 	"runtime/debug"
-	"slices"
 	"time"
 
 	"github.com/gangway-cni/gangway/pkg/internal/kernel/link"
@@ -126,7 +125,7 @@ func (a *agent) syncTopology() error {
 	}
 	a.topology = t
 	a.mesh.Set(t)
-	a.loop.Admit(slices.Concat(t.NodeAddrs(), t.PodSubnets(), t.Strays, a.Mesh.IngressCIDRs))
+	a.loop.Admit(a.mesh.Admitted())
 	if a.enforcer.setGateways(t.Gateways()) {
 		a.loop.Request(taskPolicy)
 	}
@@ -138,6 +137,7 @@ func (a *agent) syncGuard() error { return a.mesh.SyncGuard(a.tables.Conn) }
 
 func (a *agent) syncRoutes() error {
 	networkChanged, err := a.mesh.SyncRoutes(a.tables.Conn)
+	a.loop.Admit(a.mesh.Admitted())
 	if networkChanged {
 		a.loop.Request(taskNetwork)
 	}

@@ -99,13 +99,25 @@ func (m *Mesh) config() overlay.Config {
 // SyncGuard writes the table that says who may reach the tunnel and the workloads.
 func (m *Mesh) SyncGuard(conn *nft.Conn) error {
 	c := m.config()
+	m.guarded = m.uplink(c)
+	return conn.Apply(c.Guard(m.guarded))
+}
+
+// uplink returns the guard's or, before any SyncRoutes, what the host has now: a
+// restart must not take rules away. A host with no uplink still gets its guard.
+func (m *Mesh) uplink(c overlay.Config) overlay.Uplink {
 	if m.latest == nil {
-		// A restart must not take rules away. A host with no uplink still gets its guard.
 		if plan, err := overlay.Survey(c); err == nil {
-			m.guarded = plan.Uplink
+			return plan.Uplink
 		}
 	}
-	return conn.Apply(c.Guard(m.guarded))
+	return m.guarded
+}
+
+// Admitted returns the sources that the guard lets reach the workloads. It changes with Set and SyncRoutes.
+func (m *Mesh) Admitted() []netip.Prefix {
+	c := m.config()
+	return c.Admits(m.uplink(c))
 }
 
 // SyncRoutes writes the routes and the tunnel, and reports whether that changed

@@ -170,6 +170,7 @@ func (a *agent) tasks(ctx context.Context, stop func(error)) []node.Task {
 
 func (a *agent) syncRoutes() error {
 	networkChanged, err := a.mesh.SyncRoutes(a.tables)
+	a.loop.Admit(a.mesh.Admitted())
 	if networkChanged {
 		a.loop.Request(taskNetwork)
 	}

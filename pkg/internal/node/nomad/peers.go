@@ -119,7 +119,7 @@ func (a *agent) syncNodes() {
 	}
 	a.nodes = digest
 	a.mesh.Set(nodes)
-	a.loop.Admit(slices.Concat(nodes.NodeAddrs(), nodes.PodSubnets(), a.Mesh.IngressCIDRs))
+	a.loop.Admit(a.mesh.Admitted())
 	a.loop.Request(taskGuard, taskRoutes, taskNetwork)
 }
 
