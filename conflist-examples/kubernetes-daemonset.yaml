@@ -3,13 +3,13 @@
 apiVersion: v1
 kind: ServiceAccount
 metadata:
-  name: gangway
+  name: gangway-agent
   namespace: kube-system
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
-  name: gangway
+  name: gangway-agent
 rules:
   - apiGroups: [""]
     resources: [nodes, pods, namespaces]
@@ -25,14 +25,14 @@ rules:
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
 metadata:
-  name: gangway
+  name: gangway-agent
 roleRef:
   apiGroup: rbac.authorization.k8s.io
   kind: ClusterRole
-  name: gangway
+  name: gangway-agent
 subjects:
   - kind: ServiceAccount
-    name: gangway
+    name: gangway-agent
     namespace: kube-system
 ---
 apiVersion: apps/v1
@@ -57,7 +57,7 @@ spec:
         prometheus.io/scrape: "true"
         prometheus.io/port: "9642"
     spec:
-      serviceAccountName: gangway
+      serviceAccountName: gangway-agent
       priorityClassName: system-node-critical
       nodeSelector:
         kubernetes.io/os: linux
@@ -119,7 +119,7 @@ spec:
         resources: [nodes/status]
   matchConditions:
     - name: agent
-      expression: request.userInfo.username == "system:serviceaccount:kube-system:gangway"
+      expression: request.userInfo.username == "system:serviceaccount:kube-system:gangway-agent"
   variables:
     - name: both
       expression: "[dyn(object), dyn(oldObject)]"

@@ -81,8 +81,8 @@ func (c *bareCluster) node(lan *rig.LAN, number int) *bareNode {
 		"status": {"conditions": [{"type": "Ready", "status": "True"}],
 			"addresses": [{"type": "InternalIP", "address": %q}, {"type": "InternalIP", "address": %q}]}}`, n.Name, subnets[0], subnets[1], n.IPv4, n.IPv6)
 	c.send(http.MethodPost, "/api/v1/namespaces/kube-system/pods", `{"metadata": {"name": %[1]q},
-		"spec": {"nodeName": %[1]q, "hostNetwork": true, "serviceAccountName": "gangway", "containers": [{"name": "agent", "image": "gangway"}]}}`, n.Name)
-	n.token = strings.TrimSpace(c.kubectl("", "-n", "kube-system", "create", "token", "gangway", "--bound-object-kind=Pod", "--bound-object-name", n.Name))
+		"spec": {"nodeName": %[1]q, "hostNetwork": true, "serviceAccountName": "gangway-agent", "containers": [{"name": "agent", "image": "gangway"}]}}`, n.Name)
+	n.token = strings.TrimSpace(c.kubectl("", "-n", "kube-system", "create", "token", "gangway-agent", "--bound-object-kind=Pod", "--bound-object-name", n.Name))
 	n.kubeconfig = c.api.KubeconfigWith(n.token)
 	return n
 }

@@ -46,6 +46,8 @@ func TestKubernetesChartValues(t *testing.T) {
 		{"--kube-version 1.29.0", "networkpolicies", "nodes/status"},
 		{"--kube-version 1.29.0", "privileged", "appArmorProfile"},
 		{"--kube-version 1.30.0", "appArmorProfile", "IfNotPresent"},
+		// An older cluster takes only the manifest's rights, while 0.2.0's agents run on under that account.
+		{"--kube-version 1.30.0", "nodes/status", "kind: ServiceAccount\n    name: gangway\n"},
 	} {
 		out := printedBy(t, append([]string{"helm", "template", chartPath(t)}, strings.Fields(c.flags)...)...)
 		if !strings.Contains(out, c.has) || strings.Contains(out, c.lacks) {

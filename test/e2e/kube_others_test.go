@@ -190,7 +190,7 @@ func (c *bareCluster) confinement() {
 }
 
 func (c *bareCluster) withoutTheRight() {
-	c.kubectl("", "patch", "clusterrole", "gangway", "--type=json", "-p", `[{"op": "remove", "path": "/rules/2"}]`)
+	c.kubectl("", "patch", "clusterrole", "gangway-agent", "--type=json", "-p", `[{"op": "remove", "path": "/rules/2"}]`)
 	c.send(http.MethodPatch, "/api/v1/nodes/n2/status", unavailable)
 	finding := c.n2.awaitDoctor("NetworkUnavailable", true).Want("fault", "agent", "kubectl patch node n2")
 	c.n2.awaitAgentSays("/readyz", "ok\n")

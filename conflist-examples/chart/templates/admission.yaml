@@ -13,7 +13,7 @@ spec:
         resources: [nodes/status]
   matchConditions:
     - name: agent
-      expression: request.userInfo.username == "system:serviceaccount:{{ .Release.Namespace }}:gangway"
+      expression: request.userInfo.username == "system:serviceaccount:{{ .Release.Namespace }}:gangway-agent"
   variables:
     - name: both
       expression: "[dyn(object), dyn(oldObject)]"

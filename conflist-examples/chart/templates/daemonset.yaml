@@ -24,7 +24,7 @@ spec:
         prometheus.io/port: {{ quote $port }}
       {{- end }}
     spec:
-      serviceAccountName: gangway
+      serviceAccountName: gangway-agent
       priorityClassName: system-node-critical
       nodeSelector:
         kubernetes.io/os: linux

@@ -1,13 +1,17 @@
+{{- /*
+The agents of 0.2.0 run on as "gangway" when a cluster before 1.30 refuses the
+manifest's DaemonSet and admission policy. That account must gain no right.
+*/ -}}
 apiVersion: v1
 kind: ServiceAccount
 metadata:
-  name: gangway
+  name: gangway-agent
   namespace: {{ .Release.Namespace }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
-  name: gangway
+  name: gangway-agent
 rules:
   - apiGroups: [""]
     resources: [nodes, pods, namespaces]
@@ -25,12 +29,12 @@ rules:
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
 metadata:
-  name: gangway
+  name: gangway-agent
 roleRef:
   apiGroup: rbac.authorization.k8s.io
   kind: ClusterRole
-  name: gangway
+  name: gangway-agent
 subjects:
   - kind: ServiceAccount
-    name: gangway
+    name: gangway-agent
     namespace: {{ .Release.Namespace }}
