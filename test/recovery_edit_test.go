@@ -1,6 +1,7 @@
 package test
 
 import (
+	"os/exec"
 	"testing"
 
 	"github.com/gangway-cni/gangway/test/rig"
@@ -47,4 +48,17 @@ func TestAnEditedRuleIsNoticed(t *testing.T) {
 		edit.from.Blocked(edit.opened.Port(80)...)
 		edit.opened.MustCheck(conflist)
 	}
+}
+
+func TestACatchAllElementIsRemoved(t *testing.T) {
+	s := newTenancy(t).startTenants()
+	if out := s.host.Start(exec.Command("nft", "add element inet gangway_policy ingress4 { * : accept }")).Wait(); out.ExitCode != 0 {
+		t.Skipf("catch-all elements need Linux 5.13 and nft 0.9.9: %v", out)
+	}
+	s.host.Sh(`nft add element bridge gangway_policy veths '{ * }'; nft add element inet gangway ports4 '{ * : 172.22.0.2 . 80 }'`)
+	wantText(t, s.repaired(), "wrong elements")
+	wantNoText(t, s.host.Nft("ruleset"), " *", "\t*")
+	wantText(t, s.host.MustGangway("repair"), "nothing to mend")
+	s.web.ReachesAll(s.published(s.db), s.db.Name)
+	s.wantApart()
 }

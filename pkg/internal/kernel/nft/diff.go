@@ -225,13 +225,20 @@ func (v *comparison) compareElements(want Set, have []Element) {
 	if len(extra)+len(missing) == 0 {
 		return
 	}
-	if !want.Owned {
+	// A catch-all has no key, and google/nftables can remove it only by a flush.
+	catchAll := slices.ContainsFunc(extra, func(e Element) bool { return e.Key == "" })
+	if want.Owned = want.Owned && !catchAll; !want.Owned {
 		v.fault(drift.Fault{Network: want.Network, Minor: want.Minor}, "set %s of nftables table %s has the wrong elements: %d missing, %d extra", want.Name, v.want.ID, len(missing), len(extra))
 	}
-	if want.Interval && len(have) > 0 {
+	switch {
+	case want.Interval && len(have) > 0:
 		// Kernels differ in what they make of a range that is added beside another.
 		v.patch.flushSets = append(v.patch.flushSets, want.Name)
 		extra, missing = nil, want.Elements
+	case catchAll:
+		kept, _ := difference(have, extra)
+		v.patch.flushSets = append(v.patch.flushSets, want.Name)
+		extra, missing = nil, append(kept, missing...)
 	}
 	v.patch.edits = append(v.patch.edits, edit{want, extra, missing})
 }
