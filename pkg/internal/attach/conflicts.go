@@ -41,8 +41,8 @@ func (c conflicts) Error() string { return c[0].Refusal.Error() }
 // run is the one loop around attach. It tries again once the conflicts have gone, and
 // starts over after a flush or a deletion of state under its feet.
 func (a *addition) run() error {
-	var waiting, racing stopwatch
-	for start := time.Now(); ; {
+	waiting, racing := stopwatch{now: a.host.Clock}, stopwatch{now: a.host.Clock}
+	for start := a.host.Clock(); ; {
 		err := a.attach()
 		if met, ok := errors.AsType[conflicts](err); ok {
 			if err = a.resolve(met, start, &waiting); err == nil {
@@ -64,11 +64,14 @@ func (a *addition) run() error {
 }
 
 // stopwatch starts when it is first read.
-type stopwatch struct{ start time.Time }
+type stopwatch struct {
+	now   func() time.Time
+	start time.Time
+}
 
 func (s *stopwatch) elapsed() time.Duration {
-	s.start = cmp.Or(s.start, time.Now())
-	return time.Since(s.start)
+	s.start = cmp.Or(s.start, s.now())
+	return s.now().Sub(s.start)
 }
 
 // checkConflicts fails with all that is in the way of what was admitted: the model's
@@ -145,7 +148,7 @@ func (a *addition) resolve(met conflicts, start time.Time, waiting *stopwatch) e
 		timeout = max(timeout, met[i].Timeout)
 	}
 	action, refusal := met.weigh()
-	if action == model.Refuse || time.Since(start) > evictFor {
+	if action == model.Refuse || a.host.Clock().Sub(start) > evictFor {
 		return refusal
 	}
 	if action == model.Evict {

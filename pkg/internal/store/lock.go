@@ -194,7 +194,7 @@ func (l *Lock) await() error {
 			err = l.set(l.fd, waitLock)
 		}
 	}()
-	start, turn := time.Now(), l.lastTurn()
+	start, turn := time.Now(), l.lastTurns()
 	for {
 		select {
 		case <-done:
@@ -209,7 +209,7 @@ func (l *Lock) await() error {
 		case <-time.After(patience):
 		}
 		before := turn
-		if turn = l.lastTurn(); turn == before || time.Since(start) > longestQueue {
+		if turn = l.lastTurns(); turn == before || time.Since(start) > longestQueue {
 			go func() { <-done; l.Unlock() }()
 			return cnierr.New(types.ErrTryAgainLater, "another process has held the lock %s for %s; try again, or find it with `fuser -v %[1]s`",
 				l.Path, time.Since(start).Round(time.Second))
@@ -217,8 +217,11 @@ func (l *Lock) await() error {
 	}
 }
 
-func (l *Lock) lastTurn() unix.Timespec {
-	var stat unix.Stat_t
-	_ = unix.Fstat(l.fd, &stat)
-	return stat.Mtim
+// lastTurns returns when l and the host's lock last changed hands. The holder of any
+// other lock may be in the queue for the host's, and is not stuck while that moves.
+func (l *Lock) lastTurns() [2]unix.Timespec {
+	var own, host unix.Stat_t
+	_ = unix.Fstat(l.fd, &own)
+	_ = unix.Stat(hostLock, &host)
+	return [2]unix.Timespec{own.Mtim, host.Mtim}
 }

@@ -73,6 +73,8 @@ type Host struct {
 	member *store.Member
 	// repaired says that this call has counted a repair.
 	repaired bool
+	// queued is how long it has waited for the host's lock, in all.
+	queued time.Duration
 }
 
 // Open connects to the host. It changes nothing.

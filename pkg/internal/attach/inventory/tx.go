@@ -3,6 +3,7 @@ package inventory
 import (
 	"errors"
 	"fmt"
+	"time"
 
 	"github.com/gangway-cni/gangway/pkg/internal/journal"
 	"github.com/gangway-cni/gangway/pkg/internal/model"
@@ -63,8 +64,19 @@ func (h *Host) Read(f func(*Tx) error) error { return h.transact(&Tx{readOnly: t
 // Peek is Read without the lock. It holds nobody up, and may see a call halfway.
 func (h *Host) Peek(f func(*Tx) error) error { return h.run(&Tx{readOnly: true}, f) }
 
+func (h *Host) lockHost() (*store.Lock, error) {
+	start := time.Now()
+	lock, err := store.LockHost()
+	h.queued += time.Since(start)
+	return lock, err
+}
+
+// Clock returns the time, less what h has spent in the queue for the host's lock. In a
+// crowd of calls, one turn there can take longer to come than a call waits for anything else.
+func (h *Host) Clock() time.Time { return time.Now().Add(-h.queued) }
+
 func (h *Host) transact(tx *Tx, f func(*Tx) error) (err error) {
-	if tx.lock, err = store.LockHost(); err != nil {
+	if tx.lock, err = h.lockHost(); err != nil {
 		return err
 	}
 	defer tx.lock.Unlock()
@@ -75,7 +87,7 @@ func (h *Host) transact(tx *Tx, f func(*Tx) error) (err error) {
 // keeps every other question about links waiting in the kernel for tens of milliseconds.
 // If many calls queued there, the holder of the host's lock would stand behind them all.
 func (h *Host) DeleteLinks(names ...string) error {
-	lock, err := store.LockHost()
+	lock, err := h.lockHost()
 	if err != nil {
 		return err
 	}
