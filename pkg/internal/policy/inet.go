@@ -80,10 +80,15 @@ func (t *builder) addInetChains(exempt []uint8) {
 	const flagsOffset, syn = 13, 2
 	midstream := slices.Concat(nft.CtState(expr.CtStateBitNEW), nft.Protocol(unix.IPPROTO_TCP),
 		nft.Payload(expr.PayloadBaseTransportHeader, flagsOffset, 1).Masked([]byte{syn}, nft.Is, 0))
+	// In SCTP only a heartbeat starts such an entry, and the packets before it are invalid.
+	const chunkOffset, initChunk = 12, 1
+	midAssociation := slices.Concat(nft.CtState(expr.CtStateBitNEW|expr.CtStateBitINVALID), nft.Protocol(unix.IPPROTO_SCTP),
+		nft.Payload(expr.PayloadBaseTransportHeader, chunkOffset, 1).Compare(nft.IsNot, initChunk))
 	t.addChain(nft.Chain{Name: repliesChain, Rules: []nft.Rule{
 		expected,
 		nft.NewRule("a reply", reply, established(), nft.Return()),
 		nft.NewRule("perhaps a reply", midstream, nft.Return()),
+		nft.NewRule("perhaps a reply in SCTP", midAssociation, nft.Return()),
 		nft.NewRule("no reply", nft.Accept()),
 	}})
 
