@@ -183,6 +183,20 @@ func TestPolicyEndsTheConnectionsOfAFlushsGap(t *testing.T) {
 	}
 }
 
+// Loading br_netfilter shows conntrack the connections within a bridge, long after they began.
+func TestPolicyEndsAConnectionThatConntrackTookForReversed(t *testing.T) {
+	s := newPortsSite(t, `{"policies": []}`)
+	const filter = "sysctl net.bridge.bridge-nf-call-iptables=%[1]d net.bridge.bridge-nf-call-ip6tables=%[1]d"
+	s.host.Sh(filter, 0)
+	open := func(port int) []openConn { return overTCP(openConns(t, s.web.Node, s.db.Node, s.db.Addrs(), port, port)) }
+	allowed, forbidden := open(81), open(82)
+	s.host.Sh(filter, 1)
+	wantOpenAndCut(t, slices.Concat(allowed, forbidden), nil)
+	s.host.WritePolicy("site.json", onlyPort81)
+	s.host.MustGangway("repair")
+	wantOpenAndCut(t, allowed, forbidden)
+}
+
 func overTCP(conns []openConn) []openConn {
 	return slices.DeleteFunc(conns, func(c openConn) bool { return c.udp })
 }

@@ -3,6 +3,7 @@ package attach
 import (
 	"cmp"
 	"fmt"
+	"net/netip"
 	"slices"
 
 	"github.com/gangway-cni/gangway/pkg/internal/attach/compat"
@@ -86,6 +87,13 @@ func (d *diff) compareTables(tx *inventory.Tx, want model.Host) bool {
 		}
 	}
 	d.take(nil, err)
+	if slices.ContainsFunc(faults, func(f drift.Fault) bool { return f.Piece == drift.Policy && f.Flushed }) {
+		var addrs []netip.Addr
+		for _, part := range want.Parts {
+			addrs = append(addrs, kernel.Addrs(part.Record.Addresses)...)
+		}
+		d.take(nil, tx.Tables.ForgetGuesses(addrs))
+	}
 	return true
 }
 

@@ -26,6 +26,7 @@ const (
 	attrFilterOrig      = 1
 	attrFilterReply     = 2
 	attrStatusMask      = 26
+	tcpPickedUp         = 0x08 // IP_CT_TCP_FLAG_BE_LIBERAL
 
 	filterSrc, filterDst         = 1 << 0, 1 << 1
 	filterProtocol               = 1 << 3
@@ -37,6 +38,8 @@ type flow struct {
 	from, to netip.AddrPort
 	// via is where replies go, and target where they come from: from and to, after NAT.
 	via, target netip.AddrPort
+	// guessed says that conntrack missed its TCP handshake, and took the first sender for the client.
+	guessed bool
 }
 
 // A pattern picks the IPv4 flows that have one given end, and the given bits of status.
@@ -76,6 +79,14 @@ func (t *Tables) ForgetFlowsTo(addrs []netip.Addr) error {
 	return t.forget(anyProtocol, familiesAmong(addrs), patterns, func(f flow) bool { return slices.Contains(addrs, f.target.Addr()) })
 }
 
+// ForgetGuesses ends the TCP flows between two of addrs whose direction conntrack has
+// guessed. A policy would believe the guess. With no flow, it judges both directions.
+func (t *Tables) ForgetGuesses(addrs []netip.Addr) error {
+	return t.forget(config.TCP, familiesAmong(addrs), nil, func(f flow) bool {
+		return f.guessed && f.from == f.via && slices.Contains(addrs, f.from.Addr()) && slices.Contains(addrs, f.to.Addr())
+	})
+}
+
 func familiesAmong(addrs []netip.Addr) []family {
 	return slices.DeleteFunc(slices.Clone(families), func(f family) bool {
 		return !slices.ContainsFunc(addrs, func(addr netip.Addr) bool { return addr.Is6() == f.IPv6 })
@@ -113,6 +124,8 @@ func (t *Tables) forget(protocol config.Protocol, families []family, patterns []
 			var found flow
 			found.from, found.to = parseTuple(orig)
 			found.target, found.via = parseTuple(attrs.Get(nl.CTA_TUPLE_REPLY))
+			flags := attrs.Get(nl.CTA_PROTOINFO, nl.CTA_PROTOINFO_TCP, nl.CTA_PROTOINFO_TCP_FLAGS_ORIGINAL)
+			found.guessed = len(flags) > 0 && flags[0]&tcpPickedUp != 0
 			if stale(found) {
 				request := nlquery.NetfilterHeader(f.Proto).Nest(nl.CTA_TUPLE_ORIG, orig).Put(nl.CTA_ID, attrs.Get(nl.CTA_ID)...)
 				if zone := attrs.Get(nl.CTA_ZONE); zone != nil {
