@@ -35,7 +35,7 @@ func TestClusterHopLimits(t *testing.T) {
 	admit("private", `{"cidr": "10.0.0.0/8"}, {"cidr": "fd00::/8"}`)
 	remote.ReachesAll(toDB, "db")
 	remote.ReachesAll(toWeb, "web")
-	for _, hops := range []int{20, 80} {
+	for _, hops := range []int{12, 80} {
 		setHopLimit(stranger, hops)
 		stranger.Blocked(slices.Concat(toDB, toWeb)...)
 	}
@@ -45,6 +45,10 @@ func TestClusterHopLimits(t *testing.T) {
 	t.Log("a container on Docker's bridge is not outside, and has its own address")
 	admit("strangers", `{"outside": true}, {"cidr": "172.18.0.0/16"}`)
 	docker.Blocked(dockerToDB...)
+	for _, hops := range []int{48 - 30, 112 - 30} { // another cluster's job, from across the internet
+		setHopLimit(stranger, hops)
+		stranger.ReachesAll(toDB, "db")
+	}
 	admit("dockers", `{"outside": true}, {"cidr": "172.17.0.0/16"}`)
 	docker.ReachesAll(dockerToDB, "db")
 

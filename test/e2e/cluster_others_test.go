@@ -79,7 +79,7 @@ func (c *agentCluster) keepsOtherJobsOut(t *testing.T, old, fixed *rig.Container
 	}
 
 	t.Log("whatever hop limit they choose")
-	for _, hops := range []int{20, 35, 100, 128} {
+	for _, hops := range []int{12, 35, 100, 128} {
 		setHopLimit(own.Node, hops)
 		own.Blocked(slices.Concat(toNear, toFar)...)
 	}

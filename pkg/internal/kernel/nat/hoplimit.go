@@ -15,11 +15,11 @@ import (
 // Either client may not have heard of the other yet, so there are two.
 const (
 	// toClient is for a packet to a known client or an allocation, and counts whatever its source. It is
-	// less than what a trip across the internet leaves of the usual 64.
-	toClient = 24
+	// less than what a trip across the internet leaves of toAnyone, since the sender may be another cluster.
+	toClient = 16
 	// toAnyone is for the rest, and counts from a known client. It is enough for such a
 	// trip, and less than what a client's own packets have left at another.
-	toAnyone = 40
+	toAnyone = 48
 	// offCluster is added for a job off the cluster's bridge, which puts both as far below 128.
 	offCluster = 64
 )
