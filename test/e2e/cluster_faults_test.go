@@ -9,6 +9,7 @@ import (
 	"regexp"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/gangway-cni/gangway/test/rig"
 )
@@ -68,6 +69,20 @@ func TestClusterKeepsItsPolicy(t *testing.T) {
 	keptApart(c.n2, db, 8080)
 	c.server.GrantRights()
 	awaitOutput(t, c.n2.Host, "later", "nft", "list", "table", "inet", "gangway_policy")
+
+	t.Log("an agent that was killed between a job's rules and its flows ends those when it is back")
+	c.n2.StopAgent()
+	const element = `nft %s element inet gangway_policy $(nft list sets inet | grep -o 'namespace4_team_a[^ ]*') { %s }`
+	c.n2.Sh(element, "add", rival.IPv4)
+	stale := rival.Dial(rig.TCP(db.IPv4, 80))
+	if _, err := stale.Ask(nomadPatience); err != nil {
+		t.Fatal(err)
+	}
+	c.n2.Sh(element, "delete", rival.IPv4)
+	c.n2.RunAgent()
+	if _, err := stale.Ask(time.Second); err == nil {
+		t.Error("the connection goes on")
+	}
 
 	t.Log("with the agent stopped, the repair of a flush keeps the tunnel to the clients")
 	c.n2.StopAgent()

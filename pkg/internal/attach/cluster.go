@@ -84,6 +84,14 @@ func (h *Host) SetPeers(clients []store.Client, changed map[string][]store.Alloc
 	return h.inv.Tables.ForgetRemote(gone, ports, member.Subnets)
 }
 
+// Rejudge has each open connection meet the policies again, if there are any.
+func (h *Host) Rejudge() error {
+	if exists, err := h.inv.Enforcer().Exists(h.inv.Ruleset); !exists {
+		return err
+	}
+	return h.inv.Enforcer().Rejudge()
+}
+
 // replacePeers stores now in place of old. It leaves a full diff due unless applyPart can do its work.
 func replacePeers(tx *inventory.Tx, old, now model.Cluster, applyPart func() error) error {
 	stamp := tx.Plan.Stamp

@@ -68,6 +68,8 @@ type agent struct {
 	// clients are the others as stored, and applied has the Variables that those came from.
 	clients []store.Client
 	applied map[*client]bool
+	// judged says that no flow can be left of an allocation that was stored as gone.
+	judged bool
 	// self is this client's Variable as last heard.
 	self *client
 	// nodes is a digest of what the mesh was last given.

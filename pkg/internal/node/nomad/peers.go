@@ -75,7 +75,13 @@ func (a *agent) syncPeers() error {
 	}
 	a.syncNodes()
 	a.loop.Request(taskNames)
-	return nil
+	if a.judged {
+		return nil
+	}
+	// SetPeers may have failed, or its agent died, between the rules and the flows.
+	err := onHost((*attach.Host).Rejudge)
+	a.judged = err == nil
+	return err
 }
 
 func (a *agent) storePeers(cluster view, own string) error {
@@ -102,6 +108,7 @@ func (a *agent) storePeers(cluster view, own string) error {
 	}
 	a.applied = nil
 	if err := onHost(func(h *attach.Host) error { return h.SetPeers(clients, changed) }); err != nil {
+		a.judged = false
 		return err
 	}
 	a.clients, a.applied = clients, applied
