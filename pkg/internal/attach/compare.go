@@ -182,12 +182,11 @@ func (d *diff) compareIptables(want model.Host, plan *store.Plan, only *store.Re
 // rulesDiffer compares the rules that all networks share, after another program's commit.
 func rulesDiffer(tx *inventory.Tx) bool {
 	state, facts, err := tx.StateOfRules()
-	sum, unchanged := uint64(0), true
-	if err == nil && !state.Whole && state.Policies.Active() {
-		sum, unchanged = tx.PolicyChecksum()
-	}
-	if !unchanged {
-		state, facts, err = tx.WholeState()
+	var sum uint64
+	if err == nil && state.Policies.Active() {
+		if sum, state.Policies.InPlace = tx.PolicyChecksum(); !state.Policies.InPlace && !state.Whole {
+			state, facts, err = tx.WholeState()
+		}
 	}
 	if err != nil {
 		return true

@@ -32,6 +32,8 @@ type Policies struct {
 	Digest string
 	// Lost says that there are some, and that nothing tells which. The kernel's rules then stay.
 	Lost bool
+	// InPlace says that their tables are known to be right, so that Render need not describe them.
+	InPlace bool
 	// Invalid is the fault in the files on disk, if they have one.
 	Invalid error
 
@@ -69,7 +71,7 @@ func policyTables(s State, f Facts, remotes []Remote) []nft.Table {
 	switch {
 	case len(s.Networks) == 0, !s.Policies.Active():
 		return tables.Describe(policy.Ruleset{})
-	case s.Policies.Lost, !s.Whole:
+	case s.Policies.Lost, s.Policies.InPlace, !s.Whole:
 		return nil
 	}
 	records := slices.DeleteFunc(slices.Clone(s.Records), func(r *store.Record) bool { return !f.alive(r) && !f.Presence[r.Name].Enforced })

@@ -20,7 +20,7 @@ type Host struct {
 	// Parts has the part of each live attachment.
 	Parts []Part
 	// Tables are gangway's own, with every part in them. The policies' are left out
-	// while those are not known, and unless the state is whole.
+	// while those are not known or are in place, and unless the state is whole.
 	Tables []nft.Table
 	// Netfilter says that the traffic within the bridges must meet the policies.
 	Netfilter bool
