@@ -73,3 +73,18 @@ func TestLostNetworkStaysClosedBesideANewOne(t *testing.T) {
 	admitted.Reaches(port, "web")
 	s.client.Blocked(port)
 }
+
+func TestLostNetworkOnTheLANTurnsNoForwardingOn(t *testing.T) {
+	s := newSite(t)
+	s.bridgeTheLAN()
+	s.host.Sh("iptables -P FORWARD ACCEPT; ip6tables -P FORWARD ACCEPT")
+	web := s.attach("web", mynetWith(onTheLAN, lanRanges))
+	s.host.Sh("rm -r /run/gangway /var/lib/cni/*")
+	s.host.MustGangway("repair")
+	for _, key := range []string{"ipv4/conf/br0/forwarding", "ipv6/conf/all/forwarding"} {
+		if got := s.host.Sysctl(key); got != "0" {
+			t.Errorf("%s is %s", key, got)
+		}
+	}
+	s.client.ReachesAll(web.Port(80), "web")
+}

@@ -99,7 +99,14 @@ func (tx *Tx) rebuildNetwork(r *store.Record, veth netlink.Link, links []netlink
 		if routed != bridge {
 			r.Network.Link.GatewayVLAN = r.VLANs.Native
 		}
-		r.Network.Link.Gateway = slices.ContainsFunc(r.Addresses, func(a kernel.Address) bool { return a.Gateway.IsValid() })
+		found, err := tx.readLink(r.Network.Bridge)
+		if err != nil {
+			return err
+		}
+		// On the LAN the host has an address whether or not it is the containers' router.
+		r.Network.Link.Gateway = slices.ContainsFunc(r.Addresses, func(a kernel.Address) bool {
+			return a.Gateway.IsValid() && (found.Uplink == "" || link.Forwards(r.Network.HostLink(), a.Gateway.Is6()))
+		})
 		if err := tx.standIn(&r.Network, links); err != nil {
 			return err
 		}

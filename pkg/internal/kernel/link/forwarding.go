@@ -88,6 +88,14 @@ func VerifyRouting(n *kernel.Network) (faults []drift.Fault) {
 	return faults
 }
 
+// Forwards reports whether the host forwards what comes in by a link, in one family.
+func Forwards(link string, isIPv6 bool) bool {
+	if isIPv6 {
+		return Forwarding6.Get() != "0"
+	}
+	return ipv4(link, "forwarding").Get() != "0"
+}
+
 // everyLinkForwards goes by the first and the last setting that forwardIPv4 makes.
 func everyLinkForwards() bool {
 	return ipv4("default", "forwarding").Get() != "0" && ipv4("lo", "forwarding").Get() != "0"
