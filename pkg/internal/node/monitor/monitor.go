@@ -18,6 +18,7 @@ import (
 
 	"github.com/gangway-cni/gangway/pkg/internal/attach"
 	"github.com/gangway-cni/gangway/pkg/internal/daemon"
+	"github.com/gangway-cni/gangway/pkg/internal/drift"
 	"github.com/gangway-cni/gangway/pkg/internal/ipconv"
 	"github.com/gangway-cni/gangway/pkg/internal/node"
 	"github.com/gangway-cni/gangway/pkg/internal/ops/metrics"
@@ -43,8 +44,8 @@ func (l *Loop) logRepair(done attach.Repaired, err error) {
 	for _, inputs := range done.Applied {
 		slog.Info("applied", "inputs", inputs)
 	}
-	for _, fault := range done.Mended {
-		slog.Info("mended", "fault", fault.Text)
+	if len(done.Mended) > 0 {
+		slog.Info("mended", "found", drift.Summary(done.Mended), "did", strings.Join(drift.Actions(done.Mended), "; "))
 	}
 	if err != nil {
 		slog.Error("repair failed", "err", err)
