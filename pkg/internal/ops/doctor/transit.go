@@ -32,7 +32,7 @@ func (e *exam) refusedTransit() []Finding {
 		f := Finding{
 			Check: "router", Severity: Note, Message: fmt.Sprintf("%s is not 1, so gangway has refused to route %d packets for other machines", global, packets),
 			Effect:   "the host routes only for containers, and for what a NAT translates",
-			Remedy:   "if a VPN server, VMs or another program need a router, ask for one, and keep that in /etc/sysctl.d",
+			Remedy:   "if a VPN server, VMs or another program need a router, ask for one, and keep that in /etc/sysctl.d; a link that learns its IPv6 route then needs accept_ra=2 there too",
 			Commands: []string{fmt.Sprintf("sysctl -w %s=1", global), "gangway repair"},
 		}
 		if e.view.Networks[at].Transit(ipv6).All {
