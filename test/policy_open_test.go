@@ -188,7 +188,9 @@ func TestPolicyEndsAConnectionThatConntrackTookForReversed(t *testing.T) {
 	s := newPortsSite(t, `{"policies": []}`)
 	const filter = "sysctl net.bridge.bridge-nf-call-iptables=%[1]d net.bridge.bridge-nf-call-ip6tables=%[1]d"
 	s.host.Sh(filter, 0)
-	open := func(port int) []openConn { return overTCP(openConns(t, s.web.Node, s.db.Node, s.db.Addrs(), port, port)) }
+	open := func(port int) []openConn {
+		return overTCP(openConns(t, s.web.Node, s.db.Node, s.db.Addrs(), port, port))
+	}
 	allowed, forbidden := open(81), open(82)
 	s.host.Sh(filter, 1)
 	wantOpenAndCut(t, slices.Concat(allowed, forbidden), nil)
