@@ -152,6 +152,20 @@ func TestLeasesSeenAtInstallAreFreedByTheNextReboot(t *testing.T) {
 	host.Container("second").MustAdd(rig.Conflist("old", oneAddress))
 }
 
+func TestInstallTellsAnEmptyNetworkFromAHostInANamespace(t *testing.T) {
+	t.Parallel()
+	host := rig.NewHost(t, "host")
+	old := referenceBridgeConflist(`"ipam": {"type": "host-local", "subnet": "10.1.0.0/24"}`)
+	host.WriteFile(installConf+"/old.conflist", old)
+	host.Container("first").MustAdd(old)
+	installAfter := func(script string) string {
+		return host.Run("unshare", append([]string{"--net", "sh", "-c", script + `; exec "$0" "$@" 2>&1`, rig.Gangway(t)}, installArgs()...)...)
+	}
+	const warning = "not the host's network namespace"
+	wantText(t, installAfter("true"), warning)
+	wantNoText(t, installAfter("ip link add br0 up type bridge"), warning)
+}
+
 func TestWithoutSystemdInstallAndDoctorSayWhatToRun(t *testing.T) {
 	t.Parallel()
 	const command = installBin + "/gangway repair --watch"

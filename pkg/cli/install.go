@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"net"
 	"os"
 	"slices"
 
@@ -173,9 +174,7 @@ func noteLeases(dirs []install.LeaseDir) error {
 	if len(dirs) == 0 {
 		return nil
 	}
-	// A package's script may have a network of its own, where no container is.
-	own, _ := os.Readlink("/proc/self/ns/net")
-	if first, err := os.Readlink("/proc/1/ns/net"); err == nil && first != own {
+	if inEmptyNetwork() {
 		return errors.New("this is not the host's network namespace; run `gangway install` there")
 	}
 	host, err := attach.Open()
@@ -188,4 +187,13 @@ func noteLeases(dirs []install.LeaseDir) error {
 		errs = append(errs, host.NoteLeases(dir.Network, dir.Path))
 	}
 	return errors.Join(errs...)
+}
+
+// inEmptyNetwork reports whether this process was cut off from the host's network, as a
+// package's script may be. A namespace with a link up is a host of its own.
+func inEmptyNetwork() bool {
+	own, _ := os.Readlink("/proc/self/ns/net")
+	first, err := os.Readlink("/proc/1/ns/net")
+	links, _ := net.Interfaces()
+	return err == nil && first != own && !slices.ContainsFunc(links, func(l net.Interface) bool { return l.Flags&(net.FlagUp|net.FlagLoopback) == net.FlagUp })
 }

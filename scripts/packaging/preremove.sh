@@ -7,9 +7,9 @@ remove | 0) ;;
 *) exit 0 ;;
 esac
 
-# rpm's unshare plugin gives scripts a network of their own. From there, uninstall
-# would forget the host's rules and bridges, and leave them in place.
-if [ -d /run/gangway ] && [ "$(readlink /proc/self/ns/net)" != "$(readlink /proc/1/ns/net)" ]; then
+# rpm's unshare plugin gives scripts a network of their own, with no route. From there,
+# uninstall would forget the host's rules and bridges, and leave them in place.
+if [ -d /run/gangway ] && [ "$(readlink /proc/self/ns/net)" != "$(readlink /proc/1/ns/net)" ] && ! grep -qv ^Iface /proc/net/route; then
 	echo "gangway: this script cannot reach the host's network; run \"gangway uninstall --keep-conflists\" first" >&2
 	exit 1
 fi
