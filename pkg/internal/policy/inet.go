@@ -81,9 +81,10 @@ func (t *builder) addInetChains(exempt []uint8) {
 	midstream := slices.Concat(nft.CtState(expr.CtStateBitNEW), nft.Protocol(unix.IPPROTO_TCP),
 		nft.Payload(expr.PayloadBaseTransportHeader, flagsOffset, 1).Masked([]byte{syn}, nft.Is, 0))
 	// In SCTP only a heartbeat starts such an entry, and the packets before it are invalid.
-	const chunkOffset, initChunk = 12, 1
+	// Only an INIT has no verification tag. nft 0.9.8 would list a test of the chunk without its protocol.
+	const tagOffset = 4
 	midAssociation := slices.Concat(nft.CtState(expr.CtStateBitNEW|expr.CtStateBitINVALID), nft.Protocol(unix.IPPROTO_SCTP),
-		nft.Payload(expr.PayloadBaseTransportHeader, chunkOffset, 1).Compare(nft.IsNot, initChunk))
+		nft.Payload(expr.PayloadBaseTransportHeader, tagOffset, 4).Compare(nft.IsNot, 0, 0, 0, 0))
 	t.addChain(nft.Chain{Name: repliesChain, Rules: []nft.Rule{
 		expected,
 		nft.NewRule("a reply", reply, established(), nft.Return()),
